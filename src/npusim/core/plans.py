@@ -1,0 +1,143 @@
+"""How the boxed kernel treats each operator. The core asks once an operator, so its hot path never enters Python."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from npusim.core import callback, native, private_library
+from npusim.dtypes import SCALAR_TYPES
+
+Arguments = dict[str, Any]
+
+
+class DeviceCheck(IntEnum):
+    NONE = 0  # tensors may be anywhere
+    SCALARS = 1  # a CPU tensor is taken as a read-only scalar if it has no dimensions
+    STRICT = 2
+
+
+@dataclass
+class Judge:
+    """A function that sees a call's arguments by name, as device tensors, before it runs, if any trigger fires."""
+
+    inspect: Callable[[Arguments], None]
+    always: bool = False
+    dtypes: Iterable[torch.dtype] = ()  # of a tensor (not a wrapped Python number) or of a dtype argument
+    above_rank: int | None = None
+    private_formats: bool = False
+
+
+@dataclass
+class Plan:
+    device_check: DeviceCheck = DeviceCheck.SCALARS
+    host_arguments: tuple[str, ...] = ()  # exempt from the device check
+    hidden_writes: tuple[str, ...] = ()  # written although the schema does not say so
+    contiguous_results: bool = False
+    fresh_results: bool = False  # copy a result that aliases an argument which is only read
+    saturate: bool = False  # clamp float16 overflow in results, and turn NaN into 0
+    judges: list[Judge] = field(default_factory=list)
+
+    # A stand-in replaces the CPU kernel and takes its arguments: always, or only for some dtypes and matrix sizes.
+    stand_in: Callable[..., Any] | None = None
+    stand_in_dtypes: Iterable[torch.dtype] | None = None
+    stand_in_min_extent: int = 0  # of the last two dimensions of every matrix argument
+    # Tried when the kernel raises. If it raises too, the first error stands.
+    rescue: Callable[..., Any] | None = None
+
+
+Planner = Callable[[str, Plan], None]
+_planners: list[Planner] = []
+_plans: dict[str, Plan] = {}
+_NO_RANK_LIMIT = 1 << 20
+_DTYPE_BITS = {dtype: 1 << number for number, dtype in SCALAR_TYPES.items()}
+
+
+def planner(function: Planner) -> Planner:
+    """Let `function(name, plan)` edit each plan. Names are `aten::add.Tensor` or `aten::relu`."""
+    _planners.append(function)
+    replan()
+    return function
+
+
+def replan() -> None:
+    """Have every plan made again on its operator's next call."""
+    native.replan()
+
+
+@functools.cache
+def find_overload(name: str) -> torch._ops.OpOverload:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+@functools.cache
+def _argument_names(name: str) -> list[str]:
+    return [argument.name for argument in find_overload(name)._schema.arguments]
+
+
+def _mask(dtypes: Iterable[torch.dtype]) -> int:
+    return sum({_DTYPE_BITS[dtype] for dtype in dtypes})
+
+
+@functools.cache
+def _proxy(name: str, role: str) -> str:
+    """Declare an operator with `name`'s signature that calls the plan's Python function for `role`."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # a default device must not reach the function's own factories
+            return getattr(_plans[name], role)(*args, **kwargs)
+
+    proxy = f"{role}_{name.replace('::', '_').replace('.', '__')}"
+    schema = str(find_overload(name)._schema)
+    private_library.define(proxy + schema[schema.index("(") :])
+    private_library.impl(proxy, kernel, "CPU")
+    return f"npusim::{proxy}"
+
+
+@callback("plan")
+def _make_plan(name: str) -> dict[str, Any]:
+    plan = Plan()
+    for edit in _planners:
+        edit(name, plan)
+    _plans[name] = plan
+    positions = _argument_names(name).index
+    ranks = [judge.above_rank for judge in plan.judges if judge.above_rank is not None]
+    return {
+        "device_check": int(plan.device_check),
+        "host_arguments": [positions(argument) for argument in plan.host_arguments] or None,
+        "hidden_writes": [positions(argument) for argument in plan.hidden_writes] or None,
+        "contiguous_results": plan.contiguous_results,
+        "fresh_results": plan.fresh_results,
+        "saturate": plan.saturate,
+        "judge_always": any(judge.always for judge in plan.judges),
+        "judge_dtypes": _mask(dtype for judge in plan.judges for dtype in judge.dtypes),
+        "judge_above_rank": min(ranks, default=_NO_RANK_LIMIT),
+        "judge_private_formats": any(judge.private_formats for judge in plan.judges),
+        "stand_in": _proxy(name, "stand_in") if plan.stand_in else None,
+        "stand_in_dtypes": -1 if plan.stand_in_dtypes is None else _mask(plan.stand_in_dtypes),
+        "stand_in_min_extent": plan.stand_in_min_extent,
+        "has_rescue": plan.rescue is not None,
+    }
+
+
+@callback("rescue")
+def _declare_rescue(name: str) -> str:
+    return _proxy(name, "rescue")
+
+
+@callback("judge")
+def _judge(name: str, dtypes: int, rank: int, has_private_format: bool, *values: Any) -> None:
+    arguments = dict(zip(_argument_names(name), values))
+    for judge in _plans[name].judges:
+        if (
+            judge.always
+            or dtypes & _mask(judge.dtypes)
+            or (judge.above_rank is not None and rank > judge.above_rank)
+            or (judge.private_formats and has_private_format)
+        ):
+            judge.inspect(arguments)

@@ -1,0 +1,61 @@
+"""Groups of dtypes, and the names and integer codes that CANN gives them."""
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+# Types that operators take as plain integers: 256 plus CANN's code.
+INT4 = 285
+HIFLOAT8 = 290
+FLOAT8_E5M2 = 291
+FLOAT8_E4M3FN = 292
+FLOAT8_E8M0FNU = 293
+FLOAT4_E2M1FN_X2 = 296
+FLOAT4_E1M2FN_X2 = 297
+
+# An `int` argument of a schema receives a torch dtype as its c10::ScalarType number.
+SCALAR_TYPES = {
+    0: torch.uint8,
+    1: torch.int8,
+    2: torch.int16,
+    3: torch.int32,
+    4: torch.int64,
+    5: torch.float16,
+    6: torch.float32,
+    7: torch.float64,
+    8: torch.complex32,
+    9: torch.complex64,
+    10: torch.complex128,
+    11: torch.bool,
+    12: torch.qint8,
+    13: torch.quint8,
+    14: torch.qint32,
+    15: torch.bfloat16,
+    16: torch.quint4x2,
+    23: torch.float8_e5m2,
+    24: torch.float8_e4m3fn,
+    25: torch.float8_e5m2fnuz,
+    26: torch.float8_e4m3fnuz,
+    27: torch.uint16,
+    28: torch.uint32,
+    29: torch.uint64,
+    44: torch.float8_e8m0fnu,
+    45: torch.float4_e2m1fn_x2,
+}
+
+_IRREGULAR_CANN_NAMES = {torch.float32: "DT_FLOAT", torch.float64: "DT_DOUBLE"}
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def cann_name(dtype: torch.dtype) -> str:
+    return _IRREGULAR_CANN_NAMES.get(dtype) or f"DT_{short_name(dtype).upper()}"
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor in the precision that the chip computes in: float32, or float64 if it has that already."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()

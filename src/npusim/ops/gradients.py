@@ -1,0 +1,113 @@
+"""Autograd for custom operators."""
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from npusim.ops.registry import Arguments, Operator, call_by_name
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def _call(declared: Operator, arguments: Arguments, *leading: Any) -> Any:
+    """Call through the dispatcher. Arguments go by position where they can: `self` cannot be a keyword."""
+    keywords = {argument.name for argument in declared.overload._schema.arguments if argument.kwarg_only}
+    positional = [value for name, value in arguments.items() if name not in keywords]
+    return declared.overload(*leading, *positional, **{name: arguments[name] for name in keywords})
+
+
+@functools.cache
+def _vjp_operator(forward: Operator) -> Operator:
+    """An operator that differentiates `forward`'s body, so that backward is one traceable call."""
+
+    def differentiate(arguments: Arguments, grads: list[torch.Tensor | None], needed: list[int]) -> list[torch.Tensor]:
+        leaves, structure = tree_flatten(arguments)
+        with (
+            torch._C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS),  # kernels run with autograd switched off
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved),
+        ):
+            inputs = [leaves[position].detach().requires_grad_() for position in needed]
+            for position, tensor in zip(needed, inputs):
+                leaves[position] = tensor
+            outputs = tree_leaves(call_by_name(forward.body, tree_unflatten(leaves, structure)))
+            pairs = [(out, grad) for out, grad in zip(outputs, grads) if grad is not None and out.requires_grad]
+            if not pairs:
+                return [torch.zeros_like(tensor) for tensor in inputs]
+            roots, seeds = zip(*pairs)
+            found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True, materialize_grads=True)
+        return [grad.detach() for grad in found]
+
+    class Vjp(Operator):
+        def run(self, *args: Any, **kwargs: Any) -> Any:
+            return differentiate(forward.bind(args[2:], kwargs), *args[:2])
+
+        def infer(self, *args: Any, **kwargs: Any) -> Any:
+            leaves = tree_leaves(forward.bind(args[2:], kwargs))
+            return [leaves[position].new_empty(leaves[position].shape) for position in args[1]]
+
+    signature = re.sub(r"\([a-z]!?\)", "", forward.schema.partition("(")[2].rpartition(") ->")[0])
+    name = f"vjp_{forward.namespace}_{forward.overload_name.replace('.', '_')}"
+    schema = f"npusim::{name}(Tensor?[] grads_, int[] needed_, {signature}) -> Tensor[]"
+    return Vjp(schema, differentiate, on_host=forward.on_host)
+
+
+_Key = torch._C.DispatchKey
+_DEFAULT_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastPrivateUse1)
+
+
+def _input_gradients(
+    declared: Operator, arguments: Arguments, outputs: list[Any], grads: tuple[Any, ...], needed: list[int]
+) -> dict[int, torch.Tensor | None]:
+    """Gradients by position among the flattened arguments."""
+    if declared.gradient == "auto":
+        return dict(zip(needed, _call(_vjp_operator(declared), arguments, list(grads), needed)))
+    if not callable(declared.gradient):
+        raise RuntimeError(f"derivative for {declared.qualified_name} is not implemented")
+    by_name = call_by_name(declared.gradient, {**arguments, "grads": grads, "outputs": tuple(outputs)})
+    flat: list[torch.Tensor | None] = []
+    for name, value in arguments.items():
+        found = by_name.get(name)
+        flat += [None] * len(tree_leaves(value)) if found is None else tree_leaves(found)
+    return {position: flat[position] for position in needed}
+
+
+class NpuOperator(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, declared: Operator, structures: list[Any], *leaves: Any) -> tuple[Any, ...]:
+        arguments = tree_unflatten(list(leaves), structures[0])
+        with torch._C._AutoDispatchBelowAutograd():
+            outputs, output_structure = tree_flatten(_call(declared, arguments))
+        structures.append(output_structure)
+        written = {id(leaf) for name in declared.written for leaf in tree_leaves(arguments[name])}
+        ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))
+        kept = [*leaves, *(outputs if callable(declared.gradient) else ())]
+        if declared.gradient == "error":
+            kept = [None] * len(leaves)
+        ctx.save_for_backward(*(value if _is_tensor(value) else None for value in kept))
+        ctx.constants = [None if _is_tensor(value) else value for value in kept]
+        ctx.declared, ctx.structure, ctx.count = declared, structures[0], len(leaves)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        kept = [constant if saved is None else saved for saved, constant in zip(ctx.saved_tensors, ctx.constants)]
+        arguments = tree_unflatten(kept[: ctx.count], ctx.structure)
+        needed = [position for position, wanted in enumerate(ctx.needs_input_grad[2:]) if wanted]
+        found = _input_gradients(ctx.declared, arguments, kept[ctx.count :], grads, needed)
+        return None, None, *map(found.get, range(ctx.count))
+
+
+def record(declared: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    """Run the operator and add it to the autograd graph."""
+    leaves, structure = tree_flatten(declared.bind(args, kwargs))
+    structures = [structure]  # forward appends the structure of the outputs
+    outputs = NpuOperator.apply(declared, structures, *leaves)
+    return tree_unflatten(list(outputs), structures[1])

@@ -1,0 +1,1 @@
+"""What a chip refuses or warns about."""
