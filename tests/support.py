@@ -1,0 +1,27 @@
+"""Helpers shared by the tests."""
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import torch_npu  # noqa: F401
+
+
+def to_npu(tree):
+    return tree_map_only(torch.Tensor, lambda t: t.detach().npu().requires_grad_(t.requires_grad), tree)
+
+
+def to_cpu(tree):
+    return tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), tree)
+
+
+def run_op(name, *args, opcheck=("test_schema", "test_autograd_registration", "test_faketensor"), **kwargs):
+    """Run `npu_x`, `npu_x.overload` or `atb::npu_x` on copies of the arguments, and return its results on the CPU.
+
+    Pass fewer `opcheck` tests where the schema rules one out, as when it hides a mutation.
+    """
+    namespace, _, rest = name.rpartition("::")
+    packet, _, overload = rest.partition(".")
+    op = getattr(getattr(getattr(torch.ops, namespace or "npu"), packet), overload or "default")
+    if opcheck:
+        torch.library.opcheck(op, to_npu(args), to_npu(kwargs), test_utils=opcheck)
+    return to_cpu(op(*to_npu(args), **to_npu(kwargs)))
