@@ -1,0 +1,225 @@
+"""The narrow number formats: how a schema names them, which chips have them, and their encodings."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from npusim import dtypes, machine
+from npusim.chips import BEFORE_950
+from npusim.errors import require
+from npusim.ops.quant.packing import pack_int4, pack_nibbles, unpack_int4, unpack_nibbles
+from npusim.rules.rule import Rule
+
+NEEDS_950 = Rule(
+    "dtype.narrow_float",
+    "Operators compute with float8, HiFloat8, float4 and MX scales only on the 950",
+    "Quantise to int8 or int4 on this chip, or target the 950.",
+    "hicann/ops-nn:quant/dynamic_quant/docs/aclnnDynamicQuantV3.md",
+    BEFORE_950,
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NumberFormat:
+    """`storage` is the dtype of the tensors that hold the format, `per_item` values to an element."""
+
+    name: str
+    storage: torch.dtype
+    highest: float
+    per_item: int = 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.name
+
+    @property
+    def lowest(self) -> float:
+        if self.name.startswith("uint"):
+            return 0
+        return -self.highest - 1 if self.is_integer else -self.highest
+
+
+INT4 = NumberFormat("int4", torch.int32, 7, 8)
+INT8 = NumberFormat("int8", torch.int8, 127)
+UINT8 = NumberFormat("uint8", torch.uint8, 255)
+INT16 = NumberFormat("int16", torch.int16, 2**15 - 1)
+INT32 = NumberFormat("int32", torch.int32, 2**31 - 1)
+E4M3 = NumberFormat("float8_e4m3fn", torch.float8_e4m3fn, 448.0)
+E5M2 = NumberFormat("float8_e5m2", torch.float8_e5m2, 57344.0)
+HIFLOAT8 = NumberFormat("hifloat8", torch.uint8, 32768.0)
+E2M1 = NumberFormat("float4_e2m1fn_x2", torch.uint8, 6.0, 2)
+E1M2 = NumberFormat("float4_e1m2fn_x2", torch.uint8, 1.75, 2)
+E8M0 = NumberFormat("float8_e8m0fnu", torch.uint8, 2.0**127)
+
+FLOAT8 = (E5M2, E4M3)
+FLOAT4 = (E2M1, E1M2)
+BYTE_FORMATS = (INT8, HIFLOAT8, *FLOAT8)
+
+# 256 plus CANN's code, for the types that torch also has.
+_CANN_CODES = {
+    256: torch.float32,
+    257: torch.float16,
+    258: torch.int8,
+    259: torch.int32,
+    260: torch.uint8,
+    262: torch.int16,
+    263: torch.uint16,
+    264: torch.uint32,
+    265: torch.int64,
+    266: torch.uint64,
+    267: torch.float64,
+    268: torch.bool,
+    272: torch.complex64,
+    273: torch.complex128,
+    283: torch.bfloat16,
+    289: torch.complex32,
+    dtypes.FLOAT8_E5M2: torch.float8_e5m2,
+    dtypes.FLOAT8_E4M3FN: torch.float8_e4m3fn,
+    dtypes.FLOAT8_E8M0FNU: torch.float8_e8m0fnu,
+    dtypes.FLOAT4_E2M1FN_X2: torch.float4_e2m1fn_x2,
+}
+_FORMATS: dict[int | torch.dtype, NumberFormat] = {
+    dtypes.INT4: INT4,
+    dtypes.HIFLOAT8: HIFLOAT8,
+    dtypes.FLOAT4_E1M2FN_X2: E1M2,
+    torch.quint4x2: INT4,
+    torch.int8: INT8,
+    torch.qint8: INT8,
+    torch.uint8: UINT8,
+    torch.quint8: UINT8,
+    torch.int16: INT16,
+    torch.int32: INT32,
+    torch.qint32: INT32,
+    torch.float8_e4m3fn: E4M3,
+    torch.float8_e5m2: E5M2,
+    torch.float8_e8m0fnu: E8M0,
+    torch.float4_e2m1fn_x2: E2M1,
+}
+
+TypeCode = int | torch.dtype
+
+
+def named_type(code: TypeCode) -> TypeCode:
+    """The torch dtype that an `int` argument names, in torch's numbering or CANN's; else the code itself."""
+    return code if isinstance(code, torch.dtype) else dtypes.SCALAR_TYPES.get(code) or _CANN_CODES.get(code, code)
+
+
+def find_format(code: TypeCode) -> NumberFormat | None:
+    """The narrow format that a dtype or code names, if this chip has it. None for float16 and other plain types."""
+    found = _FORMATS.get(named_type(code))
+    if found and not found.is_integer:
+        NEEDS_950.broken(f"the dtype {found} is not supported on {machine.chip().name}")
+    return found
+
+
+def number_format(
+    code: TypeCode | None, allowed: Sequence[NumberFormat], name: str = "dst_type", default: NumberFormat = INT8
+) -> NumberFormat:
+    """The format that the argument `name` asks for."""
+    found = default if code is None else find_format(code)
+    require(found in allowed, f"{name} must be one of {list(allowed)}, but is {found or named_type(code or 0)}")
+    assert found
+    return found
+
+
+def _hifloat8_magnitude(code: int) -> float:
+    """After the sign, a prefix gives the width of the exponent, which is a sign and a magnitude with a hidden one."""
+    if code < 8:
+        return 2.0 ** (code - 23) if code else 0.0
+    width = (code >> 5) + 1 if code >= 32 else code >> 4
+    mantissa_bits = min(3, 5 - width)
+    exponent = 0
+    if width:
+        field, top = code >> mantissa_bits, 1 << width - 1
+        exponent = (top + field % top) * (-1 if field & top else 1)
+    return 2.0**exponent * (1 + code % (1 << mantissa_bits) / (1 << mantissa_bits))
+
+
+_HIFLOAT8_INFINITY, _HIFLOAT8_NAN = 0x6F, 0x80
+
+
+@functools.cache
+def _magnitudes(kind: NumberFormat) -> tuple[float, ...]:
+    """The value of each code whose sign bit is clear, for the formats that torch cannot convert."""
+    if kind is HIFLOAT8:
+        return tuple(map(_hifloat8_magnitude, range(128)))
+    return (0, 0.5, 1, 1.5, 2, 3, 4, 6) if kind is E2M1 else tuple(code / 4 for code in range(8))
+
+
+def _nearest_codes(values: torch.Tensor, kind: NumberFormat, rounding: str) -> torch.Tensor:
+    magnitudes = _magnitudes(kind)
+    grid, codes = torch.tensor(magnitudes, device=values.device).sort()
+    size, negative = values.abs().nan_to_num(0.0).contiguous(), values.signbit()
+    below = (torch.bucketize(size, grid, right=True) - 1).clamp(0, len(magnitudes) - 2)
+    low, high = grid[below], grid[below + 1]
+    if rounding == "floor":
+        up = torch.where(negative, size > low, size >= high)
+    else:
+        middle = (low + high) / 2
+        up = size >= middle if rounding == "round" else (size > middle) | (size == middle) & (below % 2 == 1)
+    return (codes[below + up] + negative * len(magnitudes)).to(torch.uint8)
+
+
+def round_to_integer(values: torch.Tensor, rounding: str = "rint") -> torch.Tensor:
+    """`rint` sends a tie to the even neighbour and `round` sends it away from zero."""
+    if rounding == "round":
+        whole = values.trunc()
+        return torch.where((values - whole).abs() == 0.5, whole + values.sign(), values.round())
+    functions = {"rint": torch.round, "floor": torch.floor, "ceil": torch.ceil, "trunc": torch.trunc}
+    require(rounding in functions, f"round_mode must be one of {['round', *functions]}, but is {rounding!r}")
+    return functions[rounding](values)
+
+
+def encode(
+    values: torch.Tensor, kind: NumberFormat, rounding: str | None = None, saturate: bool = True
+) -> torch.Tensor:
+    """Round to the format, by default in its usual mode, and store it: four-bit values packed along the last axis.
+
+    Integers saturate, and take NaN as zero. Floats saturate unless told to overflow as a plain cast does.
+    """
+    rounding = rounding or ("round" if kind is HIFLOAT8 else "rint")
+    values = values.double() if kind is INT32 else values.float()
+    if kind.is_integer:
+        whole = round_to_integer(values, rounding).nan_to_num(0.0).clamp(kind.lowest, kind.highest)
+        return pack_int4(whole) if kind is INT4 else whole.to(kind.storage)
+    if kind is E8M0:
+        return (values.view(torch.int32) >> 23).to(torch.uint8)
+    if kind is HIFLOAT8 and rounding == "hybrid":
+        raise NotImplementedError("npusim does not simulate HiFloat8's round_mode 'hybrid'; use 'round'.")
+    modes = ["rint"] if kind in FLOAT8 else ["round"] if kind is HIFLOAT8 else ["rint", "round", "floor"]
+    require(rounding in modes, f"round_mode must be one of {modes} for {kind}, but is {rounding!r}")
+    if saturate:
+        values = values.clamp(kind.lowest, kind.highest)
+    if kind in FLOAT8:
+        return values.to(kind.storage)
+    codes = _nearest_codes(values, kind, rounding)
+    if kind is HIFLOAT8:  # it has one zero; the other pattern is its NaN
+        return codes.masked_fill(codes == _HIFLOAT8_NAN, 0).masked_fill(values.isnan(), _HIFLOAT8_NAN)
+    return pack_nibbles(codes.masked_fill(values.isnan(), 0))
+
+
+def decode(stored: torch.Tensor, kind: NumberFormat | TypeCode | None = None, dim: int = -1) -> torch.Tensor:
+    """The float32 values of a tensor that holds `kind` (by default its own dtype), packed along `dim` if four-bit."""
+    if not isinstance(kind, NumberFormat):
+        kind = find_format(stored.dtype if kind is None else kind)
+    if kind is INT4:
+        return unpack_int4(stored, dim).float()
+    if kind is None or kind.is_integer:
+        return stored.float()
+    if kind in FLOAT4:
+        codes = unpack_nibbles(stored, dim)
+    else:
+        require(stored.dtype.itemsize == 1, f"a tensor of {kind} must have one-byte elements, but is {stored.dtype}")
+        if kind is not HIFLOAT8:
+            return stored.view(torch.float8_e8m0fnu if kind is E8M0 else kind.storage).float()
+        codes = stored.view(torch.uint8)
+    table = [*_magnitudes(kind), *(-float(size) for size in _magnitudes(kind))]
+    if kind is HIFLOAT8:
+        table[_HIFLOAT8_INFINITY], table[_HIFLOAT8_INFINITY + 128], table[_HIFLOAT8_NAN] = math.inf, -math.inf, math.nan
+    return torch.tensor(table, dtype=torch.float32, device=stored.device)[codes.int()]

@@ -1,0 +1,59 @@
+"""The one quantiser: with given scales, or with scales found from the values."""
+
+import torch
+
+from npusim.ops.quant.number_formats import INT8, NumberFormat, encode
+
+Dims = int | tuple[int, ...]
+
+
+def quantize(
+    x: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    offset: torch.Tensor | None = None,
+    kind: NumberFormat = INT8,
+    *,
+    divide: bool = False,
+    rounding: str | None = None,
+) -> torch.Tensor:
+    """`x * scale + offset` (or `x / scale + offset`) in float32, rounded and saturated to `kind`."""
+    values = x.float()
+    if scale is not None:
+        values = values / scale.float() if divide else values * scale.float()
+    return encode(values if offset is None else values + offset.float(), kind, rounding)
+
+
+def divide_by_scale(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """`x / scale`, where a scale of zero belongs to values that are all zero and stay so."""
+    return x / scale.masked_fill(scale == 0, 1)
+
+
+def quantize_dynamic(
+    x: torch.Tensor,
+    kind: NumberFormat = INT8,
+    dim: Dims = -1,
+    *,
+    highest: float | None = None,
+    rounding: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Map the largest magnitude along `dim` to the format's `highest`. Returns codes, and float32 scales less `dim`."""
+    values = x.float()
+    scale = values.abs().amax(dim, keepdim=True) / (highest or kind.highest)
+    return encode(divide_by_scale(values, scale), kind, rounding), scale.squeeze(dim)
+
+
+def quantize_asymmetric(
+    x: torch.Tensor, kind: NumberFormat = INT8, dim: Dims = -1, *, highest: float | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Map the range along `dim` onto the format's. Returns codes, scales and offsets: `x = (code - offset) * scale`."""
+    values = x.float()
+    top, bottom = (highest, -highest) if highest else (kind.highest, kind.lowest)
+    largest = values.amax(dim, keepdim=True)
+    scale = (largest - values.amin(dim, keepdim=True)) / (top - bottom)
+    offset = top - divide_by_scale(largest, scale)
+    return encode(divide_by_scale(values, scale) + offset, kind), scale.squeeze(dim), offset.squeeze(dim)
+
+
+def group_of_rows(ends: torch.Tensor, rows: int) -> torch.Tensor:
+    """The group of each row, given each group's end. Rows past the last end get `len(ends)`."""
+    return torch.bucketize(torch.arange(rows, device=ends.device), ends.long().contiguous(), right=True)
