@@ -15,7 +15,7 @@ def pack_nibbles(codes: torch.Tensor, storage: torch.dtype = torch.uint8) -> tor
     count = 2 * storage.itemsize
     require(
         codes.dim() > 0 and codes.shape[-1] % count == 0,
-        f"the last dimension must be divisible by {count} to hold four-bit values, but the shape is {list(codes.shape)}",
+        f"the last dimension must be divisible by {count} for four-bit values, but the shape is {list(codes.shape)}",
     )
     nibbles = codes.to(torch.uint8) & 15
     packed = nibbles[..., 0::2] | nibbles[..., 1::2] << 4

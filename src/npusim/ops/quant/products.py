@@ -1,8 +1,14 @@
 """Matrix products of quantised values."""
 
+import functools
+
 import torch
 
 from npusim.errors import require
+
+# This many int8 products sum to at most 2**24, so float32 adds them exactly in any order. `torch._int_mm` would be
+# a hundred times slower on a CPU without VNNI instructions.
+_EXACT_RUN = 1024
 
 
 def int_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -11,26 +17,10 @@ def int_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         a.dim() >= 2 and b.dim() >= 2 and a.shape[-1] == b.shape[-2],
         f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied",
     )
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, a.shape[-2], b.shape[-1])
-    if a.untyped_storage().device.type == "meta" or 0 in (*shape, a.shape[-1]):
-        return a.new_zeros(shape, dtype=torch.int32)
-    if b.dim() == 2:
-        return _int_mm(a.flatten(0, -2), b).view(shape)
-    left, right = (matrix.expand(*batch, -1, -1).flatten(0, -3) for matrix in (a, b))
-    return torch.stack([_int_mm(*pair) for pair in zip(left, right)]).view(shape)
-
-
-def _int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch._int_mm(_dense(a), _dense(b))
-
-
-def _dense(matrix: torch.Tensor) -> torch.Tensor:
-    """The kernel reads strides as leading dimensions, even where a size of one makes them arbitrary."""
-    rows, columns = matrix.shape
-    if matrix.stride() == (columns, 1) or (matrix.stride() == (1, rows) and min(rows, columns) > 1):
-        return matrix
-    return matrix.clone(memory_format=torch.contiguous_format)
+    if a.untyped_storage().device.type == "meta":  # splitting would fix a symbolic size
+        return (a.float() @ b.float()).int()
+    runs = zip(a.split(_EXACT_RUN, -1), b.split(_EXACT_RUN, -2))
+    return functools.reduce(torch.Tensor.add_, ((left.float() @ right.float()).int() for left, right in runs))
 
 
 def spread(scale: torch.Tensor, block: int, size: int, dim: int = -1) -> torch.Tensor:
