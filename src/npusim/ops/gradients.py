@@ -88,6 +88,7 @@ class NpuOperator(torch.autograd.Function):
         structures.append(output_structure)
         written = {id(leaf) for name in declared.written for leaf in tree_leaves(arguments[name])}
         ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))
+        ctx.mark_non_differentiable(*(outputs[position] for position in declared.non_differentiable))
         kept = [*leaves, *(outputs if callable(declared.gradient) else ())]
         if declared.gradient == "error":
             kept = [None] * len(leaves)

@@ -55,6 +55,7 @@ class Operator:
     body: Callable[..., Any]
     shape: Callable[..., Any] | None = None
     gradient: Callable[..., Arguments] | Literal["auto", "error"] | None = None
+    non_differentiable: tuple[int, ...] = ()
     dtypes: Mapping[str, Sequence[torch.dtype]] = field(default_factory=dict)
     chips: tuple[Family, ...] = ALL_CHIPS
     source: str = ""
@@ -191,6 +192,7 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     shape: the Meta kernel, which also takes arguments by name. Without it the body serves, so must not read values.
     gradient: "auto" differentiates the body; "error" raises in backward. A function takes `grads`, `outputs` (flat
         tuples) and arguments by name, runs on device tensors, and returns {argument name: gradient}.
+    non_differentiable: positions of the outputs that carry no gradient, such as statistics kept for backward.
     dtypes: {argument: the dtypes that the chip takes}; becomes the rule `NAME.dtype`.
     chips: the families that have the operator; becomes the rule `NAME.chip`.
     source: where those two are known from, if not op-plugin's page for this name.
