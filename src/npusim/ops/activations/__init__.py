@@ -1,0 +1,1 @@
+"""Activations, gated linear units and fused softmaxes."""

@@ -1,0 +1,123 @@
+"""Gated linear units: one half of a dimension, activated, multiplies the other."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npusim.chips import FROM_A2
+from npusim.dtypes import FLOATS, widen
+from npusim.errors import require
+from npusim.ops.activations.pointwise import gelu_form, swish
+from npusim.ops.preconditions import DOCSTRINGS, page, require_choice, require_rank, require_shape
+from npusim.ops.registry import Arguments, operator
+
+Tensors = tuple[Tensor, ...]
+
+
+def halves(x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
+    """Views of the first and second half of a dimension."""
+    if not -x.dim() <= dim < x.dim() or x.shape[dim] % 2:
+        require(False, f"dim must be a dimension whose size is divisible by 2, but is {dim} for shape {list(x.shape)}")
+    half = x.shape[dim] // 2
+    return x.narrow(dim, 0, half), x.narrow(dim, half, half)
+
+
+def clipped_swiglu(gate: Tensor, linear: Tensor, alpha: float, limit: float, bias: float) -> Tensor:
+    """The SwiGLU of GPT-OSS, on widened halves."""
+    return swish(gate.clamp(max=limit), alpha) * (linear.clamp(-limit, limit) + bias)
+
+
+def _swiglu_gradient(grads: Tensors, self: Tensor, dim: int) -> Arguments:
+    return {"self": torch.ops.npu.npu_swiglu_backward(grads[0], self, dim)}
+
+
+@operator(
+    "npu::npu_swiglu(Tensor self, int dim=-1) -> Tensor",
+    gradient=_swiglu_gradient,
+    dtypes={"self": FLOATS},
+    source=page("npu_swiglu", beta=True),
+)
+def npu_swiglu(self: Tensor, dim: int) -> Tensor:
+    gate, linear = halves(self, dim)
+    wide = widen(gate)
+    return functional.silu(wide, inplace=wide is not gate).mul_(linear).to(self.dtype)
+
+
+@operator("npu::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
+def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
+    gate, linear = halves(self, dim)
+    require_shape("grad_output", grad_output, *gate.shape)
+    grad, gate = widen(grad_output), widen(gate)
+    result = self.new_empty(self.shape)
+    dgate, dlinear = halves(result, dim)
+    dgate.copy_(torch.ops.aten.silu_backward(grad * linear, gate))
+    dlinear.copy_(functional.silu(gate).mul_(grad))
+    return result
+
+
+@operator(
+    """npu::npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, int dim=-1, float alpha=1.702, float limit=7.0,
+    float bias=1.0, bool interleaved=True) -> Tensor""",
+    dtypes={"x": FLOATS, "group_index": (torch.int64,)},
+    chips=FROM_A2,
+    limits="Rows beyond the groups are zero; the chip leaves them unwritten.",
+)
+def npu_clipped_swiglu(
+    x: Tensor, group_index: Tensor | None, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
+) -> Tensor:
+    shape = halves(x, dim)[0].shape
+    # The dimensions from `dim` on count as one, so interleaving alternates along the last of them.
+    rows = widen(x).reshape(x.shape[:dim].numel(), x.shape[dim:].numel())
+    gate, linear = (rows[:, ::2], rows[:, 1::2]) if interleaved else halves(rows)
+    result = clipped_swiglu(gate, linear, alpha, limit, bias)
+    if group_index is not None:
+        require_rank("group_index", group_index, 1)
+        result.masked_fill_(torch.arange(rows.shape[0], device=x.device)[:, None] >= group_index.sum(), 0)
+    return result.reshape(shape).to(x.dtype)
+
+
+@operator("npu::npu_gelu_mul(Tensor input, *, str approximate='none') -> Tensor", dtypes={"input": FLOATS})
+def npu_gelu_mul(input: Tensor, approximate: str) -> Tensor:
+    gate, linear = halves(input)
+    return functional.gelu(widen(gate), approximate=gelu_form(approximate)).mul_(linear).to(input.dtype)
+
+
+def _geglu_parts(x: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor, str]:
+    require_choice("approximate", approximate, 0, 1)
+    left, right = halves(x, dim)
+    form = "tanh" if approximate else "none"
+    return (left, right, form) if activate_left else (right, left, form)
+
+
+def _geglu_gradient(
+    grads: Tensors, outputs: Tensors, self: Tensor, dim: int, approximate: int, activate_left: bool
+) -> Arguments:
+    return {"self": torch.ops.npu.npu_geglu_grad(grads[0], self, outputs[1], dim, approximate, activate_left)}
+
+
+@operator(
+    "npu::npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) -> (Tensor, Tensor)",
+    gradient=_geglu_gradient,
+    non_differentiable=(1,),
+    dtypes={"self": FLOATS},
+    source=DOCSTRINGS,
+)
+def npu_geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
+    gate, linear, form = _geglu_parts(self, dim, approximate, activate_left)
+    activated = functional.gelu(widen(gate), approximate=form).to(self.dtype)
+    return activated * linear, activated
+
+
+@operator(
+    """npu::npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, int dim=-1, int approximate=1,
+    bool activate_left=False) -> Tensor"""
+)
+def npu_geglu_grad(
+    grad_output: Tensor, self: Tensor, gelu: Tensor, dim: int, approximate: int, activate_left: bool
+) -> Tensor:
+    gate, linear, form = _geglu_parts(self, dim, approximate, activate_left)
+    require_shape("grad_output", grad_output, *gate.shape)
+    require_shape("gelu", gelu, *gate.shape)
+    grad = widen(grad_output)
+    dgate, dlinear = torch.ops.aten.gelu_backward(grad * linear, widen(gate), approximate=form), grad * gelu
+    return torch.cat((dgate, dlinear) if activate_left else (dlinear, dgate), dim).to(self.dtype)

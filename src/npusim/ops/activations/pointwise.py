@@ -1,0 +1,101 @@
+"""Element-wise activations and their derivatives."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npusim.dtypes import FLOATS, widen
+from npusim.errors import require
+from npusim.ops.preconditions import page, require_shape
+from npusim.ops.registry import Arguments, operator
+
+Tensors = tuple[Tensor, ...]
+
+_FAST_GELU_SCALE = 1.702
+
+
+def swish(x: Tensor, scale: float) -> Tensor:
+    return functional.silu(x) if scale == 1 else x * torch.sigmoid(x * scale)
+
+
+def swish_slope(x: Tensor, scale: float) -> Tensor:
+    gate = torch.sigmoid(x * scale)
+    return gate * (1 + x * scale * (1 - gate))
+
+
+def gelu_form(approximate: str) -> str:
+    require(approximate in ("none", "tanh"), f"approximate argument must be either none or tanh, not {approximate!r}")
+    return approximate
+
+
+def _gradient_by(backward: str) -> Callable[..., Arguments]:
+    return lambda grads, self: {"self": getattr(torch.ops.npu, backward)(grads[0], self)}
+
+
+def _gelu_gradient(grads: Tensors, self: Tensor, approximate: str) -> Arguments:
+    return {"self": torch.ops.npu.npu_gelu_backward(grads[0], self, approximate=approximate)}
+
+
+@operator(
+    "npu::npu_gelu(Tensor self, *, str approximate='none') -> Tensor", gradient=_gelu_gradient, dtypes={"self": FLOATS}
+)
+def npu_gelu(self: Tensor, approximate: str) -> Tensor:
+    return functional.gelu(widen(self), approximate=gelu_form(approximate)).to(self.dtype)
+
+
+@operator("npu::npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor")
+def npu_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> Tensor:
+    grad, x = torch.broadcast_tensors(widen(grad_output), widen(self))
+    found = torch.ops.aten.gelu_backward(grad, x, approximate=gelu_form(approximate))
+    return found.to(torch.result_type(grad_output, self))
+
+
+_FAST_GELU = {
+    "gradient": _gradient_by("npu_fast_gelu_backward"),
+    "dtypes": {"self": FLOATS},
+    "source": page("npu_fast_gelu"),
+}
+
+
+@operator("npu::fast_gelu(Tensor self) -> Tensor", **_FAST_GELU)
+@operator("npu::npu_fast_gelu(Tensor self) -> Tensor", **_FAST_GELU)
+def npu_fast_gelu(self: Tensor) -> Tensor:
+    return swish(widen(self), _FAST_GELU_SCALE).to(self.dtype)
+
+
+@operator("npu::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")
+def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
+    require_shape("grad", grad, *self.shape)
+    return (swish_slope(widen(self), _FAST_GELU_SCALE) * grad).to(self.dtype)
+
+
+def _silu_gradient(grads: Tensors, outputs: Tensors, self: Tensor) -> Arguments:
+    return {"self": torch.ops.npu.npu_silu_backward(grads[0], self, outputs[0])}
+
+
+@operator("npu::npu_silu_(Tensor(a!) self) -> Tensor(a!)", in_place=True)
+@operator("npu::npu_silu(Tensor self) -> Tensor", gradient=_silu_gradient, deprecated=True)
+def npu_silu(self: Tensor) -> Tensor:
+    return functional.silu(self)
+
+
+@operator("npu::npu_silu_backward(Tensor grad_output, Tensor x0, Tensor x1) -> Tensor")
+def npu_silu_backward(grad_output: Tensor, x0: Tensor, x1: Tensor) -> Tensor:
+    """`x0` is the forward pass's input and `x1` its output."""
+    require_shape("x0", x0, *grad_output.shape)
+    require_shape("x1", x1, *grad_output.shape)
+    gate = torch.sigmoid(widen(x0))
+    return ((gate + x1 * (1 - gate)) * grad_output).to(grad_output.dtype)
+
+
+@operator("npu::npu_mish(Tensor self) -> Tensor", gradient=_gradient_by("npu_mish_backward"), deprecated=True)
+def npu_mish(self: Tensor) -> Tensor:
+    return functional.mish(self)
+
+
+@operator("npu::npu_mish_backward(Tensor grad, Tensor input) -> Tensor")
+def npu_mish_backward(grad: Tensor, input: Tensor) -> Tensor:
+    require_shape("grad", grad, *input.shape)
+    return torch.ops.aten.mish_backward(widen(grad), widen(input)).to(input.dtype)

@@ -1,0 +1,1 @@
+"""Normalisation layers, alone and fused with a residual or an activation."""

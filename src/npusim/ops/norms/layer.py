@@ -1,0 +1,139 @@
+"""Layer normalisation and its fusions with a residual sum."""
+
+import torch
+from torch import Tensor
+
+from npusim.dtypes import widen
+from npusim.errors import require
+from npusim.ops.norms.rms import normalised_dims
+from npusim.ops.preconditions import require_shape
+from npusim.ops.registry import Arguments, operator
+
+Tensors = tuple[Tensor, ...]
+
+
+def _layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, mean and reciprocal deviation of a widened tensor."""
+    normalised_dims(x, gamma)
+    require_shape("beta", beta, *gamma.shape)
+    return torch.native_layer_norm(x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype), epsilon)
+
+
+def _layer_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor) -> Tensors:
+    """The gradients of a widened tensor, of gamma and of beta."""
+    require_shape("the gradient", dy, *x.shape)
+    leading = x.shape[: normalised_dims(x, gamma)[0]]
+    require(
+        mean.numel() == rstd.numel() == leading.numel(),
+        f"the statistics must hold a value for each of {list(leading)}, but have {list(mean.shape)} and "
+        f"{list(rstd.shape)}",
+    )
+    mean, rstd = (part.to(x.dtype).reshape(*leading, *[1] * gamma.dim()).contiguous() for part in (mean, rstd))
+    weight = gamma.to(x.dtype)
+    backward = torch.ops.aten.native_layer_norm_backward
+    return backward(dy.to(x.dtype), x, gamma.shape, mean, rstd, weight, weight, [True] * 3)
+
+
+def _affine(x: Tensor, shape: list[int], given: Tensor | None, neutral: float) -> Tensor:
+    """A weight or bias in the normalised shape. The chip takes one of any shape that has as many elements."""
+    trailing = x.shape[max(x.dim() - len(shape), 0) :]
+    require(list(trailing) == list(shape), f"normalized_shape is {shape}, but the input has shape {list(x.shape)}")
+    if given is None:
+        return x.new_full(trailing, neutral)
+    require(given.numel() == trailing.numel(), f"weight and bias must have shape {shape}, not {list(given.shape)}")
+    return given.reshape(trailing)
+
+
+@operator(
+    """npu::npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, Tensor? bias=None,
+    float eps=1e-05) -> Tensor""",
+    deprecated=True,
+)
+def npu_layer_norm_eval(
+    input: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    gamma, beta = _affine(input, normalized_shape, weight, 1), _affine(input, normalized_shape, bias, 0)
+    return _layer_norm(widen(input), gamma, beta, eps)[0].to(input.dtype)
+
+
+@operator(
+    """npu::npu_layernorm_grad(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean, Tensor rstd,
+    Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)""",
+    hints=("bias",),
+    limits="`rstd` holds the variance, as upstream's callers pass it; epsilon is taken to be 1e-5.",
+)
+def npu_layernorm_grad(
+    grad_out: Tensor, input: Tensor, normalized_shape: list[int], mean: Tensor, rstd: Tensor, weight: Tensor | None
+) -> Tensors:
+    gamma = _affine(input, normalized_shape, weight, 1)
+    dx, dgamma, dbeta = _layer_norm_backward(grad_out, widen(input), gamma, mean, (widen(rstd) + 1e-5).rsqrt())
+    return dx.to(input.dtype), dgamma.to(gamma.dtype), dbeta.to(gamma.dtype)
+
+
+def _add_gradient(grads: Tensors, outputs: Tensors, x1: Tensor, x2: Tensor, gamma: Tensor) -> Arguments:
+    found = torch.ops.npu.npu_add_layer_norm_backward(grads[0], x1, x2, outputs[2], outputs[1], gamma, grads[3])
+    return dict(zip(("x1", "x2", "gamma", "beta"), found))
+
+
+@operator(
+    """npu::npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05,
+    bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)""",
+    gradient=_add_gradient,
+    non_differentiable=(1, 2),
+    hints=("additional_output",),
+    limits="The sum is always returned; the chip leaves it unwritten unless `additional_output` is set.",
+)
+def npu_add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensors:
+    require_shape("x2", x2, *x1.shape)
+    dtype = x1.dtype if x1.dtype == x2.dtype else torch.float32
+    total = widen(x1) + widen(x2)
+    result, mean, rstd = _layer_norm(total, gamma, beta, epsilon)
+    return result.to(dtype), mean.flatten(-gamma.dim()), rstd.flatten(-gamma.dim()), total.to(dtype)
+
+
+@operator(
+    """npu::npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, Tensor mean, Tensor gamma,
+    Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)"""
+)
+def npu_add_layer_norm_backward(
+    dy_opt: Tensor | None, x1: Tensor, x2: Tensor, rstd: Tensor, mean: Tensor, gamma: Tensor, dsum_opt: Tensor | None
+) -> Tensors:
+    require_shape("x2", x2, *x1.shape)
+    dy = torch.zeros_like(x1) if dy_opt is None else dy_opt
+    dx, dgamma, dbeta = _layer_norm_backward(dy, widen(x1) + widen(x2), gamma, mean, rstd)
+    if dsum_opt is not None:
+        require_shape("dsum_opt", dsum_opt, *x1.shape)
+        dx += dsum_opt
+    return dx.to(x1.dtype), dx.to(x1.dtype, copy=True), dgamma, dbeta
+
+
+def _deep_gradient(grads: Tensors, outputs: Tensors, x: Tensor, gx: Tensor, gamma: Tensor, alpha: float) -> Arguments:
+    found = torch.ops.npu.npu_deep_norm_backward(grads[2], x, gx, gamma, outputs[0], outputs[1], alpha)
+    return dict(zip(("x", "gx", "beta", "gamma"), found))
+
+
+def _deep_sum(x: Tensor, gx: Tensor, alpha: float) -> Tensor:
+    require_shape("gx", gx, *x.shape)
+    return torch.add(widen(gx), widen(x), alpha=alpha)
+
+
+@operator(
+    """npu::npu_deep_norm(Tensor x, Tensor gx, Tensor beta, Tensor gamma, float alpha=0.3, float epsilon=1e-06)
+    -> (Tensor, Tensor, Tensor)""",
+    gradient=_deep_gradient,
+    non_differentiable=(0, 1),
+)
+def npu_deep_norm(x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float, epsilon: float) -> Tensors:
+    result, mean, rstd = _layer_norm(_deep_sum(x, gx, alpha), gamma, beta, epsilon)
+    return mean, rstd, result.to(x.dtype)
+
+
+@operator(
+    """npu::npu_deep_norm_backward(Tensor dy, Tensor x, Tensor gx, Tensor gamma, Tensor mean, Tensor rstd,
+    float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)"""
+)
+def npu_deep_norm_backward(
+    dy: Tensor, x: Tensor, gx: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor, alpha: float
+) -> Tensors:
+    dsum, dgamma, dbeta = _layer_norm_backward(dy, _deep_sum(x, gx, alpha), gamma, mean, rstd)
+    return (dsum * alpha).to(x.dtype), dsum.to(gx.dtype), dbeta, dgamma

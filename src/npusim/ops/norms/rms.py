@@ -1,0 +1,120 @@
+"""RMS normalisation and its fusions with a residual sum."""
+
+import torch
+from torch import Tensor
+
+from npusim.chips import BEFORE_950, FROM_A2
+from npusim.dtypes import FLOATS, HALVES, widen
+from npusim.errors import require
+from npusim.ops.preconditions import DOCSTRINGS, SameDtype, limit, page, require_shape
+from npusim.ops.registry import Arguments, operator
+
+_PAGE = page("npu_rms_norm", beta=True)
+_GAMMA_DTYPE = limit(
+    "npu_rms_norm.gamma_dtype",
+    "needs `gamma` in float32 or in the dtype of the input",
+    "Cast the input to the dtype of gamma, or keep gamma in float32.",
+    BEFORE_950,
+    _PAGE,
+)
+_ADD_DTYPES = SameDtype("npu_add_rms_norm", "x1", "x2", "gamma")
+_GEMMA_DTYPES = SameDtype("npu_gemma_rms_norm", "self", "gamma", source=DOCSTRINGS)
+_ADD_ARGUMENTS = "Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06"
+
+
+def normalised_dims(x: Tensor, gamma: Tensor) -> list[int]:
+    """The trailing dimensions of `x` that `gamma` spans."""
+    first = x.dim() - gamma.dim()
+    if gamma.dim() == 0 or first < 0 or x.shape[first:] != gamma.shape:
+        require(False, f"gamma must have the input's last dimensions, but has {list(gamma.shape)} for {list(x.shape)}")
+    return list(range(first, x.dim()))
+
+
+def rms_normalise(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The scaled result, unrounded, and the reciprocal root mean square. No chip rule is applied."""
+    wide = widen(x)
+    length = torch.linalg.vector_norm(wide, dim=normalised_dims(x, gamma), keepdim=True)
+    rstd = length.square_().div_(gamma.numel()).add_(epsilon).rsqrt_()
+    scaled = wide * rstd if wide is x else wide.mul_(rstd)
+    return scaled.mul_(widen(gamma)), rstd
+
+
+def _gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], self: Tensor, gamma: Tensor) -> Arguments:
+    return dict(zip(("self", "gamma"), torch.ops.npu.npu_rms_norm_backward(grads[0], self, gamma, outputs[1])))
+
+
+@operator(
+    "npu::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    gradient=_gradient,
+    non_differentiable=(1,),
+    dtypes={"self": FLOATS, "gamma": FLOATS},
+    source=_PAGE,
+)
+def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    if gamma.dtype != self.dtype:
+        _GAMMA_DTYPE.check(gamma.dtype == torch.float32, f"{gamma.dtype} for {self.dtype}")
+    result, rstd = rms_normalise(self, gamma, epsilon)
+    return result.to(self.dtype), rstd
+
+
+@operator("npu::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)")
+def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    leading = normalised_dims(self, gamma)[0]
+    require_shape("dy", dy, *self.shape)
+    rows, width = self.shape[:leading].numel(), gamma.numel()
+    require(rstd.numel() == rows, f"rstd must hold one value for each of {rows} rows, but has {list(rstd.shape)}")
+    x, grad = widen(self).reshape(rows, width), widen(dy).reshape(rows, width)
+    scale, weight = rstd.reshape(rows).to(x.dtype), gamma.reshape(width).to(x.dtype)
+    product = grad * x
+    dgamma = scale @ product
+    pull = (product @ weight).mul_(scale.square()).div_(-width)
+    dx = torch.mul(grad, weight, out=product).addcmul_(x, pull[:, None]).mul_(scale[:, None])
+    return dx.reshape(self.shape).to(self.dtype), dgamma.reshape(gamma.shape)
+
+
+@operator(
+    "npu::npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    dtypes={"self": FLOATS},
+    chips=FROM_A2,
+    source=DOCSTRINGS,
+)
+def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    _GEMMA_DTYPES.check(self, gamma)
+    result, rstd = rms_normalise(self, widen(gamma) + 1, epsilon)
+    return result.to(self.dtype), rstd
+
+
+@operator(
+    f"npu::npu_add_rms_norm({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", gradient="error", dtypes={"x1": FLOATS}
+)
+def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    _ADD_DTYPES.check(x1, x2, gamma)
+    require_shape("x2", x2, *x1.shape)
+    total = (x1 + x2).to(x1.dtype)
+    result, rstd = rms_normalise(total, gamma, epsilon)
+    return result.to(x1.dtype), rstd, total
+
+
+@operator(
+    f"npu::npu_add_rms_norm_cast({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    dtypes={"x1": HALVES},
+    chips=FROM_A2,
+    source=DOCSTRINGS,
+)
+def npu_add_rms_norm_cast(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    result, rstd, total = npu_add_rms_norm(x1, x2, gamma, epsilon)
+    return result.to(torch.float32, copy=True), result, rstd, total
+
+
+@operator(f"npu::npu_add_rms_norm_v2_functional({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+def npu_add_rms_norm_v2_functional(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    result, rstd, total = npu_add_rms_norm(x1, x2, gamma, epsilon)
+    return rstd, result, total
+
+
+@operator("npu::npu_add_rms_norm_v2(Tensor(a!) x1, Tensor(b!) x2, Tensor gamma, float epsilon=1e-06) -> Tensor")
+def npu_add_rms_norm_v2(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    result, rstd, total = npu_add_rms_norm(x1, x2, gamma, epsilon)
+    x1.copy_(result)
+    x2.copy_(total)
+    return rstd

@@ -1,0 +1,145 @@
+"""Rotary operators that are handed their cosines and sines."""
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, BEFORE_950, FROM_A2
+from npusim.dtypes import FLOATS, HALVES, widen
+from npusim.errors import require
+from npusim.ops.preconditions import SameDtype, limit, page, require_broadcast, require_choice, require_shape
+from npusim.ops.registry import Arguments, operator
+from npusim.ops.rotary import core
+from npusim.rules.rule import Rule
+
+_MODE = Rule(
+    "npu_rotary_mul.mode",
+    "`npu_rotary_mul` has the modes `quarter` and `interleave-half` only on the 950",
+    "Rearrange the features, or pass a rotate matrix.",
+    "op-plugin:op_plugin/ops/opapi/RotaryMulKernelNpuOpApi.cpp",
+    BEFORE_950,
+)
+_RANK = limit(
+    "npu_rotary_mul.rank",
+    "needs the input, `r1` and `r2` all with 3 or all with 4 dimensions",
+    "Add the missing dimensions with unsqueeze.",
+    BEFORE_950,
+)
+_HEAD_SIZE = limit("npu_rotary_mul.head_size", "takes a last dimension of at most 896", "Split the heads.", A2_A3)
+
+_APPLY_PAGE = page("apply_rotary_pos_emb")
+_APPLY_DTYPES = SameDtype("npu_apply_rotary_pos_emb", "query", "key", "cos", "sin", source=_APPLY_PAGE)
+_APPLY_FORM = limit(
+    "npu_apply_rotary_pos_emb.form",
+    "takes only the mode `half` and the layouts BSND and TND before the 950",
+    "Use npu_rotary_mul.",
+    BEFORE_950,
+    _APPLY_PAGE,
+)
+_APPLY_SHAPE = limit(
+    "npu_apply_rotary_pos_emb.shape",
+    "needs heads of size 64 or 128, and `cos` with one head and a row for every token of the batch",
+    "Expand cos and sin over the batch, or use npu_rotary_mul.",
+    BEFORE_950,
+    _APPLY_PAGE,
+)
+_INTERLEAVE_DTYPES = SameDtype("npu_interleave_rope", "x", "cos", "sin")
+_INTERLEAVE_SHAPE = limit(
+    "npu_interleave_rope.shape",
+    "needs `x` of shape [B, N, S, 64] and `cos` with one head",
+    "Use npu_rotary_mul.",
+    A2_A3,
+)
+
+
+def _check_mode(name: str, mode: str) -> None:
+    if mode not in ("half", "interleave"):
+        _MODE.broken(f"The rotary_mode of {name} should be half or interleave, but got {mode}")
+        require_choice("rotary_mode", mode, *core.MODES)
+
+
+def _gradient(grads: tuple[Tensor], self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Arguments:
+    if r1.requires_grad or r2.requires_grad:
+        return dict(
+            zip(("self", "r1", "r2"), torch.ops.npu.npu_rotary_mul_backward(grads[0], self, r1, r2, rotary_mode))
+        )
+    return {"self": torch.ops.npusim.rotary_input_gradient(grads[0], r1, r2, rotary_mode)}
+
+
+@operator(
+    "npu::npu_rotary_mul(Tensor self, Tensor r1, Tensor r2, str rotary_mode='half', Tensor? rotate=None) -> Tensor",
+    gradient=_gradient,
+    dtypes={"self": FLOATS},
+    limits="As upstream, backward follows `rotary_mode` and ignores `rotate`.",
+)
+def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None) -> Tensor:
+    _check_mode("npu_rotary_mul", rotary_mode)
+    cos, sin = r1.to(self.dtype), r2.to(self.dtype)
+    if rotate is None:
+        result = core.rotate(self, cos, sin, rotary_mode)
+    else:
+        require_shape("rotate", rotate, *self.shape[-1:] * 2)
+        require_broadcast("r1", r1, self.shape)
+        require_broadcast("r2", r2, self.shape)
+        wide = widen(self)
+        result = (wide @ rotate.to(wide.dtype)).mul_(widen(sin)).addcmul_(wide, widen(cos))
+    _RANK.check(self.dim() == r1.dim() and self.dim() in (3, 4), (self.shape, r1.shape))
+    _HEAD_SIZE.check(self.shape[-1] <= 896, self.shape[-1])
+    return result.to(self.dtype)
+
+
+@operator("npusim::rotary_input_gradient(Tensor grad, Tensor r1, Tensor r2, str rotary_mode) -> Tensor")
+def rotary_input_gradient(grad: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Tensor:
+    """Backward for constant tables, which is the usual case and a third of the work."""
+    return core.input_gradient(grad, r1.to(grad.dtype), r2.to(grad.dtype), rotary_mode).to(grad.dtype)
+
+
+@operator(
+    """npu::npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, str rotary_mode='half')
+    -> (Tensor, Tensor, Tensor)"""
+)
+def npu_rotary_mul_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> tuple[Tensor, ...]:
+    _check_mode("npu_rotary_mul_backward", rotary_mode)
+    require_shape("grad", grad, *self.shape)
+    grad = grad.to(self.dtype)
+    dx = rotary_input_gradient(grad, r1, r2, rotary_mode)
+    dcos, dsin = core.table_gradients(grad, self, r1.shape, rotary_mode)
+    return dx, dcos.to(self.dtype), dsin.to(self.dtype)
+
+
+@operator(
+    """npu::npu_apply_rotary_pos_emb(Tensor query, Tensor key, Tensor cos, Tensor sin, str layout='BSND',
+    str rotary_mode='half') -> (Tensor, Tensor)""",
+    shape=lambda query, key: (torch.empty_like(query), torch.empty_like(key)),
+    gradient="error",
+    writes=("query", "key"),
+    dtypes={"query": FLOATS},
+    source=_APPLY_PAGE,
+)
+def npu_apply_rotary_pos_emb(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str, rotary_mode: str
+) -> tuple[Tensor, Tensor]:
+    require_choice("rotary_mode", rotary_mode, "half", "quarter", "interleave")
+    axes = layout if layout in ("BNSD", "SBND", "TND") else "BSND"  # upstream reads any other name as BSND
+    require(query.dim() == len(axes), f"query must be {axes}, but has shape {list(query.shape)}")
+    heads = axes.index("N")
+    require_shape("key", key, *query.shape[:heads], None, *query.shape[heads + 1 :])
+    require_shape("cos", cos, *[None] * len(axes))
+    _APPLY_DTYPES.check(query, key, cos, sin)
+    _APPLY_FORM.check(rotary_mode == "half" and axes in ("BSND", "TND"), f"{rotary_mode} and {layout}")
+    per_token = cos.shape[:-1] == (*query.shape[:-2], 1)
+    _APPLY_SHAPE.check(per_token and {query.shape[-1], cos.shape[-1]} <= {64, 128}, (query.shape, cos.shape))
+    rotated = [core.rotate_leading(x, cos, sin, rotary_mode) for x in (query, key)]
+    return query.copy_(rotated[0]), key.copy_(rotated[1])
+
+
+@operator(
+    "npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
+    shape=lambda x: x,
+    gradient="error",
+    dtypes={"x": HALVES},
+    chips=FROM_A2,
+)
+def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    _INTERLEAVE_DTYPES.check(x, cos, sin)
+    _INTERLEAVE_SHAPE.check(x.dim() == cos.dim() == 4 and x.shape[3] == 64 and cos.shape[1] == 1, (x.shape, cos.shape))
+    return core.rotate(x, cos, sin, "interleave-half").to(x.dtype)
