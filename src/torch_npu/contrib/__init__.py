@@ -1,0 +1,1 @@
+"""Ready-made functions and modules built on the custom operators."""
