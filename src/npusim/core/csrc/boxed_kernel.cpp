@@ -1,0 +1,215 @@
+// The one kernel that runs every operator: check, lend the tensors to the CPU kernel, relabel its results.
+#include <c10/util/ScopeExit.h>
+
+#include "twins.h"
+
+namespace npusim {
+namespace {
+
+// Above zero inside a composite operator that was judged as a whole.
+thread_local int inside_composite = 0;
+
+// What one pass over a call's arguments finds.
+struct Survey {
+  c10::DeviceIndex device = -1;
+  uint64_t dtypes = 0;
+  int64_t rank = 0;
+  int64_t min_extent = INT64_MAX;
+  bool private_format = false;
+};
+
+[[noreturn]] void raise_mixed_devices(const c10::OperatorHandle& op, size_t position, c10::Device found) {
+  const auto& name = op.schema().arguments()[position].name();
+  C10_THROW_ERROR(Error, c10::str("Expected all tensors to be on the same device, but found at least two devices. ",
+                                  found.is_cpu() ? "Expected NPU tensor, but " : "", "argument '", name, "' of ",
+                                  op.operator_name(), " is on ", found, ". Move it with .to(device)."));
+}
+
+void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const Argument& argument, const at::Tensor& tensor,
+                   bool check_devices, Survey& found) {
+  if (!tensor.defined()) return;
+  const auto& impl = *tensor.unsafeGetTensorImpl();
+  if (impl.is_wrapped_number()) return;
+  const auto check = check_devices ? argument.check : DeviceCheck::kNone;
+  const int64_t rank = impl.dim();
+  if (is_npu(tensor)) {
+    const auto device = impl.device();
+    if (found.device < 0) found.device = device.index();
+    if (found.device != device.index() && check != DeviceCheck::kNone)
+      raise_mixed_devices(op, argument.position, device);
+    if (plan.judge_private_formats && impl.has_storage() && check_devices)
+      found.private_format |= private_format(tensor) != 0;
+  } else if (check == DeviceCheck::kStrict || (check == DeviceCheck::kScalars && (rank > 0 || argument.written))) {
+    raise_mixed_devices(op, argument.position, impl.device());
+  }
+  found.dtypes |= uint64_t{1} << static_cast<int>(tensor.scalar_type());
+  found.rank = std::max(found.rank, rank);
+  if (plan.stand_in_min_extent && rank >= 2 && check_devices) {
+    found.min_extent = std::min({found.min_extent, impl.size(-1), impl.size(-2)});
+  }
+}
+
+Survey survey(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue* values, bool check_devices) {
+  Survey found;
+  for (const auto& argument : plan.arguments) {
+    const auto& value = values[argument.position];
+    if (value.isTensor()) {
+      survey_tensor(op, plan, argument, value.toTensor(), check_devices, found);
+    } else if (value.isList()) {
+      for (const auto& item : value.toListRef()) {
+        if (item.isTensor()) survey_tensor(op, plan, argument, item.toTensor(), check_devices, found);
+      }
+    } else if (value.isDevice() && value.toDevice().type() == kNpu) {
+      found.device = checked_device(value.toDevice().index());
+    } else if (argument.kind == Argument::kDtype && value.isInt()) {
+      found.dtypes |= uint64_t{1} << value.toInt();
+    }
+  }
+  if (found.device < 0) found.device = current_device();
+  return found;
+}
+
+void judge(const Plan& plan, const Survey& found, const c10::IValue* values) {
+  if (C10_LIKELY(!plan.judge_always && !(found.dtypes & plan.judge_dtypes) && found.rank <= plan.judge_above_rank &&
+                 !found.private_format)) {
+    return;
+  }
+  std::vector<c10::IValue> arguments{plan.name, inside_composite > 0, int64_t(found.dtypes), found.rank,
+                                     found.private_format};
+  arguments.insert(arguments.end(), values, values + plan.argument_count);
+  call_python("judge", std::move(arguments));
+}
+
+// Runs the CPU kernel, and if that raises, the plan's rescue.
+void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins, c10::Stack& stack) {
+  const size_t base = stack.size() - plan.argument_count;
+  c10::SmallVector<c10::IValue, 8> arguments(stack.begin() + base, stack.end());
+  try {
+    op.redispatchBoxed(kEngineKeys, &stack);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    const auto first_error = std::current_exception();
+    twins.stop_reuse();
+    stack.resize(base);
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    try {
+      find_operator(call_python("rescue", {plan.name}).toStringRef())->redispatchBoxed(kEngineKeys, &stack);
+    } catch (const std::exception&) {
+      std::rethrow_exception(first_error);
+    }
+  }
+}
+
+void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
+  constexpr uint64_t kFloat32 = uint64_t{1} << static_cast<int>(at::kFloat);
+  ensure_started();
+  const size_t base = stack.size() - plan.argument_count;
+  const Survey found = survey(op, plan, stack.data() + base, true);
+  judge(plan, found, stack.data() + base);
+
+  const bool stands_in = plan.stand_in &&
+                         (plan.stand_in_dtypes == UINT64_MAX || (plan.stand_in_dtypes & found.dtypes)) &&
+                         found.min_extent >= plan.stand_in_min_extent;
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      stands_in || plan.has_cpu_kernel || op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "The operator '",
+      plan.name, "' is not currently supported on the NPU backend, and has ", "no CPU kernel to fall back to.");
+  Twins twins(plan, found.device, !stands_in && plan.name.starts_with("aten::"));
+  for (const auto& argument : plan.arguments) {
+    auto& value = stack[base + argument.position];
+    if (argument.kind == Argument::kGenerator) {
+      value = draw_host_generator(value.toOptional<at::Generator>(), found.device);
+    } else if (argument.kind == Argument::kDevice) {
+      value = c10::Device(c10::kCPU);
+    } else if (argument.kind != Argument::kDtype) {
+      twins.lend(value, argument.written);
+    }
+  }
+
+  c10::impl::ExcludeDispatchKeyGuard below_autograd(
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView.add(kEngineAutocastKey));
+  if (stands_in) {
+    plan.stand_in->redispatchBoxed(kEngineKeys, &stack);
+  } else if (plan.has_rescue && found.dtypes != kFloat32) {
+    run_or_rescue(op, plan, twins, stack);
+  } else {
+    op.redispatchBoxed(kEngineKeys, &stack);
+  }
+  twins.write_back();
+  for (size_t index = 0; index < plan.return_count; ++index) {
+    if (!(plan.host_results >> index & 1)) twins.adopt(stack[base + index]);
+  }
+}
+
+struct BoxedKernel final : c10::OperatorKernel {
+  PlanSlot plan;
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
+    run(op, plan.get(op), *stack);
+  }
+};
+
+void boxed_fallback(const c10::OperatorHandle& op, c10::Stack* stack) { run(op, look_up_plan(op), *stack); }
+
+// For an operator that torch decomposes but the chip runs whole: it is judged here, and its parts are not.
+struct CompositeKernel final : c10::OperatorKernel {
+  PlanSlot slot;
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    if (!keys.has(c10::DispatchKey::Python)) {  // tensors being traced have no values to judge
+      const Plan& plan = slot.get(op);
+      const auto* values = stack->data() + stack->size() - plan.argument_count;
+      judge(plan, survey(op, plan, values, false), values);
+    }
+    ++inside_composite;
+    const auto leave = c10::make_scope_exit([] { --inside_composite; });
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  }
+};
+
+// Runs another key's kernel on device tensors as they are: right for kernels that touch no values.
+struct BorrowedKernel final : c10::OperatorKernel {
+  const c10::DispatchKeySet keys;
+  explicit BorrowedKernel(c10::DispatchKey key) : keys(key) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
+    op.redispatchBoxed(keys, stack);
+  }
+};
+
+// Names that this release of torch lacks, or that have a kernel for `key` already, are passed over.
+template <typename Kernel, typename... Arguments>
+void register_all(const std::vector<std::string>& names, c10::DispatchKey key, Arguments... arguments) {
+  for (const auto& name : names) {
+    if (const auto op = find_operator(name); op && !op->hasKernelForDispatchKey(key)) {
+      register_kernel(*op, key, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(arguments...)));
+    }
+  }
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&boxed_fallback>()); }
+
+TORCH_LIBRARY_FRAGMENT(npusim, m) {
+  // The fallback is not enough for an operator that also has a composite kernel, which would win.
+  m.def("box_operators", [](std::vector<std::string> names) {
+    for (const auto& name : c10::Dispatcher::singleton().getRegistrationsForDispatchKey(c10::DispatchKey::CPU)) {
+      if (name.name.starts_with("aten::"))
+        names.push_back(name.name + (name.overload_name.empty() ? "" : "." + name.overload_name));
+    }
+    register_all<BoxedKernel>(names, c10::DispatchKey::PrivateUse1);
+  });
+  m.def("judge_composites", [](std::vector<std::string> names) {
+    std::erase_if(names, [](const auto& name) {
+      const auto op = find_operator(name);
+      return !op || !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
+             op->hasKernelForDispatchKey(c10::DispatchKey::CPU);
+    });
+    register_all<CompositeKernel>(names, c10::DispatchKey::AutogradPrivateUse1);
+    register_all<CompositeKernel>(names, c10::DispatchKey::PrivateUse1);
+  });
+  m.def("borrow_kernels", [](std::vector<std::string> names, std::string key, std::string lender) {
+    register_all<BorrowedKernel>(names, c10::parseDispatchKey(key), c10::parseDispatchKey(lender));
+  });
+}
+
+}  // namespace npusim

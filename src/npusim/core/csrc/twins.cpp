@@ -1,0 +1,246 @@
+#include "twins.h"
+
+#include <ATen/core/VariableHooksInterface.h>
+
+namespace npusim {
+namespace {
+
+constexpr size_t kSpareTwins = 16;
+constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
+                                         c10::DispatchKey::ZeroTensor});
+
+thread_local Twins* running = nullptr;
+thread_local std::vector<at::Tensor> spare_twins;
+
+// One past the last byte of its storage that a tensor reaches.
+size_t extent(const c10::TensorImpl& tensor) {
+  if (tensor.numel() == 0) return 0;
+  int64_t last = tensor.storage_offset();
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+  return (last + 1) * tensor.itemsize();
+}
+
+void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to) {
+  to.set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
+}
+
+// `like`, but over `storage` and on its device.
+at::Tensor rebase(const at::Tensor& like, c10::Storage storage) {
+  const auto backend = storage.device_type() == kNpu ? c10::DispatchKeySet(c10::DispatchKey::PrivateUse1) : kEngineKeys;
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), backend | (like.key_set() & kLazyKeys),
+                                                         like.dtype());
+  copy_geometry(*like.unsafeGetTensorImpl(), *tensor.unsafeGetTensorImpl());
+  return tensor;
+}
+
+void check_extent(const at::Tensor& tensor) {
+  const size_t needed = extent(*tensor.unsafeGetTensorImpl()), held = tensor.storage().nbytes();
+  TORCH_CHECK(tensor._is_zerotensor() || (needed <= held && (!needed || tensor.storage().data())), "A tensor of shape ",
+              tensor.sizes(), " needs ", needed, " bytes, but its storage holds ", held,
+              ". The storage was freed or shrunk; resize it before using the tensor.");
+}
+
+// Since torch 2.10 a tensor's Python object holds a reference to it even when Python has let go.
+template <typename Tensor>
+bool is_unshared(const Tensor& tensor) {
+  if constexpr (requires { tensor.is_uniquely_owned(); }) {
+    return tensor.is_uniquely_owned() && tensor.storage().use_count() == 1;
+  } else {
+    return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
+  }
+}
+
+void saturate(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kHalf) tensor.nan_to_num_();
+}
+
+at::Tensor to_device(at::Tensor tensor, c10::DeviceIndex device) {
+  auto* impl = tensor.unsafeGetTensorImpl();
+  auto storage = adopt_storage(impl->storage(), device, tensor._is_zerotensor() ? 0 : impl->storage().nbytes());
+  memory_of(storage)->tag.describe(*impl);
+  if (tensor.use_count() > 1 || impl->autograd_meta() || !impl->allow_tensor_metadata_change()) {
+    return rebase(tensor, std::move(storage));
+  }
+  impl->_change_backend_component_keys({kNpu, device});
+  impl->set_storage_keep_dtype(std::move(storage));
+  return tensor;
+}
+
+}  // namespace
+
+Twins::Twins(const Plan& plan, c10::DeviceIndex device, bool reusable)
+    : plan_(plan),
+      device_(device),
+      outer_device_(std::exchange(kernel_device, device)),
+      outer_(std::exchange(running, this)),
+      reusable_(reusable) {}
+
+Twins::~Twins() {
+  running = outer_;
+  kernel_device = outer_device_;
+  auto& spares = spare_twins;
+  for (auto& loan : loans_) {
+    if (!loan.host) continue;
+    if (loan.written) follow_host(loan.original.storage());  // the kernel may have grown it and then raised
+    auto* twin = loan.twin.unsafeGetTensorImpl();
+    if (reusable_ && spares.size() < kSpareTwins && loan.twin.use_count() == 1 && !twin->key_set().has_any(kLazyKeys)) {
+      twin->release_resources();
+      spares.push_back(std::move(loan.twin));
+    }
+  }
+}
+
+at::Tensor Twins::lend(at::Tensor tensor, bool written) {
+  if (!is_npu(tensor)) {
+    if (written && tensor.defined()) loans_.push_back({tensor, tensor, nullptr, true});
+    return tensor;
+  }
+  check_extent(tensor);
+  const auto& storage = tensor.storage();
+  c10::Storage host = host_storage(storage, written && !tensor._is_zerotensor());
+  if (!memory_of(storage)) {
+    const auto* key = storage.unsafeGetStorageImpl();
+    const auto known =
+        std::find_if(foreign_.begin(), foreign_.end(), [&](const auto& item) { return item.first == key; });
+    host = known == foreign_.end() ? foreign_.emplace_back(key, host).second : known->second;
+  }
+  const auto* host_impl = host.unsafeGetStorageImpl();
+  at::Tensor twin;
+  if (auto& spares = spare_twins; reusable_ && !spares.empty() && !tensor.key_set().has_any(kLazyKeys)) {
+    twin = std::move(spares.back());
+    spares.pop_back();
+    twin.unsafeGetTensorImpl()->set_storage_and_dtype(std::move(host), tensor.dtype());
+    copy_geometry(*tensor.unsafeGetTensorImpl(), *twin.unsafeGetTensorImpl());
+  } else {
+    twin = rebase(tensor, std::move(host));
+  }
+  loans_.push_back({std::move(tensor), twin, host_impl, written});
+  return twin;
+}
+
+void Twins::lend(c10::IValue& argument, bool written) {
+  if (argument.isTensor()) {
+    auto& tensor = argument.toTensor();
+    tensor = lend(std::move(tensor), written);
+  } else if (argument.isList()) {
+    auto list = argument.toList().copy();
+    for (size_t index = 0; index < list.size(); ++index) {
+      if (auto item = list.get(index); item.isTensor()) list.set(index, lend(std::move(item).toTensor(), written));
+    }
+    argument = std::move(list);
+  }
+}
+
+void Twins::write_back() {
+  for (const auto& [original, twin, host, written] : loans_) {
+    if (!written || !host) continue;
+    if (plan_.saturate) saturate(twin);
+    if (plan_.bumps_versions && !original.is_inference()) original.unsafeGetTensorImpl()->bump_version();
+    auto* impl = original.unsafeGetTensorImpl();
+    const bool replaced = twin.storage().unsafeGetStorageImpl() != host;
+    if (replaced) {
+      const auto copy = to_device(twin.clone(), device_);
+      impl->set_storage_keep_dtype(copy.storage());
+      copy_geometry(*copy.unsafeGetTensorImpl(), *impl);
+      continue;
+    }
+    const bool grown = follow_host(original.storage());
+    if (twin.sizes() != original.sizes() || twin.strides() != original.strides()) {
+      copy_geometry(*twin.unsafeGetTensorImpl(), *impl);
+    }
+    if (original.is_conj() != twin.is_conj()) impl->_set_conj(twin.is_conj());
+    if (grown) {
+      Memory& memory = *memory_of(original.storage());
+      memory.tag = {};
+      memory.tag.describe(*impl);
+      release_block(std::exchange(memory.block, book_block(device_, memory.host.nbytes())));
+    }
+  }
+}
+
+const Twins::Loan* Twins::find_loan(const at::Tensor& tensor) {
+  const Loan* alias = nullptr;
+  for (const auto& loan : loans_) {
+    if (loan.twin.is_same(tensor)) return &loan;
+    if (loan.host == tensor.storage().unsafeGetStorageImpl() && (!alias || loan.written)) alias = &loan;
+  }
+  return alias;
+}
+
+at::Tensor Twins::adopt(at::Tensor result) {
+  if (!result.defined() || !result.is_cpu()) return result;
+  if (result.layout() != c10::kStrided || result.is_quantized()) return result.to(c10::Device(kNpu, device_));
+  bool keep = is_unshared(result);
+  if (!keep) {
+    const Loan* loan = find_loan(result);
+    if (loan && (loan->written || !plan_.fresh_results)) {
+      return loan->twin.is_same(result) ? loan->original : rebase(result, loan->original.storage());
+    }
+  } else if (plan_.fresh_results) {
+    keep = result.storage().nbytes() == result.nbytes();  // a slice would pin, and book, all of a temporary
+  }
+  if (!keep || (plan_.contiguous_results && !result.is_contiguous())) {
+    result = result.clone(plan_.contiguous_results ? c10::MemoryFormat::Contiguous : c10::MemoryFormat::Preserve);
+  }
+  if (plan_.saturate) saturate(result);
+  return to_device(std::move(result), device_);
+}
+
+void Twins::adopt(c10::IValue& result) {
+  if (result.isTensor()) {
+    auto& tensor = result.toTensor();
+    tensor = adopt(std::move(tensor));
+  } else if (result.isTensorList() || result.isOptionalTensorList()) {
+    auto list = result.toList();
+    for (size_t index = 0; index < list.size(); ++index) {
+      auto item = list.extract(index);
+      adopt(item);
+      list.set(index, std::move(item));
+    }
+  }
+}
+
+const at::Tensor* Twins::lender_of(const at::Tensor& tensor) {
+  const Loan* loan = running && tensor.has_storage() ? running->find_loan(tensor) : nullptr;
+  return loan && loan->host ? &loan->original : nullptr;
+}
+
+TORCH_LIBRARY_FRAGMENT(npusim, m) {
+  m.def("to_host", [](const at::Tensor& tensor) {
+    if (!is_npu(tensor)) return tensor;
+    check_extent(tensor);
+    return rebase(tensor, host_storage(tensor.storage(), true));
+  });
+  m.def("to_device", [](const at::Tensor& tensor, int64_t device) {
+    TORCH_CHECK(tensor.is_cpu() && tensor.layout() == c10::kStrided, "to_device takes a dense CPU tensor");
+    ensure_started();
+    return to_device(tensor, checked_device(device));
+  });
+  m.def("kernel_generator",
+        [](std::optional<at::Generator> generator) { return draw_host_generator(generator, kernel_device); });
+
+  // The format, the item size, then the base sizes. Empty for a tensor with no tag.
+  m.def("format_tag", [](const at::Tensor& tensor) {
+    const at::Tensor* owner = is_npu(tensor) ? &tensor : Twins::lender_of(tensor);
+    const bool real = owner && owner->has_storage() && !owner->key_set().has(c10::DispatchKey::Python);
+    const Memory* memory = real ? memory_of(owner->storage()) : nullptr;
+    if (!memory) return std::vector<int64_t>();
+    std::vector<int64_t> flat{memory->tag.format, memory->tag.item_size};
+    flat.insert(flat.end(), memory->tag.sizes.begin(), memory->tag.sizes.end());
+    return flat;
+  });
+  m.def("set_format_tag", [](const at::Tensor& tensor, int64_t format, int64_t item_size, std::vector<int64_t> sizes) {
+    const auto& storage = tensor.storage();
+    auto host = host_storage(storage, true);
+    if (!memory_of(storage)) {  // foreign memory gets an owner that can hold the tag
+      auto* foreign = new c10::DataPtr(storage.set_data_ptr({}));
+      host.set_data_ptr(
+          {foreign->get(), foreign, [](void* data) { delete static_cast<c10::DataPtr*>(data); }, c10::kCPU});
+      storage.set_data_ptr(adopt_storage(host, tensor.get_device(), 0).set_data_ptr({}));
+    }
+    memory_of(storage)->tag = {int(format), int(item_size), {sizes.begin(), sizes.end()}};
+  });
+}
+
+}  // namespace npusim
