@@ -39,6 +39,11 @@ class NumberFormat:
         return "int" in self.name
 
     @property
+    def code(self) -> "TypeCode":
+        """What names the format in an operator call."""
+        return next(code for code, kind in _FORMATS.items() if kind is self)
+
+    @property
     def lowest(self) -> float:
         if self.name.startswith("uint"):
             return 0
