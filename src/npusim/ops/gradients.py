@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,28 +22,39 @@ def _call(declared: Operator, arguments: Arguments, *leading: Any) -> Any:
     return declared.overload(*leading, *positional, **{name: arguments[name] for name in keywords})
 
 
+def pull_back(
+    function: Callable[..., Any], inputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None]
+) -> list[torch.Tensor]:
+    """The gradients of `function(*inputs)`, for use inside a kernel."""
+    with (
+        torch._C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS),  # kernels run with autograd switched off
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved),
+    ):
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        outputs = tree_leaves(function(*inputs))
+        pairs = [(out, grad) for out, grad in zip(outputs, grads) if grad is not None and out.requires_grad]
+        if not pairs:
+            return [torch.zeros_like(tensor) for tensor in inputs]
+        roots, seeds = zip(*pairs)
+        found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True, materialize_grads=True)
+    return [grad.detach() for grad in found]
+
+
 @functools.cache
 def _vjp_operator(forward: Operator) -> Operator:
     """An operator that differentiates `forward`'s body, so that backward is one traceable call."""
 
     def differentiate(arguments: Arguments, grads: list[torch.Tensor | None], needed: list[int]) -> list[torch.Tensor]:
         leaves, structure = tree_flatten(arguments)
-        with (
-            torch._C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS),  # kernels run with autograd switched off
-            torch.enable_grad(),
-            torch.autograd.set_multithreading_enabled(False),
-            torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved),
-        ):
-            inputs = [leaves[position].detach().requires_grad_() for position in needed]
+
+        def body(*inputs: torch.Tensor) -> Any:
             for position, tensor in zip(needed, inputs):
                 leaves[position] = tensor
-            outputs = tree_leaves(call_by_name(forward.body, tree_unflatten(leaves, structure)))
-            pairs = [(out, grad) for out, grad in zip(outputs, grads) if grad is not None and out.requires_grad]
-            if not pairs:
-                return [torch.zeros_like(tensor) for tensor in inputs]
-            roots, seeds = zip(*pairs)
-            found = torch.autograd.grad(roots, inputs, seeds, allow_unused=True, materialize_grads=True)
-        return [grad.detach() for grad in found]
+            return call_by_name(forward.body, tree_unflatten(leaves, structure))
+
+        return pull_back(body, [leaves[position] for position in needed], grads)
 
     class Vjp(Operator):
         def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +83,8 @@ def _input_gradients(
         return dict(zip(needed, _call(_vjp_operator(declared), arguments, list(grads), needed)))
     if not callable(declared.gradient):
         raise RuntimeError(f"derivative for {declared.qualified_name} is not implemented")
-    by_name = call_by_name(declared.gradient, {**arguments, "grads": grads, "outputs": tuple(outputs)})
+    extras = {"arguments": arguments, "grads": grads, "outputs": tuple(outputs)}
+    by_name = call_by_name(declared.gradient, {**arguments, **extras})
     flat: list[torch.Tensor | None] = []
     for name, value in arguments.items():
         found = by_name.get(name)

@@ -54,7 +54,7 @@ class Operator:
     schema: str
     body: Callable[..., Any]
     shape: Callable[..., Any] | None = None
-    gradient: Callable[..., Arguments] | Literal["auto", "error"] | None = None
+    gradient: Callable[..., Arguments] | Literal["auto", "composite", "error"] | None = None
     non_differentiable: tuple[int, ...] = ()
     dtypes: Mapping[str, Sequence[torch.dtype]] = field(default_factory=dict)
     chips: tuple[Family, ...] = ALL_CHIPS
@@ -98,7 +98,11 @@ class Operator:
         if self.on_device:
             target.impl(self.overload_name, self.run, "PrivateUse1")
         if self.gradient:
-            target.impl(self.overload_name, self._differentiate, "Autograd")
+            target.impl(
+                self.overload_name, self.run if self.gradient == "composite" else self._differentiate, "Autograd"
+            )
+        if self.qualified_name.endswith("_") and self.schema.endswith("-> Tensor(a!)") and self.schema.count("!") == 2:
+            target.impl(self.overload_name, self._functionalize, "Functionalize")
 
     @functools.cached_property
     def overload(self) -> torch._ops.OpOverload:
@@ -181,6 +185,19 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload(*args, **kwargs)
 
+    def _functionalize(self, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Replace `NAME_` by `NAME`. PyTorch does this by itself only for operators that return no argument."""
+        if not torch._is_functional_tensor(target):
+            with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)):
+                return self.overload(target, *args, **kwargs)
+        twin = OPERATORS.get(self.qualified_name[:-1])
+        if twin is None:
+            raise RuntimeError(f"{self.qualified_name} cannot be functionalized: it has no out-of-place form")
+        torch._functionalize_replace(target, torch._from_functional_tensor(twin.overload(target, *args, **kwargs)))
+        torch._functionalize_commit_update(target)
+        torch._sync(target)
+        return target
+
 
 def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     """Declare the decorated function as the body of the operator with this schema (`npu::name(...) -> ...`).
@@ -191,7 +208,8 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
 
     shape: the Meta kernel, which also takes arguments by name. Without it the body serves, so must not read values.
     gradient: "auto" differentiates the body; "error" raises in backward. A function takes `grads`, `outputs` (flat
-        tuples) and arguments by name, runs on device tensors, and returns {argument name: gradient}.
+        tuples), `arguments` (all of them) or any by name, runs on device tensors, and returns {name: gradient}.
+        "composite", with `on_device`, lets autograd record the operators that the body calls.
     non_differentiable: positions of the outputs that carry no gradient, such as statistics kept for backward.
     dtypes: {argument: the dtypes that the chip takes}; becomes the rule `NAME.dtype`.
     chips: the families that have the operator; becomes the rule `NAME.chip`.
