@@ -14,6 +14,31 @@ FLOAT8_E4M3FN = 292
 FLOAT8_E8M0FNU = 293
 FLOAT4_E2M1FN_X2 = 296
 FLOAT4_E1M2FN_X2 = 297
+CANN_TYPES = {
+    "float32": 256,
+    "float16": 257,
+    "int8": 258,
+    "int32": 259,
+    "uint8": 260,
+    "int16": 262,
+    "uint16": 263,
+    "uint32": 264,
+    "int64": 265,
+    "uint64": 266,
+    "float64": 267,
+    "bool": 268,
+    "complex64": 272,
+    "complex128": 273,
+    "bfloat16": 283,
+    "int4": INT4,
+    "complex32": 289,
+    "hifloat8": HIFLOAT8,
+    "float8_e5m2": FLOAT8_E5M2,
+    "float8_e4m3fn": FLOAT8_E4M3FN,
+    "float8_e8m0fnu": FLOAT8_E8M0FNU,
+    "float4_e2m1fn_x2": FLOAT4_E2M1FN_X2,
+    "float4_e1m2fn_x2": FLOAT4_E1M2FN_X2,
+}
 
 # An `int` argument of a schema receives a torch dtype as its c10::ScalarType number.
 SCALAR_TYPES = {

@@ -1,7 +1,7 @@
 """How the boxed kernel treats each operator. The core asks once an operator, so its hot path never enters Python."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -29,6 +29,7 @@ class Judge:
     dtypes: Iterable[torch.dtype] = ()  # of a tensor (not a wrapped Python number) or of a dtype argument
     above_rank: int | None = None
     private_formats: bool = False
+    inside_composites: bool = False  # also see the parts of an operator that the chip runs whole
 
 
 @dataclass
@@ -36,8 +37,9 @@ class Plan:
     device_check: DeviceCheck = DeviceCheck.SCALARS
     host_arguments: tuple[str, ...] = ()  # exempt from the device check
     hidden_writes: tuple[str, ...] = ()  # written although the schema does not say so
+    host_results: tuple[int, ...] = ()  # positions of the results that stay on the CPU
     contiguous_results: bool = False
-    fresh_results: bool = False  # copy a result that aliases an argument which is only read
+    fresh_results: bool = False  # copy a result that aliases an argument which is only read; bump written versions
     saturate: bool = False  # clamp float16 overflow in results, and turn NaN into 0
     judges: list[Judge] = field(default_factory=list)
 
@@ -53,6 +55,12 @@ Planner = Callable[[str, Plan], None]
 _planners: list[Planner] = []
 _plans: dict[str, Plan] = {}
 _NO_RANK_LIMIT = 1 << 20
+_ENUMS: dict[str, Mapping[int, Any]] = {
+    "ScalarType": SCALAR_TYPES,
+    "MemoryFormat": dict(
+        enumerate((torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d))
+    ),
+}
 _DTYPE_BITS = {dtype: 1 << number for number, dtype in SCALAR_TYPES.items()}
 
 
@@ -76,8 +84,16 @@ def find_overload(name: str) -> torch._ops.OpOverload:
 
 
 @functools.cache
-def _argument_names(name: str) -> list[str]:
-    return [argument.name for argument in find_overload(name)._schema.arguments]
+def find_schema(name: str) -> torch.FunctionSchema:
+    packet, _, overload = name.partition(".")
+    return torch._C._get_schema(packet, overload)
+
+
+@functools.cache
+def _decoders(name: str) -> dict[str, Mapping[int, Any] | None]:
+    """For each argument, the table that turns the core's number for it into a torch object, if it needs one."""
+    types = {argument.name: str(argument.real_type) for argument in find_schema(name).arguments}
+    return {key: _ENUMS.get(kind.removeprefix("Optional[").removesuffix("]")) for key, kind in types.items()}
 
 
 def _mask(dtypes: Iterable[torch.dtype]) -> int:
@@ -93,24 +109,24 @@ def _proxy(name: str, role: str) -> str:
             return getattr(_plans[name], role)(*args, **kwargs)
 
     proxy = f"{role}_{name.replace('::', '_').replace('.', '__')}"
-    schema = str(find_overload(name)._schema)
+    schema = str(find_schema(name))
     private_library.define(proxy + schema[schema.index("(") :])
-    private_library.impl(proxy, kernel, "CPU")
+    private_library.impl(proxy, "CPU", kernel)
     return f"npusim::{proxy}"
 
 
 @callback("plan")
-def _make_plan(name: str) -> dict[str, Any]:
+def _make_plan(name: str) -> tuple[tuple[str, Any], ...]:
     plan = Plan()
     for edit in _planners:
         edit(name, plan)
     _plans[name] = plan
-    positions = _argument_names(name).index
     ranks = [judge.above_rank for judge in plan.judges if judge.above_rank is not None]
-    return {
+    answer = {
         "device_check": int(plan.device_check),
-        "host_arguments": [positions(argument) for argument in plan.host_arguments] or None,
-        "hidden_writes": [positions(argument) for argument in plan.hidden_writes] or None,
+        "host_arguments": tuple(plan.host_arguments),
+        "hidden_writes": tuple(plan.hidden_writes),
+        "host_results": sum(1 << position for position in plan.host_results),
         "contiguous_results": plan.contiguous_results,
         "fresh_results": plan.fresh_results,
         "saturate": plan.saturate,
@@ -123,6 +139,7 @@ def _make_plan(name: str) -> dict[str, Any]:
         "stand_in_min_extent": plan.stand_in_min_extent,
         "has_rescue": plan.rescue is not None,
     }
+    return tuple(answer.items())
 
 
 @callback("rescue")
@@ -131,10 +148,12 @@ def _declare_rescue(name: str) -> str:
 
 
 @callback("judge")
-def _judge(name: str, dtypes: int, rank: int, has_private_format: bool, *values: Any) -> None:
-    arguments = dict(zip(_argument_names(name), values))
+def _judge(name: str, inside_composite: bool, dtypes: int, rank: int, has_private_format: bool, *values: Any) -> None:
+    arguments = {
+        key: table.get(value, value) if table else value for (key, table), value in zip(_decoders(name).items(), values)
+    }
     for judge in _plans[name].judges:
-        if (
+        if (judge.inside_composites or not inside_composite) and (
             judge.always
             or dtypes & _mask(judge.dtypes)
             or (judge.above_rank is not None and rank > judge.above_rank)

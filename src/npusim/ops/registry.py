@@ -62,6 +62,7 @@ class Operator:
     in_place: bool = False
     writes: tuple[str, ...] = ()
     on_host: tuple[str, ...] = ()
+    host_results: tuple[int, ...] = ()
     hints: tuple[str, ...] = ()
     limits: str = ""
     on_device: bool = False
@@ -96,7 +97,8 @@ class Operator:
         target.define(self.schema.partition("::")[2])
         compat.register_fake(target, self.qualified_name, self.infer)
         if self.on_device:
-            target.impl(self.overload_name, self.run, "PrivateUse1")
+            is_factory = "Tensor" not in self.schema.rpartition("->")[0]
+            target.impl(self.overload_name, self.run, "BackendSelect" if is_factory else "PrivateUse1")
         if self.gradient:
             target.impl(
                 self.overload_name, self.run if self.gradient == "composite" else self._differentiate, "Autograd"
@@ -217,6 +219,7 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     in_place: copy the body's results into the arguments that the schema marks as written.
     writes: arguments that the body changes although the schema does not say so.
     on_host: tensor arguments that may be on the CPU.
+    host_results: positions of the results that stay on the CPU.
     hints: arguments that tune only the chip's speed or scheduling: accepted and documented as having no effect.
     limits: what the simulation does not cover, for the operator table.
     on_device: give the body the `npu` tensors themselves, for operators about storage or communication.
@@ -235,5 +238,6 @@ def _plan_custom_operator(name: str, plan: Plan) -> None:
     if declared := OPERATORS.get(name):
         plan.stand_in = declared.run
         plan.host_arguments = declared.on_host
+        plan.host_results = declared.host_results
         plan.hidden_writes = declared.writes
         plan.contiguous_results = plan.fresh_results = True

@@ -1,0 +1,186 @@
+"""Operators about storage: formats, padded sizes and addresses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from npusim import formats, machine, options
+from npusim.chips import Family
+from npusim.core import native
+from npusim.dtypes import CANN_TYPES, FLOAT4_E1M2FN_X2, FLOAT4_E2M1FN_X2, INT4, SCALAR_TYPES
+from npusim.errors import Code, require, suffix
+from npusim.ops.registry import Arguments, library, operator
+
+_DTYPE_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
+_FACTORY = "int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+
+
+def _same(self: torch.Tensor) -> torch.Tensor:
+    return self
+
+
+def _pass_through(grads: tuple[torch.Tensor]) -> Arguments:
+    return {"self": grads[0]}
+
+
+def _bits(dtype: int | None) -> int | None:
+    if dtype in (None, -1):
+        return None
+    if dtype in (INT4, FLOAT4_E2M1FN_X2, FLOAT4_E1M2FN_X2):
+        return 4
+    require(dtype in SCALAR_TYPES or dtype in CANN_TYPES.values(), f"{dtype} is not the number of a dtype")
+    name = next((name for name, number in CANN_TYPES.items() if number == dtype), "")
+    return 8 * SCALAR_TYPES.get(dtype, getattr(torch, name, torch.uint8)).itemsize
+
+
+_CAST: dict[str, Any] = {"on_device": True, "shape": _same, "gradient": _pass_through}
+
+
+@operator(
+    "npu::_npu_format_cast.input_dtype(Tensor self, int acl_format, int customize_dtype, int input_dtype) -> Tensor",
+    **_CAST,
+)
+@operator("npu::_npu_format_cast.aclnn(Tensor self, int acl_format, int customize_dtype) -> Tensor", **_CAST)
+@operator("npu::_npu_format_cast(Tensor self, int acl_format) -> Tensor", **_CAST)
+@operator(f"npu::npu_format_cast(Tensor self, int acl_format, {_DTYPE_OPTIONS}) -> Tensor", **_CAST)
+def npu_format_cast(
+    self: torch.Tensor, acl_format: int, customize_dtype: int | None = None, input_dtype: int | None = None
+) -> torch.Tensor:
+    """The same values in another storage format."""
+    target = formats.parse(acl_format)
+    if machine.chip().family == Family.A5:
+        bits = _bits(customize_dtype)
+        if bits and _bits(input_dtype) == 4:  # the storage holds two values a byte
+            bits *= 2
+        return formats.cast_by_aclnn(self, target, bits)
+    if customize_dtype not in (None, -1) or input_dtype not in (None, -1):
+        raise RuntimeError(
+            f"customize_dtype is not supported on {machine.chip().name} with CANN {machine.CANN_VERSION}, nor is "
+            "input_dtype. Leave both out." + suffix(Code.NOT_SUPPORT)
+        )
+    return formats.cast(self, target)
+
+
+@operator(f"npu::npu_format_cast.Tensor(Tensor self, Tensor dst, {_DTYPE_OPTIONS}) -> Tensor", **_CAST)
+def _cast_like(
+    self: torch.Tensor, dst: torch.Tensor, customize_dtype: int | None, input_dtype: int | None
+) -> torch.Tensor:
+    _require_npu(self, dst)
+    return npu_format_cast(self, formats.format_of(dst), customize_dtype, input_dtype)
+
+
+@operator(
+    f"npu::npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_DTYPE_OPTIONS}) -> Tensor(a!)",
+    on_device=True,
+    shape=_same,
+)
+def npu_format_cast_(
+    self: torch.Tensor, acl_format: int, customize_dtype: int | None, input_dtype: int | None
+) -> torch.Tensor:
+    """Give the tensor a storage in another format."""
+    with torch.no_grad():
+        result = npu_format_cast(self, acl_format, customize_dtype, input_dtype)
+        return self if result is self else self.set_(result)
+
+
+@operator(
+    f"npu::npu_format_cast_(Tensor(a!) self, Tensor src, {_DTYPE_OPTIONS}) -> Tensor(a!)", on_device=True, shape=_same
+)
+def _cast_into(self: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
+    _require_npu(self, src)
+    return self.copy_(src)
+
+
+@operator("npu::get_npu_format(Tensor self) -> int", on_device=True)
+def get_npu_format(self: torch.Tensor) -> int:
+    """The id of the tensor's storage format."""
+    return int(formats.format_of(self))
+
+
+@operator("npu::get_storage_size(Tensor self) -> int", on_device=True, shape=lambda self: self.numel())
+def get_storage_size(self: torch.Tensor) -> int:
+    """The number of elements in the storage, padding included."""
+    return formats.storage_tag(self).padded_count
+
+
+def _require_npu(*tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        require(tensor.device.type == "npu", f"Expected NPU tensor, but got one on {tensor.device}. Call .npu() first.")
+
+
+for _name in ("npu_format_cast", "npu_format_cast_.acl_format", "get_npu_format", "get_storage_size"):
+    library("npu").impl(_name, lambda self, *args, **kwargs: _require_npu(self), "CPU")
+
+
+def _device_for_factory(device: torch.device | None) -> torch.device:
+    device = device or torch.device("npu")
+    require(device.type == "npu", f"device must be an NPU, but is {device}")
+    return device
+
+
+def _plain_empty(size: Sequence[int], dtype: torch.dtype | None, device: torch.device | None) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, device=device or "npu")
+
+
+@operator(
+    f"npu::unsafe_empty_with_format({_FACTORY}, int acl_format=2, bool keep_format=False) -> Tensor",
+    on_device=True,
+    shape=_plain_empty,
+    hints=("keep_format",),
+)
+@operator(
+    f"npu::empty_with_format({_FACTORY}, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor",
+    on_device=True,
+    shape=_plain_empty,
+    hints=("base_addr_aligned_kb",),
+)
+def empty_with_format(
+    size: list[int],
+    dtype: torch.dtype | None,
+    layout: torch.layout | None,
+    device: torch.device | None,
+    pin_memory: bool | None,
+    acl_format: int,
+) -> torch.Tensor:
+    """An uninitialised tensor in a storage format, whatever `allow_internal_format` says."""
+    require(layout in (None, torch.strided), f"layout must be strided, but is {layout}")
+    require(not pin_memory, "Only dense CPU tensors can be pinned")
+    require(min(size, default=0) >= 0, f"size must not be negative, but is {size}")
+    dtype = dtype or torch.get_default_dtype()
+    return formats.empty(size, dtype, _device_for_factory(device), formats.parse(acl_format))
+
+
+@operator(
+    "npu::empty_with_swapped_memory(int[] size, *, ScalarType? dtype=None, Device? device=None) -> Tensor",
+    on_device=True,
+    shape=_plain_empty,
+    limits="Every operator takes the tensor, where the chip allows only a few.",
+)
+def empty_with_swapped_memory(size: list[int], dtype: torch.dtype | None, device: torch.device | None) -> torch.Tensor:
+    """A device tensor that lives in host memory, and so does not count against the card."""
+    index = _device_for_factory(device).index
+    host = torch.empty(size, dtype=dtype, device="cpu")
+    return native.to_device(host, -1 if index is None else index)
+
+
+@operator("npu::npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int", on_device=True, shape=lambda: 0)
+def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int:
+    """Point `dst`'s storage, and so all its views, at `src`'s memory from element `index` on."""
+    _require_npu(dst, src)
+    require(index >= 0, f"Expect offset(index) equal or greater than zero, got: {index}")
+    require(dst.dtype == src.dtype, f"dst and src must have one dtype, but have {dst.dtype} and {src.dtype}")
+    tag, storage = formats.storage_tag(dst), dst.untyped_storage()
+    begin = index * src.element_size()
+    end = begin + storage.nbytes()
+    require(end <= src.untyped_storage().nbytes(), f"Offsets overflow: dst does not fit in src from index {index}")
+    storage._swap_data_ptr_(src.untyped_storage()[begin:end])
+    native.set_format_tag(dst, *tag)
+    return 0
+
+
+@operator("npu::set_op_timeout_ms(int timeout) -> None", on_device=True, limits="Stored; no operator is timed.")
+def set_op_timeout_ms(timeout: int) -> None:
+    """How long the driver lets one operator run."""
+    require(timeout >= 0, f"timeout must not be negative, but is {timeout}")
+    options.store("OP_TIMEOUT_MS", str(timeout))

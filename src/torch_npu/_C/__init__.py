@@ -1,0 +1,1 @@
+"""The names of upstream's extension module that programs reach for."""

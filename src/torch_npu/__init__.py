@@ -1,0 +1,43 @@
+"""Huawei's `torch_npu` interface, served by npusim on the CPU."""
+
+import importlib
+import importlib.util
+import pkgutil
+from typing import Any
+
+import torch
+
+from npusim import backend, compat
+from npusim.dtypes import CANN_TYPES
+from npusim.formats import Format
+from npusim.ops.registry import OPERATORS
+from torch_npu import _wrappers, npu
+
+__version__ = ".".join(map(str, compat.TORCH)) + ".0"  # upstream's releases carry the number of the torch they are for
+__all__ = ["Format", "npu"]
+
+backend.register(npu)
+
+
+_operators = {declared.name for declared in OPERATORS.values() if declared.namespace == "npu"}
+for _found in pkgutil.iter_modules(_wrappers.__path__, f"{_wrappers.__name__}."):
+    _module = importlib.import_module(_found.name)
+    globals().update({name: getattr(_module, name) for name in _module.__all__})
+    __all__ += [name for name in _module.__all__ if not name.startswith("_")]
+__all__ += sorted(name for name in _operators.difference(__all__) if not name.startswith("_"))
+
+
+def __getattr__(name: str) -> Any:
+    if name in _operators:
+        globals()[name] = getattr(torch.ops.npu, name)
+        return globals()[name]
+    if name in CANN_TYPES:
+        return CANN_TYPES[name]
+    if name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    hint = " npusim does not simulate an operator of that name; its docs/operators.md lists those that it has."
+    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}.{hint if 'npu_' in name else ''}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_operators, *CANN_TYPES})

@@ -1,0 +1,9 @@
+import torch
+
+from npusim.formats import Format
+
+__all__ = ["get_npu_format"]
+
+
+def get_npu_format(tensor: torch.Tensor) -> Format:
+    return Format(torch.ops.npu.get_npu_format(tensor))

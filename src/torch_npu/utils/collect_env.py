@@ -1,0 +1,5 @@
+from npusim import machine
+
+
+def get_cann_version() -> str:
+    return machine.CANN_VERSION

@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import torch_npu  # noqa: F401
+from npusim import errors, machine, options
+from npusim.core.plans import replan
+
+
+@pytest.fixture(autouse=True)
+def fresh_settings():
+    """Each test starts from the same seed and the default options, with no warning spent."""
+    torch.manual_seed(0)
+    errors._warned.clear()
+    yield
+    if options.values:
+        options.values.clear()
+        replan()
+
+
+@pytest.fixture
+def use_chip(monkeypatch):
+    def switch(name):
+        monkeypatch.setenv("NPUSIM_CHIP", name)
+        machine.chip.cache_clear()
+        replan()
+
+    torch.npu.init()
+    yield switch
+    monkeypatch.undo()
+    machine.chip.cache_clear()
+    replan()
+
+
+@pytest.fixture
+def internal_formats():
+    torch.npu.config.allow_internal_format = True
+
+
+@pytest.fixture
+def run_python():
+    """Run code in a new interpreter, with extra environment variables, and return the finished process."""
+
+    def run(code, *, check=True, **env):
+        command = [sys.executable, "-c", textwrap.dedent(code)]
+        done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=300)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return run
