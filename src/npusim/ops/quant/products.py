@@ -6,14 +6,29 @@ import torch
 
 from npusim.errors import require
 
-# This many int8 products sum to at most 2**24, so float32 adds them exactly in any order. `torch._int_mm` would be
-# a hundred times slower on a CPU without VNNI instructions.
-_EXACT_RUN = 1024
+_EXACT_RUN = 1024  # this many int8 products sum to at most 2**24, so float32 adds them exactly in any order
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     """False while a body serves as its own Meta kernel."""
     return tensor.untyped_storage().device.type != "meta"
+
+
+@functools.cache
+def _has_integer_kernel() -> bool:
+    """Without VNNI `torch._int_mm` is a slow loop, and when oneDNN is held to older instructions it saturates."""
+    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()):
+        return False
+    extreme = torch.full((64, 64), 127, dtype=torch.int8)
+    return bool((torch._int_mm(extreme, extreme) == 64 * 127**2).all())
+
+
+def _dense(matrix: torch.Tensor) -> torch.Tensor:
+    """`torch._int_mm` misreads zero strides, and the arbitrary stride of a dimension of size 1."""
+    rows, columns = matrix.shape
+    if min(rows, columns) > 1 and matrix.stride() == (1, rows):
+        return matrix
+    return matrix.contiguous().as_strided((rows, columns), (columns, 1))
 
 
 def int_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -24,6 +39,8 @@ def int_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     )
     if not has_values(a):  # splitting would fix a symbolic size
         return (a.float() @ b.float()).int()
+    if b.dim() == 2 and a.dtype == b.dtype == torch.int8 and a.numel() and b.numel() and _has_integer_kernel():
+        return torch._int_mm(_dense(a.flatten(0, -2)), _dense(b)).view(*a.shape[:-1], b.shape[1])
     runs = zip(a.split(_EXACT_RUN, -1), b.split(_EXACT_RUN, -2))
     return functools.reduce(torch.Tensor.add_, ((left.float() @ right.float()).int() for left, right in runs))
 
@@ -37,6 +54,11 @@ def spread(scale: torch.Tensor, block: int, size: int, dim: int = -1) -> torch.T
     return scale.index_select(dim, torch.arange(size, device=scale.device) // block)
 
 
+def _fits(term: torch.Tensor, values: torch.Tensor) -> bool:
+    sizes = zip(reversed(term.shape), reversed(values.shape))
+    return term.dim() <= values.dim() and all(size in (1, full) for size, full in sizes)
+
+
 def dequantize(
     sums: torch.Tensor,
     column_scale: torch.Tensor | None,
@@ -46,6 +68,8 @@ def dequantize(
     """Scale a product, in float32. An integer bias joins the sums, and a floating one the scaled result."""
     late = bias is not None and bias.is_floating_point()
     values = (sums if bias is None or late else sums + bias).float()
-    for scale in (column_scale, row_scale):
-        values = values if scale is None else values * scale.float()
-    return values + bias.float() if bias is not None and late else values
+    for combine, term in ((torch.mul, column_scale), (torch.mul, row_scale), (torch.add, bias if late else None)):
+        if term is not None:
+            reusable = values is not sums and has_values(values) and _fits(term, values)
+            values = combine(values, term.float(), out=values if reusable else None)
+    return values
