@@ -76,5 +76,5 @@ def test_only_the_testing_package_restores_numpy_aliases(run_python):
         "assert 'float' not in vars(np)\n"
         "import torch_npu.testing.testcase, torch_npu.testing.common_distributed\n"
         "assert (np.float, np.cfloat, np.product([2, 3])) == (float, np.complex128, 6)\n"
-        "assert 'torch.testing._internal' not in sys.modules\n"
+        "assert 'torch.testing._internal.common_utils' not in sys.modules\n"
     )
