@@ -7,6 +7,7 @@ import torch
 from npusim.chips import ALL_CHIPS, Family
 from npusim.dtypes import short_name
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.rules.rule import Rule
 
 _BETA = "\N{FULLWIDTH LEFT PARENTHESIS}beta\N{FULLWIDTH RIGHT PARENTHESIS}"
@@ -69,8 +70,15 @@ def require_choice(name: str, value: object, *choices: object) -> None:
         require(False, f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
 
 
+def given(name: str, tensor: torch.Tensor | None, when: str) -> torch.Tensor:
+    """An optional argument that this call needs."""
+    require(tensor is not None, f"{name} must be given {when}")
+    assert tensor is not None
+    return tensor
+
+
 def require_within(name: str, values: torch.Tensor, low: int, high: int) -> None:
-    """Every value lies in [low, high). This reads values, so a Meta kernel cannot call it."""
-    if values.numel():
+    """Every value lies in [low, high). A Meta kernel has no values to check."""
+    if has_values(values) and values.numel():
         least, most = int(values.min()), int(values.max())
         require(low <= least and most < high, f"{name} must lie in [{low}, {high}), but spans {least} to {most}")

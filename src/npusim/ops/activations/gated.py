@@ -8,17 +8,24 @@ from npusim.chips import FROM_A2
 from npusim.dtypes import FLOATS, widen
 from npusim.errors import require
 from npusim.ops.activations.pointwise import gelu_form, swish
+from npusim.ops.bodies import blockwise
 from npusim.ops.preconditions import DOCSTRINGS, page, require_choice, require_rank, require_shape
 from npusim.ops.registry import Arguments, operator
 
 Tensors = tuple[Tensor, ...]
 
 
-def halves(x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
-    """Views of the first and second half of a dimension."""
+def _halved(x: Tensor, dim: int) -> list[int]:
     if not -x.dim() <= dim < x.dim() or x.shape[dim] % 2:
         require(False, f"dim must be a dimension whose size is divisible by 2, but is {dim} for shape {list(x.shape)}")
-    half = x.shape[dim] // 2
+    shape = list(x.shape)
+    shape[dim] //= 2
+    return shape
+
+
+def halves(x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
+    """Views of the first and second half of a dimension."""
+    half = _halved(x, dim)[dim]
     return x.narrow(dim, 0, half), x.narrow(dim, half, half)
 
 
@@ -38,9 +45,12 @@ def _swiglu_gradient(grads: Tensors, self: Tensor, dim: int) -> Arguments:
     source=page("npu_swiglu", beta=True),
 )
 def npu_swiglu(self: Tensor, dim: int) -> Tensor:
-    gate, linear = halves(self, dim)
-    wide = widen(gate)
-    return functional.silu(wide, inplace=wide is not gate).mul_(linear).to(self.dtype)
+    def swiglu(block: Tensor) -> Tensor:
+        gate, linear = block.chunk(2, dim)
+        wide = widen(gate)
+        return functional.silu(wide, inplace=wide is not gate).mul_(linear)
+
+    return blockwise(swiglu, _halved(self, dim), dim, self)
 
 
 @operator("npu::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
@@ -65,7 +75,7 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
 def npu_clipped_swiglu(
     x: Tensor, group_index: Tensor | None, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
 ) -> Tensor:
-    shape = halves(x, dim)[0].shape
+    shape = _halved(x, dim)
     # The dimensions from `dim` on count as one, so interleaving alternates along the last of them.
     rows = widen(x).reshape(x.shape[:dim].numel(), x.shape[dim:].numel())
     gate, linear = (rows[:, ::2], rows[:, 1::2]) if interleaved else halves(rows)

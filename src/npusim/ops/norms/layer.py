@@ -34,14 +34,14 @@ def _layer_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, rst
     return backward(dy.to(x.dtype), x, gamma.shape, mean, rstd, weight, weight, [True] * 3)
 
 
-def _affine(x: Tensor, shape: list[int], given: Tensor | None, neutral: float) -> Tensor:
+def _affine(x: Tensor, shape: list[int], tensor: Tensor | None, neutral: float) -> Tensor:
     """A weight or bias in the normalised shape. The chip takes one of any shape that has as many elements."""
     trailing = x.shape[max(x.dim() - len(shape), 0) :]
     require(list(trailing) == list(shape), f"normalized_shape is {shape}, but the input has shape {list(x.shape)}")
-    if given is None:
+    if tensor is None:
         return x.new_full(trailing, neutral)
-    require(given.numel() == trailing.numel(), f"weight and bias must have shape {shape}, not {list(given.shape)}")
-    return given.reshape(trailing)
+    require(tensor.numel() == trailing.numel(), f"weight and bias must have shape {shape}, not {list(tensor.shape)}")
+    return tensor.reshape(trailing)
 
 
 @operator(

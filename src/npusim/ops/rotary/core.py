@@ -21,7 +21,7 @@ def _pairs(x: Tensor, mode: str) -> tuple[Tensor, ...]:
     return x[..., :half], x[..., half:]
 
 
-def _check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
+def check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
     multiple = 4 if mode == "quarter" else 2
     if min(x.dim(), cos.dim()) == 0 or x.shape[-1] % multiple or cos.shape[-1] != x.shape[-1] or sin.shape != cos.shape:
         require(
@@ -38,7 +38,12 @@ def _evens_first(x: Tensor) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
     """The rotated tensor, unrounded. "interleave-half" reads interleaved pairs and writes them as halves."""
-    _check(x, cos, sin, mode)
+    check(x, cos, sin, mode)
+    return turn(x, cos, sin, mode)
+
+
+def turn(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    """`rotate`, for arguments that `check` has passed."""
     x = widen(_evens_first(x) if mode == "interleave-half" else x)
     result = x * widen(cos)
     (first, second), (first_sin, second_sin) = _pairs(x, mode), _pairs(widen(sin), mode)
@@ -55,9 +60,8 @@ def rotate_leading(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> T
     return rotated if width == x.shape[-1] else torch.cat((rotated, x[..., width:]), -1)
 
 
-def input_gradient(grad: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
-    """The transpose of `rotate`, applied to `grad`."""
-    _check(grad, cos, sin, mode)
+def turn_back(grad: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    """The transpose of `turn`, applied to `grad`."""
     grad = widen(grad)
     result = grad * widen(cos)
     (first, second), (first_sin, second_sin) = _pairs(grad, mode), _pairs(widen(sin), mode)

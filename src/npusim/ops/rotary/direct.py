@@ -1,11 +1,14 @@
 """Rotary operators that are handed their cosines and sines."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from npusim.chips import A2_A3, BEFORE_950, FROM_A2
 from npusim.dtypes import FLOATS, HALVES, widen
 from npusim.errors import require
+from npusim.ops.bodies import blockwise
 from npusim.ops.preconditions import SameDtype, limit, page, require_broadcast, require_choice, require_shape
 from npusim.ops.registry import Arguments, operator
 from npusim.ops.rotary import core
@@ -75,7 +78,8 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotat
     _check_mode("npu_rotary_mul", rotary_mode)
     cos, sin = r1.to(self.dtype), r2.to(self.dtype)
     if rotate is None:
-        result = core.rotate(self, cos, sin, rotary_mode)
+        core.check(self, cos, sin, rotary_mode)
+        result = blockwise(partial(core.turn, mode=rotary_mode), self.shape, -1, self, cos, sin)
     else:
         require_shape("rotate", rotate, *self.shape[-1:] * 2)
         require_broadcast("r1", r1, self.shape)
@@ -90,7 +94,9 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotat
 @operator("npusim::rotary_input_gradient(Tensor grad, Tensor r1, Tensor r2, str rotary_mode) -> Tensor")
 def rotary_input_gradient(grad: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Tensor:
     """Backward for constant tables, which is the usual case and a third of the work."""
-    return core.input_gradient(grad, r1.to(grad.dtype), r2.to(grad.dtype), rotary_mode).to(grad.dtype)
+    cos, sin = r1.to(grad.dtype), r2.to(grad.dtype)
+    core.check(grad, cos, sin, rotary_mode)
+    return blockwise(partial(core.turn_back, mode=rotary_mode), grad.shape, -1, grad, cos, sin)
 
 
 @operator(

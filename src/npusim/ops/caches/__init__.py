@@ -1,0 +1,1 @@
+"""Key-value caches: writing, reading, and the projections that are fused with a write."""

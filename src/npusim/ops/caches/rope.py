@@ -1,0 +1,274 @@
+"""Normalising and rotating new keys on their way into a cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import A2_A3, FROM_A2
+from npusim.dtypes import HALVES
+from npusim.errors import require
+from npusim.ops.bodies import from_fields, on_copies
+from npusim.ops.caches.pages import as_strips, block_slots, for_cache, from_strips, row_slots, write_slots
+from npusim.ops.norms.rms import rms_normalise
+from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape
+from npusim.ops.registry import operator
+from npusim.ops.rotary.core import rotate, rotate_leading
+from npusim.rules.rule import Rule
+
+_CANN_PAGE = "ChunnX/ops-transformer:posembedding/kv_rms_norm_rope_cache/README.md"
+_DTYPES = SameDtype("npu_kv_rmsnorm_rope_cache", "kv", "gamma", "cos", "sin", "v", source=_CANN_PAGE)
+_SIZES = limit(
+    "npu_kv_rmsnorm_rope_cache.sizes",
+    "needs `kv` with one head of 512 normalised and 64 rotated features",
+    "Use npu_rms_norm, npu_interleave_rope and a scatter for other sizes.",
+    A2_A3,
+)
+_OFFSETS = Rule(
+    "npu_kv_rmsnorm_rope_cache.offset",
+    "`npu_kv_rmsnorm_rope_cache` without `v` ignores its quantisation offsets",
+    "Quantise symmetrically on this chip.",
+    _CANN_PAGE,
+    A2_A3,
+    "warning",
+)
+
+
+@dataclass
+class _Latent:
+    kv: Tensor
+    gamma: Tensor
+    cos: Tensor
+    sin: Tensor
+    index: Tensor
+    k_cache: Tensor
+    ckv_cache: Tensor
+    k_rope_scale: Tensor | None
+    c_kv_scale: Tensor | None
+    k_rope_offset: Tensor | None
+    c_kv_offset: Tensor | None
+    v: Tensor | None
+    epsilon: float
+    cache_mode: str
+    k_cache_dtype: int | None = None
+    ckv_cache_dtype: int | None = None
+
+    def keys_and_values(self) -> tuple[Tensor, Tensor]:
+        """Both as [batch, heads, tokens, size], unrounded."""
+        if self.v is not None:  # separate values: the whole key is normalised, then its start rotated
+            require_shape("v", self.v, *self.kv.shape[:3], None)
+            normalised, _ = rms_normalise(self.kv, self.gamma, self.epsilon)
+            return rotate_leading(normalised, self.cos, self.sin, "interleave-half"), self.v.clone()
+        split = self.gamma.shape[0]
+        require_shape("kv", self.kv, None, None, None, split + self.cos.shape[3])
+        _SIZES.check(self.kv.shape[1] == 1 and split == 512 and self.cos.shape[3] == 64, (self.kv.shape, split))
+        latent, _ = rms_normalise(self.kv[..., :split], self.gamma, self.epsilon)
+        return rotate(self.kv[..., split:], self.cos, self.sin, "interleave-half"), latent
+
+    def locate(self, name: str, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """The cache as pages, and each token's slot."""
+        batch, _, length, _ = self.kv.shape
+        require_rank(name, cache, 4)
+        if self.cache_mode == "Norm":
+            require_shape("index", self.index, batch, length)
+            return cache.transpose(1, 2), row_slots("index", self.index, cache.transpose(1, 2))
+        size = cache.shape[1]
+        slots = (
+            block_slots("index", self.index // size, batch, length, size) if "BLK" in self.cache_mode else self.index
+        )
+        return as_strips(name, cache) if "NZ" in self.cache_mode else cache, slots
+
+
+def _write_latent(call: _Latent) -> tuple[Tensor, Tensor]:
+    require_rank("kv", call.kv, 4)
+    require_rank("gamma", call.gamma, 1)
+    require_rank("cos", call.cos, 4)
+    require_choice("cache_mode", call.cache_mode, "Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
+    _DTYPES.check(call.kv, call.gamma, call.cos, call.sin, call.v)
+    keys, values = call.keys_and_values()
+    for name, cache, tokens, scale, offset, code in (
+        ("k_cache", call.k_cache, keys, call.k_rope_scale, call.k_rope_offset, call.k_cache_dtype),
+        ("ckv_cache", call.ckv_cache, values, call.c_kv_scale, call.c_kv_offset, call.ckv_cache_dtype),
+    ):
+        if offset is not None and call.v is None and _OFFSETS.active:
+            _OFFSETS.broken(f"{machine.chip().name} ignores the quantisation offset of {name}")
+            offset = None
+        stored = for_cache(name, cache, tokens.transpose(1, 2), scale, offset, type_code=code)
+        write_slots(name, *call.locate(name, cache), stored)
+    return keys.to(call.kv.dtype), values.to(call.kv.dtype)
+
+
+_LATENT = "Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor index"
+_LATENT_KEYWORDS = """Tensor? k_rope_scale=None, Tensor? c_kv_scale=None, Tensor? k_rope_offset=None,
+    Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False"""
+_V2_KEYWORDS = f"{_LATENT_KEYWORDS}, int? k_cache_dtype=None, int? ckv_cache_dtype=None"
+_LATENT_OPTIONS = {
+    "dtypes": {"kv": HALVES, "index": (torch.int64,)},
+    "chips": FROM_A2,
+    "source": page("npu_kv_rmsnorm_rope_cache"),
+    "hints": ("is_output_kv",),
+    "limits": "The new keys and values are always returned; the chip leaves them unwritten without `is_output_kv`.",
+}
+
+
+@operator(
+    f"""npu::npu_kv_rmsnorm_rope_cache({_LATENT}, Tensor k_cache, Tensor ckv_cache, *, {_LATENT_KEYWORDS})
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    writes=("k_cache", "ckv_cache"),
+    **_LATENT_OPTIONS,
+)
+@from_fields(_Latent)
+def npu_kv_rmsnorm_rope_cache(call: _Latent) -> tuple[Tensor, ...]:
+    return call.k_cache, call.ckv_cache, *_write_latent(call)
+
+
+npu_kv_rmsnorm_rope_cache_v2 = operator(
+    f"""npu::npu_kv_rmsnorm_rope_cache_v2({_LATENT}, Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, {_V2_KEYWORDS})
+    -> (Tensor, Tensor)""",
+    **_LATENT_OPTIONS,
+)(from_fields(_Latent)(_write_latent))
+operator(
+    f"""npu::npu_kv_rmsnorm_rope_cache_v2_functional({_LATENT}, Tensor k_cache, Tensor ckv_cache, *, {_V2_KEYWORDS})
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    **_LATENT_OPTIONS,
+)(on_copies(npu_kv_rmsnorm_rope_cache_v2, "k_cache", "ckv_cache"))
+
+_QKV = "Tensor qkv, Tensor q_gamma, Tensor k_gamma, Tensor cos, Tensor sin, Tensor index"
+_QKV_REST = """int[4] qkv_size, int[3] head_nums, *, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? k_offset=None,
+    Tensor? v_offset=None, float epsilon=1e-6, str cache_mode='PA_NZ', bool is_output_qkv=False"""
+
+
+@operator(
+    f"""npu::npu_qkv_rms_norm_rope_cache({_QKV}, Tensor(a!) q_out, Tensor(b!) k_cache, Tensor(c!) v_cache, {_QKV_REST})
+    -> (Tensor, Tensor, Tensor)"""
+)
+def npu_qkv_rms_norm_rope_cache(
+    qkv: Tensor,
+    q_gamma: Tensor,
+    k_gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    q_out: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qkv_size: list[int],
+    head_nums: list[int],
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k_offset: Tensor | None,
+    v_offset: Tensor | None,
+    epsilon: float,
+    cache_mode: str,
+    is_output_qkv: bool,
+) -> tuple[Tensor | None, ...]:
+    require(
+        len(qkv_size) == 4 and len(head_nums) == 3 and sum(head_nums) == qkv_size[2],
+        f"qkv_size must be [B, S, N, D] and head_nums three counts that sum to N, but are {qkv_size} and {head_nums}",
+    )
+    require_choice("cache_mode", cache_mode, "PA_NZ")
+    batch, length, heads, size = qkv_size
+    require_shape("qkv", qkv, batch * length, heads * size)
+    require_shape("q_out", q_out, batch * length, head_nums[0] * size)
+    rows = batch if cos.dim() and cos.shape[0] == batch else batch * length
+    require_shape("cos", cos, rows, size)
+    require_shape("sin", sin, rows, size)
+    cos, sin = (table.reshape(batch, -1, 1, size) for table in (cos, sin))
+    query, key, value = qkv.reshape(qkv_size).split(head_nums, 2)
+    query = rotate(rms_normalise(query, q_gamma, epsilon)[0], cos, sin)
+    key = rotate(rms_normalise(key, k_gamma, epsilon)[0], cos, sin)
+    for name, cache, tokens, scale, offset in (
+        ("k_cache", k_cache, key, k_scale, k_offset),
+        ("v_cache", v_cache, value, v_scale, v_offset),
+    ):
+        write_slots(name, from_strips(name, cache), index, for_cache(name, cache, tokens, scale, offset, divide=True))
+    q_out.copy_(query.reshape(q_out.shape))
+    if not is_output_qkv:
+        return None, None, None
+    return tuple(part.flatten(2).flatten(0, 1).to(qkv.dtype, copy=True) for part in (query, key, value))
+
+
+operator(
+    f"""npu::npu_qkv_rms_norm_rope_cache_functional({_QKV}, Tensor q_out, Tensor k_cache, Tensor v_cache, {_QKV_REST})
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"""
+)(on_copies(npu_qkv_rms_norm_rope_cache, "q_out", "k_cache", "v_cache"))
+
+
+def _dequantise(x: Tensor, weight_scale: Tensor | None, activation_scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    """An integer bias is added before the scales, and any other after them."""
+    if bias is not None:
+        require_shape("bias", bias.flatten(), x.shape[-1])
+    values = (x + bias.flatten() if bias is not None and not bias.is_floating_point() else x).float()
+    if weight_scale is not None:
+        require_shape("weight_scale", weight_scale.flatten(), x.shape[-1])
+        values = values * weight_scale.flatten()
+    if activation_scale is not None:
+        require_shape("activation_scale", activation_scale.flatten(), x.shape[:-1].numel())
+        values = values * activation_scale.reshape(*x.shape[:-1], 1)
+    return values + bias.flatten() if bias is not None and bias.is_floating_point() else values
+
+
+_ROPE_QUANT = """Tensor x, Tensor cos, Tensor sin, Tensor k_cache, Tensor v_cache, Tensor indices, Tensor scale_k,
+    Tensor scale_v, int[3] size_splits, *, Tensor? offset_k=None, Tensor? offset_v=None"""
+_ROPE_QUANT_REST = """int quant_mode=0, str input_layout="BSND", bool kv_output=False, str cache_mode="contiguous")
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor)"""
+_ROPE_QUANT_DTYPES = {"cos": HALVES, "k_cache": (torch.int8,), "v_cache": (torch.int8,), "indices": (torch.int32,)}
+_ROPE_QUANT_OPTIONS = {
+    "writes": ("k_cache", "v_cache"),
+    "source": "hicann/ops-transformer:posembedding/dequant_rope_quant_kvcache/README.md",
+}
+
+
+@operator(
+    f"""npu::npu_dequant_rope_quant_kvcache({_ROPE_QUANT}, Tensor? weight_scale=None, Tensor? activation_scale=None,
+    Tensor? bias=None, {_ROPE_QUANT_REST}""",
+    dtypes={"x": (torch.int32,), **_ROPE_QUANT_DTYPES},
+    **_ROPE_QUANT_OPTIONS,
+)
+@operator(
+    f"npu::npu_rope_quant_kvcache({_ROPE_QUANT}, {_ROPE_QUANT_REST}",
+    dtypes={"x": HALVES, **_ROPE_QUANT_DTYPES},
+    **_ROPE_QUANT_OPTIONS,
+)
+def npu_rope_quant_kvcache(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    indices: Tensor,
+    scale_k: Tensor,
+    scale_v: Tensor,
+    size_splits: list[int],
+    offset_k: Tensor | None,
+    offset_v: Tensor | None,
+    kv_output: bool,
+    cache_mode: str,
+    weight_scale: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    require_rank("x", x, 2, 3)
+    require_rank("v_cache", v_cache, 4)
+    require_shape("k_cache", k_cache, *v_cache.shape)
+    require_choice("cache_mode", cache_mode, "contiguous", "page")
+    size, tokens = v_cache.shape[3], x.shape[:-1]
+    require(
+        len(size_splits) == 3 and sum(size_splits) == x.shape[-1] and not any(part % size for part in size_splits),
+        f"size_splits must cut x's {x.shape[-1]} features into three runs of heads of {size}, but is {size_splits}",
+    )
+    require_shape("cos, flattened,", cos.flatten(), tokens.numel() * size)
+    require_shape("sin", sin, *cos.shape)
+    cos, sin = (table.reshape(*tokens, 1, size) for table in (cos, sin))
+    values = _dequantise(x, weight_scale, activation_scale, bias).to(cos.dtype)
+    query, key, value = (part.unflatten(-1, (-1, size)) for part in values.split(size_splits, -1))
+    query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+    slots = indices
+    if cache_mode == "contiguous":
+        require_shape("indices", indices, x.shape[0])
+        slots = row_slots("indices", indices[:, None] + torch.arange(tokens[1:].numel(), device=x.device), k_cache)
+    write_slots("k_cache", k_cache, slots, for_cache("k_cache", k_cache, key, scale_k, offset_k, divide=True))
+    write_slots("v_cache", v_cache, slots, for_cache("v_cache", v_cache, value, scale_v, offset_v, divide=True))
+    key, value = (part.to(cos.dtype, copy=True) if kv_output else cos.new_empty(0) for part in (key, value))
+    return query.to(cos.dtype), key, value, k_cache, v_cache
