@@ -3,12 +3,26 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from npusim.ops.registry import Arguments, Operator, call_by_name
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """What backward is told of a tensor that is not saved."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _position(arguments: Arguments, name: str) -> int:
+    """Where an argument starts among the flattened ones."""
+    return len(tree_leaves(list(arguments.values())[: list(arguments).index(name)]))
 
 
 def _is_tensor(value: Any) -> bool:
@@ -103,6 +117,10 @@ class NpuOperator(torch.autograd.Function):
         ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))
         ctx.mark_non_differentiable(*(outputs[position] for position in declared.non_differentiable))
         kept = [*leaves, *(outputs if callable(declared.gradient) else ())]
+        for key in call_by_name(declared.unsaved, arguments):
+            position = len(leaves) + key if isinstance(key, int) else _position(arguments, key)
+            if _is_tensor(kept[position]):
+                kept[position] = _Outline(kept[position].shape, kept[position].dtype)
         if declared.gradient == "error":
             kept = [None] * len(leaves)
         ctx.save_for_backward(*(value if _is_tensor(value) else None for value in kept))

@@ -56,6 +56,7 @@ class Operator:
     shape: Callable[..., Any] | None = None
     gradient: Callable[..., Arguments] | Literal["auto", "composite", "error"] | None = None
     non_differentiable: tuple[int, ...] = ()
+    unsaved: Callable[..., tuple[str | int, ...]] = lambda: ()
     dtypes: Mapping[str, Sequence[torch.dtype]] = field(default_factory=dict)
     chips: tuple[Family, ...] = ALL_CHIPS
     source: str = ""
@@ -213,6 +214,8 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
         tuples), `arguments` (all of them) or any by name, runs on device tensors, and returns {name: gradient}.
         "composite", with `on_device`, lets autograd record the operators that the body calls.
     non_differentiable: positions of the outputs that carry no gradient, such as statistics kept for backward.
+    unsaved: from arguments by name, gives the arguments (names) and outputs (positions) whose values the gradient
+        does not read. Only their shapes and dtypes are kept, so that users may change or free them before backward.
     dtypes: {argument: the dtypes that the chip takes}; becomes the rule `NAME.dtype`.
     chips: the families that have the operator; becomes the rule `NAME.chip`.
     source: where those two are known from, if not op-plugin's page for this name.
