@@ -1,0 +1,61 @@
+"""The backward operators that the chip's backend adds for ATen's losses."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from npusim.dtypes import widen
+from npusim.ops.gradients import pull_back
+from npusim.ops.preconditions import require_choice
+from npusim.ops.registry import operator
+
+_KL_ARGUMENTS = "Tensor grad_output, Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False"
+
+
+def _slope(loss: Callable[[Tensor], Tensor], at: Tensor, grad: Tensor, reduction: int) -> Tensor:
+    require_choice("reduction", reduction, 0, 1, 2)
+    return pull_back(lambda x: (loss(x) * grad).sum(), [widen(at)], [widen(grad).new_ones(())])[0].to(at.dtype)
+
+
+@operator(f"npu::kl_div_backward({_KL_ARGUMENTS}) -> Tensor", shape=lambda self: self)
+def kl_div_backward(grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool) -> Tensor:
+    return _slope(
+        lambda x: torch.kl_div(x, widen(target), reduction, log_target=log_target), self, grad_output, reduction
+    )
+
+
+@operator(f"npu::kl_div_target_backward({_KL_ARGUMENTS}) -> Tensor", shape=lambda target: target)
+def kl_div_target_backward(
+    grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool
+) -> Tensor:
+    return _slope(
+        lambda y: torch.kl_div(widen(self), y, reduction, log_target=log_target), target, grad_output, reduction
+    )
+
+
+@operator(
+    "npu::l1_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor",
+    shape=lambda self: self,
+)
+def l1_loss_backward(grad_output: Tensor, self: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _slope(lambda x: torch.ops.aten.l1_loss(x, widen(target), reduction), self, grad_output, reduction)
+
+
+@operator(
+    """npu::npu_binary_cross_entropy_with_logits_backward(Tensor grad_output, Tensor self, Tensor target,
+    Tensor? weight_opt, Tensor? pos_weight_opt, int reduction) -> Tensor""",
+    shape=lambda self: self,
+)
+def npu_binary_cross_entropy_with_logits_backward(
+    grad_output: Tensor,
+    self: Tensor,
+    target: Tensor,
+    weight_opt: Tensor | None,
+    pos_weight_opt: Tensor | None,
+    reduction: int,
+) -> Tensor:
+    def loss(logits: Tensor) -> Tensor:
+        return torch.binary_cross_entropy_with_logits(logits, widen(target), weight_opt, pos_weight_opt, reduction)
+
+    return _slope(loss, self, grad_output, reduction)

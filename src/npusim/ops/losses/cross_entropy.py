@@ -1,0 +1,131 @@
+"""Cross entropy over a whole vocabulary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim.chips import FROM_A2
+from npusim.dtypes import FLOATS, INDICES, widen
+from npusim.errors import require
+from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape, require_within
+from npusim.ops.quant.products import has_values
+from npusim.ops.registry import Arguments, operator
+
+Tensors = tuple[Tensor, ...]
+
+_PAGE = "hicann/ops-nn:loss/cross_entropy_loss/README.md"
+_SOFT_PAGE = page("npu_softmax_cross_entropy_with_logits", beta=True)
+_OPTIONS = (
+    "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0"
+)
+_BATCH = limit("npu_cross_entropy_loss.batch", "takes from 1 to 200000 rows", "Split the batch.")
+_SOFT_DTYPES = SameDtype("npu_softmax_cross_entropy_with_logits", "self", "labels", source=_SOFT_PAGE)
+
+
+def _check(logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignored: int, smooth: float) -> None:
+    require_rank("input", logits, 2)
+    rows, classes = logits.shape
+    require_shape("target", target, rows)
+    require_choice("reduction", reduction, "mean", "sum", "none")
+    require(0 <= smooth <= 1, f"label_smoothing must lie in [0, 1], but is {smooth}")
+    if weight is not None:
+        require_shape("weight", weight, classes)
+    if has_values(target):
+        require_within("target, apart from ignore_index,", target[target != ignored], 0, classes)
+
+
+def _gradient(
+    grads: Tensors,
+    outputs: Tensors,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Arguments:
+    settings = (reduction, ignore_index, label_smoothing)
+    backward = torch.ops.npu.npu_cross_entropy_loss_backward
+    return {"input": backward(grads[0], outputs[1], target, weight, None, None, *settings)}
+
+
+@operator(
+    f"""npu::npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, {_OPTIONS},
+    bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)""",
+    gradient=_gradient,
+    non_differentiable=(1, 2, 3),
+    unsaved=lambda: ("input", 0),
+    dtypes={"input": FLOATS, "target": INDICES, "weight": (torch.float32,)},
+    chips=FROM_A2,
+    source=_PAGE,
+)
+def npu_cross_entropy_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignore_index: int, label_smoothing: float
+) -> Tensors:
+    """The loss, of shape [1] when reduced, and the log-probabilities. The chip has no z-loss either."""
+    _check(input, target, weight, reduction, ignore_index, label_smoothing)
+    _BATCH.check(0 < input.shape[0] <= 200_000, input.shape[0])
+    log_prob, target = input.log_softmax(1, torch.float32), target.long()
+    weight = None if weight is None else weight.float()
+    if label_smoothing:
+        loss = F.cross_entropy(log_prob, target, weight, None, ignore_index, None, reduction, label_smoothing)
+    else:
+        loss = F.nll_loss(log_prob, target, weight, ignore_index=ignore_index, reduction=reduction)
+    return loss.reshape(-1).to(input.dtype), log_prob.to(input.dtype), input.new_empty(0), input.new_empty(0)
+
+
+@operator(
+    f"""npu::npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, Tensor? weight=None,
+    Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, {_OPTIONS}) -> Tensor"""
+)
+def npu_cross_entropy_loss_backward(
+    grad_loss: Tensor,
+    log_prob: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Tensor:
+    _check(log_prob, target, weight, reduction, ignore_index, label_smoothing)
+    rows, classes = log_prob.shape
+    count = rows if reduction == "none" else 1
+    require(grad_loss.numel() == count, f"grad_loss must have {count} elements, but has shape {list(grad_loss.shape)}")
+    weight = log_prob.new_ones(classes, dtype=torch.float32) if weight is None else weight.float()
+    counted = (target != ignore_index)[:, None]
+    labels = target.long()[:, None] * counted
+    seeds = grad_loss.float().reshape(count, 1)
+    if reduction == "mean":
+        seeds = seeds / (weight[labels] * counted).sum()
+    seeds = seeds.where(counted, 0)
+    sharp, smooth = seeds * weight[labels] * (1 - label_smoothing), seeds * (label_smoothing / classes)
+    grad = log_prob.float().exp().mul_(sharp + smooth * weight.sum()).scatter_add_(1, labels, -sharp)
+    return (grad.addcmul_(smooth, weight, value=-1) if label_smoothing else grad).to(grad_loss.dtype)
+
+
+def _soft_gradient(grads: Tensors, self: Tensor, labels: Tensor) -> Arguments:
+    return {"self": torch.ops.npu.npu_softmax_cross_entropy_with_logits_backward(grads[0], self, labels)}
+
+
+@operator(
+    "npu::npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
+    gradient=_soft_gradient,
+    unsaved=lambda: (0,),
+    dtypes={"self": FLOATS},
+    source=_SOFT_PAGE,
+    deprecated=True,
+)
+def npu_softmax_cross_entropy_with_logits(self: Tensor, labels: Tensor) -> Tensor:
+    """Each row's cross entropy with a distribution of labels."""
+    require_rank("self", self, 2)
+    require_shape("labels", labels, *self.shape)
+    _SOFT_DTYPES.check(self, labels)
+    return -(widen(self).log_softmax(1) * labels).sum(1).to(self.dtype)
+
+
+@operator("npu::npu_softmax_cross_entropy_with_logits_backward(Tensor grad, Tensor self, Tensor labels) -> Tensor")
+def npu_softmax_cross_entropy_with_logits_backward(grad: Tensor, self: Tensor, labels: Tensor) -> Tensor:
+    """As on the chip, this is the gradient only if each row of `labels` adds up to 1."""
+    require_rank("self", self, 2)
+    require_shape("labels", labels, *self.shape)
+    require_shape("grad", grad, self.shape[0])
+    return ((widen(self).softmax(1) - labels) * grad[:, None]).to(self.dtype)

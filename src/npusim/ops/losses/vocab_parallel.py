@@ -1,0 +1,123 @@
+"""Cross entropy when each card holds a part of the vocabulary. The caller all-reduces between the steps."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim.dtypes import FLOATS, HALVES, INDICES
+from npusim.errors import require
+from npusim.ops.matmul.experts import float_product
+from npusim.ops.preconditions import SameDtype, limit, require_rank, require_shape, require_within
+from npusim.ops.quant.products import has_values
+from npusim.ops.registry import operator
+
+_FLOAT32 = (torch.float32,)
+_BACKWARD = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward"
+_DTYPES = SameDtype("npu_fused_linear_online_max_sum", "input", "weight")
+_DEPTH = limit("npu_fused_linear_online_max_sum.hidden_size", "takes a hidden size up to 65534", "Use torch.matmul.")
+_VOCABULARY = limit(f"{_BACKWARD}.vocabulary", "needs at least 128 rows in `weight`", "Pad the vocabulary.")
+
+
+def _bit_places(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+def _check_layer(input: Tensor, weight: Tensor) -> None:
+    require_rank("input", input, 2)
+    require_shape("weight", weight, None, input.shape[1])
+    _DTYPES.check(input, weight)
+
+
+def _softmax(logits: Tensor, logits_max: Tensor, sum_exp_logits: Tensor) -> Tensor:
+    require_shape("logits_max", logits_max, logits.shape[0])
+    require_shape("sum_exp_logits", sum_exp_logits, logits.shape[0])
+    return (logits.float() - logits_max[:, None]).exp_().div_(sum_exp_logits[:, None])
+
+
+@operator(
+    """npu::npu_fused_linear_online_max_sum(Tensor input, Tensor weight, Tensor target, int vocab_start_index,
+    int vocab_end_index, bool return_logits=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    dtypes={"input": HALVES, "target": INDICES},
+)
+def npu_fused_linear_online_max_sum(
+    input: Tensor, weight: Tensor, target: Tensor, vocab_start_index: int, vocab_end_index: int, return_logits: bool
+) -> tuple[Tensor | None, ...]:
+    """This card's logits, reduced to each row's maximum, sum of exponentials and shifted logit of the target."""
+    _check_layer(input, weight)
+    _DEPTH.check(input.shape[1] <= 65534, input.shape[1])
+    require_shape("target", target, input.shape[0])
+    require(
+        0 <= vocab_start_index <= vocab_end_index <= vocab_start_index + weight.shape[0],
+        f"vocab_start_index and vocab_end_index must span at most the {weight.shape[0]} rows of weight, "
+        f"but are {vocab_start_index} and {vocab_end_index}",
+    )
+    logits = float_product(input, weight.T).to(input.dtype)
+    largest = logits.amax(1).float()
+    shifted = logits - largest[:, None]
+    # The end is excluded, as in Megatron: CANN's kernel compares with >=, although its page says >.
+    elsewhere = (target < vocab_start_index) | (target >= vocab_end_index)
+    local = (target - vocab_start_index).masked_fill(elsewhere, 0)
+    predicted = shifted.gather(1, local.long()[:, None])[:, 0].masked_fill(elsewhere, 0)
+    bits = F.pad(elsewhere.to(torch.uint8), (0, -target.shape[0] % 8), value=1).view(-1, 8)
+    mask = (bits << _bit_places(bits)).sum(1, dtype=torch.uint8)
+    return largest, shifted.exp_().sum(1), predicted, mask, local, logits if return_logits else None
+
+
+@operator(
+    """npu::npu_fused_cross_entropy_loss_with_max_sum(Tensor logits_max, Tensor sum_exp_logits, Tensor predicted_logits,
+    *, float? label_smoothing=0.0, Tensor? input=None, Tensor? weight=None, Tensor? vocab_parallel_logits=None)
+    -> (Tensor, Tensor)""",
+    dtypes={
+        **dict.fromkeys(("logits_max", "sum_exp_logits", "predicted_logits"), _FLOAT32),
+        "vocab_parallel_logits": FLOATS,
+    },
+)
+def npu_fused_cross_entropy_loss_with_max_sum(
+    logits_max: Tensor, sum_exp_logits: Tensor, predicted_logits: Tensor, vocab_parallel_logits: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The loss from the reduced statistics, and this card's part of the softmax if it is given the logits."""
+    require_rank("logits_max", logits_max, 1)
+    require_shape("sum_exp_logits", sum_exp_logits, *logits_max.shape)
+    require_shape("predicted_logits", predicted_logits, *logits_max.shape)
+    loss = sum_exp_logits.log() - predicted_logits
+    if vocab_parallel_logits is None:
+        return loss, None
+    require_rank("vocab_parallel_logits", vocab_parallel_logits, 2)
+    return loss, _softmax(vocab_parallel_logits, logits_max, sum_exp_logits)
+
+
+@operator(
+    f"""npu::{_BACKWARD}(Tensor grad, Tensor input, Tensor weight, Tensor target_mask, Tensor masked_target,
+    float label_smoothing=0.0, Tensor? logits_max=None, Tensor? sum_exp_logits=None, Tensor? softmax=None)
+    -> (Tensor, Tensor)""",
+    dtypes={"grad": _FLOAT32, "input": HALVES, "masked_target": INDICES, "softmax": _FLOAT32},
+)
+def npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    target_mask: Tensor,
+    masked_target: Tensor,
+    logits_max: Tensor | None,
+    sum_exp_logits: Tensor | None,
+    softmax: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    _check_layer(input, weight)
+    rows, classes = input.shape[0], weight.shape[0]
+    _VOCABULARY.check(classes >= 128, classes)
+    require_shape("grad", grad, rows)
+    require_shape("masked_target", masked_target, rows)
+    require(
+        target_mask.dtype == torch.uint8 and target_mask.dim() == 1 and target_mask.shape[0] * 8 >= rows,
+        f"target_mask must hold {rows} bits as uint8, but is {target_mask.dtype} of shape {list(target_mask.shape)}",
+    )
+    if has_values(masked_target):
+        require_within("masked_target", masked_target, 0, classes)
+    if softmax is None:
+        require(logits_max is not None and sum_exp_logits is not None, "pass softmax, or logits_max and sum_exp_logits")
+        assert logits_max is not None and sum_exp_logits is not None
+        softmax = _softmax(float_product(input, weight.T).to(input.dtype), logits_max, sum_exp_logits)
+    require_shape("softmax", softmax, rows, classes)
+    elsewhere = (target_mask[:, None] >> _bit_places(target_mask) & 1).view(-1, 1)[:rows]
+    slopes = softmax.float().scatter_add(1, masked_target.long()[:, None], elsewhere.float() - 1).mul_(grad[:, None])
+    return float_product(slopes, weight).to(input.dtype), float_product(slopes.T, input).to(input.dtype)

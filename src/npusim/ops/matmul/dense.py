@@ -1,0 +1,230 @@
+"""Matrix products of floats that have no groups."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.dtypes import FLOATS, HALVES, short_name, widen
+from npusim.errors import require
+from npusim.ops.gradients import pull_back
+from npusim.ops.preconditions import SameDtype, limit, require_broadcast, require_choice, require_rank, require_shape
+from npusim.ops.quant.number_formats import INT8, encode
+from npusim.ops.quant.packing import PACKED_SCALES, truncate_scale, unpack_scale
+from npusim.ops.registry import Arguments, operator
+
+Tensors = tuple[Tensor, ...]
+
+_FUSED_PAGE = "hicann/ops-nn:matmul/fused_mat_mul/README.md"
+_TRANSPOSE_PAGE = "hicann/ops-nn:matmul/transpose_batch_mat_mul/docs/aclnnTransposeBatchMatMul.md"
+_FUSED_DTYPES = SameDtype("npu_fused_matmul", "x1", "x2", "x3", source=_FUSED_PAGE)
+_FUSED_HALVES = limit(
+    "npu_fused_matmul.halves",
+    "fuses GELU and '16cast32' only for float16 and bfloat16",
+    "Cast x1 and x2.",
+    source=_FUSED_PAGE,
+)
+_TRANSPOSE_EXTENT = limit(
+    "npu_transpose_batchmatmul.extent", "needs B, K and N below 65536", "Use torch.bmm.", A2_A3, _TRANSPOSE_PAGE
+)
+_FUSIONS: dict[str, Callable[..., Tensor]] = {
+    "": lambda product: product,
+    "16cast32": lambda product: product,
+    "relu": F.relu,
+    "gelu_erf": F.gelu,
+    "gelu_tanh": lambda product: F.gelu(product, approximate="tanh"),
+    "add": torch.add,
+    "mul": torch.mul,
+}
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` before it is rounded: exact for integers, and otherwise in float32."""
+    if min(left.dim(), right.dim()) == 0 or left.shape[-1] != right.shape[-min(right.dim(), 2)]:
+        require(False, f"matrices of shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied")
+    return widen(left) @ widen(right) if left.is_floating_point() else left.long() @ right.long()
+
+
+def _linear_gradient(grads: Tensors, input: Tensor, weight: Tensor, bias: Tensor | None) -> Arguments:
+    found = dict(zip(("input", "weight"), torch.ops.npu.npu_linear_backward(grads[0], input, weight)))
+    return found if bias is None else {**found, "bias": grads[0].sum_to_size(bias.shape)}
+
+
+@operator(
+    "npu::npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
+    gradient=_linear_gradient,
+    unsaved=lambda: ("bias", 0),
+)
+def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`input @ weight.T + bias` for two-dimensional `input`."""
+    require_rank("input", input, 2)
+    require_shape("weight", weight, None, input.shape[1])
+    product = _product(input, weight.T)
+    if bias is not None:
+        require_broadcast("bias", bias, product.shape)
+        product += bias
+    return product.to(input.dtype)
+
+
+@operator("npu::npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")
+def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+    require_rank("grad", grad, 2)
+    return _product(grad, weight).to(grad.dtype), _product(grad.T, input).to(grad.dtype)
+
+
+def _bmm_gradient(grads: Tensors, self: Tensor, mat2: Tensor) -> Arguments:
+    return {
+        "self": torch.ops.npu.npu_bmm_v2_mat1_backward(grads[0], self, mat2, self.shape),
+        "mat2": torch.ops.npu.npu_bmm_v2_mat2_backward(grads[0], self, mat2, mat2.shape),
+    }
+
+
+def _summed_to(product: Tensor, sizes: list[int]) -> Tensor:
+    """Sum over the batch dimensions that `sizes` lacks. One size stands for a single row or column."""
+    return product.sum_to_size(sizes if len(sizes) > 1 else product.shape[-2:]).reshape(sizes)
+
+
+@operator(
+    "npu::npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor",
+    gradient=_bmm_gradient,
+    unsaved=lambda: (0,),
+    deprecated=True,
+)
+def npu_bmmV2(self: Tensor, mat2: Tensor, output_sizes: list[int]) -> Tensor:
+    """`torch.matmul`, summed over the batch dimensions that `output_sizes`, if given, lacks."""
+    require(torch.int8 not in (self.dtype, mat2.dtype), "bmm is not support int8 dtype")
+    if not output_sizes and (self.dim(), mat2.dim()) != (1, 1):
+        return _product(self, mat2).to(self.dtype)
+    product = _product(self[None] if self.dim() == 1 else self, mat2[:, None] if mat2.dim() == 1 else mat2)
+    return _summed_to(product, output_sizes or [1, 1]).to(self.dtype)
+
+
+def _as_matrices(grad: Tensor, mat1: Tensor, mat2: Tensor) -> Tensors:
+    """A vector on the left becomes a row, one on the right a column, and `grad` gains their dimensions."""
+    if mat1.dim() == mat2.dim() == 1:
+        return grad.reshape(1, 1), mat1[None], mat2[:, None]
+    if mat1.dim() == 1:
+        return grad.unsqueeze(-2), mat1[None], mat2
+    return (grad[..., None], mat1, mat2[:, None]) if mat2.dim() == 1 else (grad, mat1, mat2)
+
+
+@operator("npu::npu_bmm_v2_mat1_backward(Tensor grad, Tensor mat1, Tensor mat2, SymInt[] size) -> Tensor")
+def npu_bmm_v2_mat1_backward(grad: Tensor, mat1: Tensor, mat2: Tensor, size: list[int]) -> Tensor:
+    grad, _, right = _as_matrices(grad, mat1, mat2)
+    return _summed_to(_product(grad, right.mT), size).to(grad.dtype)
+
+
+@operator("npu::npu_bmm_v2_mat2_backward(Tensor grad, Tensor mat1, Tensor mat2, SymInt[] size) -> Tensor")
+def npu_bmm_v2_mat2_backward(grad: Tensor, mat1: Tensor, mat2: Tensor, size: list[int]) -> Tensor:
+    grad, left, _ = _as_matrices(grad, mat1, mat2)
+    return _summed_to(_product(left.mT, grad), size).to(grad.dtype)
+
+
+def _second_order_shapes(
+    grad_self: Tensor | None, grad_other: Tensor | None, grad_out: Tensor, self: Tensor, other: Tensor, mask: list[bool]
+) -> tuple[Tensor | None, ...]:
+    given = (grad_self is not None or grad_other is not None, grad_other is not None, grad_self is not None)
+    return tuple(like if wanted and has else None for like, wanted, has in zip((grad_out, self, other), mask, given))
+
+
+@operator(
+    """npu::matmul_double_backward(Tensor? grad_self, Tensor? grad_other, Tensor grad_out, Tensor self, Tensor other,
+    bool[3] mask) -> (Tensor, Tensor, Tensor)""",
+    shape=_second_order_shapes,
+)
+def matmul_double_backward(
+    grad_self: Tensor | None, grad_other: Tensor | None, grad_out: Tensor, self: Tensor, other: Tensor, mask: list[bool]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of matmul's backward for `grad_out`, `self` and `other`."""
+
+    def pairing(grad: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        pairs = ((grad_self, right), (left, grad_other))
+        return sum(
+            ((_product(a, b) * grad).sum() for a, b in pairs if a is not None and b is not None), torch.zeros(())
+        )
+
+    found = pull_back(pairing, (grad_out, self, other), [torch.ones(())])
+    wanted = _second_order_shapes(grad_self, grad_other, grad_out, self, other, mask)
+    return tuple(None if like is None else grad for like, grad in zip(wanted, found))
+
+
+@operator(
+    """npu::npu_fused_matmul(Tensor x1, Tensor x2, *, Tensor? bias=None, Tensor? x3=None, str fused_op_type='')
+    -> Tensor""",
+    dtypes={"x1": FLOATS, "bias": FLOATS},
+    chips=ONLY_950,
+    source=_FUSED_PAGE,
+)
+def npu_fused_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None, x3: Tensor | None, fused_op_type: str) -> Tensor:
+    """`x1 @ x2 + bias`, then an activation, or a sum or product with `x3`."""
+    require_choice("fused_op_type", fused_op_type, *_FUSIONS)
+    require(min(x1.dim(), x2.dim()) >= 2, f"x1 and x2 must be matrices, but have {x1.dim()} and {x2.dim()} dimensions")
+    require((x3 is not None) == (fused_op_type in ("add", "mul")), "x3 goes with fused_op_type 'add' and 'mul' only")
+    gelu, wide = fused_op_type.startswith("gelu"), fused_op_type == "16cast32"
+    require(bias is None or not gelu, f"bias must be None when fused_op_type is {fused_op_type!r}")
+    _FUSED_DTYPES.check(x1, x2, x3)
+    _FUSED_HALVES.check(x1.dtype in HALVES or not (gelu or wide), short_name(x1.dtype))
+    product = _product(x1, x2)
+    if bias is not None:
+        require_broadcast("bias", bias, product.shape)
+        product += bias
+    if x3 is None:
+        return _FUSIONS[fused_op_type](product).to(torch.float32 if wide else x1.dtype)
+    require_broadcast("x3", x3, product.shape)
+    return _FUSIONS[fused_op_type](product.to(x1.dtype), x3).to(x1.dtype)  # the product is rounded before it meets x3
+
+
+@operator(
+    """npu::npu_transpose_batchmatmul(Tensor input, Tensor weight, *, Tensor? bias=None, Tensor? scale=None,
+    int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None, int? batch_split_factor=1) -> Tensor""",
+    dtypes={"scale": PACKED_SCALES},
+    chips=FROM_A2,
+    source=_TRANSPOSE_PAGE,
+)
+def npu_transpose_batchmatmul(
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    perm_x1: list[int] | None,
+    perm_x2: list[int] | None,
+    perm_y: list[int] | None,
+    batch_split_factor: int | None,
+) -> Tensor:
+    """A batched product laid out as [M, B, N]; with `scale`, quantised to int8."""
+    operands = []
+    for name, matrix, perm_name, perm, swapped in (
+        ("input", input, "perm_x1", perm_x1 or [0, 1, 2], [1, 0, 2]),
+        ("weight", weight, "perm_x2", perm_x2 or [0, 1, 2], [0, 2, 1]),
+    ):
+        require(perm in ([0, 1, 2], swapped), f"{perm_name} should be [0, 1, 2] or {swapped}, but is {perm}")
+        require(
+            matrix.dtype in FLOATS, f"{name}'s type supported for float16, float32 and bfloat16, not {matrix.dtype}"
+        )
+        require_rank(name, matrix, 3)
+        operands.append(matrix.permute(perm))
+    require(not perm_y or perm_y == [1, 0, 2], f"perm_y should be [1, 0, 2], but is {perm_y}")
+    left, right = operands
+    batch, rows, depth = left.shape
+    require_shape("weight, after perm_x2,", right, batch, depth, None)
+    _TRANSPOSE_EXTENT.check(max(right.shape) < 65536, list(right.shape))
+    parts, width = 1 if batch_split_factor is None else batch_split_factor, batch * right.shape[2]
+    require(parts > 0 and width % parts == 0, f"batch_split_factor must divide B * N = {width}, but is {parts}")
+    product = _product(left, right).transpose(0, 1)
+    if scale is not None:
+        require(parts == 1, f"batch_split_factor must be 1 when there is a scale, but is {parts}")
+        require_shape("scale", scale, width)
+        return encode(product.reshape(rows, 1, width) * truncate_scale(unpack_scale(scale)), INT8)
+    product = product if parts == 1 else product.reshape(rows, parts, width // parts).transpose(0, 1)
+    return product.to(input.dtype, memory_format=torch.contiguous_format)
+
+
+@operator("atb::_npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()")
+def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:
+    """`C += x.T @ weight`: a weight's gradient, added to its float32 accumulator."""
+    require_rank("x", x, 2, 3)
+    require_shape("weight", weight, *x.shape[:-1], None)
+    require_shape("C", C, *x.shape[:-2], x.shape[-1], weight.shape[-1])
+    require(C.dtype == torch.float32, f"C must be float32, but is {C.dtype}")
+    (C.addmm_ if x.dim() == 2 else C.baddbmm_)(x.mT.float(), weight.float())

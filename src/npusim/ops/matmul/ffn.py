@@ -1,0 +1,136 @@
+"""`npu_ffn`: two matrix products around an activation, for one expert or many."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim.dtypes import HALVES, short_name
+from npusim.errors import require
+from npusim.ops.activations.gated import halves
+from npusim.ops.activations.pointwise import swish
+from npusim.ops.matmul.experts import Expert
+from npusim.ops.matmul.groups import occupied, read_groups
+from npusim.ops.preconditions import limit, require_broadcast, require_choice, require_rank, require_shape
+from npusim.ops.quant.number_formats import INT8, encode
+from npusim.ops.registry import operator
+
+_PLAIN = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu, "fastgelu": lambda x: swish(x, 1.702)}
+_GATED = {"reglu": F.relu, "geglu": F.gelu, "swiglu": F.silu}
+_GATED_MODE = limit(
+    "npu_ffn.gated",
+    "has geglu, swiglu and reglu only for one unquantised float16 expert with `inner_precise` 1",
+    "Pass inner_precise=1 and float16 tensors, or use two matrix products.",
+)
+_SIZES = limit(
+    "npu_ffn.sizes",
+    "needs a result as wide as `x`, inner sizes below 65536, and at most 256 experts",
+    "Use two matrix products, or npu_grouped_matmul.",
+)
+_BFLOAT16_PRECISE = limit(
+    "npu_ffn.inner_precise", "needs `inner_precise` 0 for unquantised bfloat16", "Leave inner_precise at its default."
+)
+_BIAS_DTYPE = limit(
+    "npu_ffn.bias_dtype",
+    "needs biases in float16 for float16 `x`, float32 for bfloat16, and int32 for int8",
+    "Cast the biases.",
+)
+_BIAS_DTYPES = {torch.float16: torch.float16, torch.bfloat16: torch.float32, torch.int8: torch.int32}
+
+
+def _activate(hidden: Tensor, activation: str) -> Tensor:
+    if activation in _PLAIN:
+        return _PLAIN[activation](hidden.float())
+    linear, gate = halves(hidden)  # the reverse of npu_swiglu's order
+    return _GATED[activation](gate.float()) * linear
+
+
+def _result(x: Tensor, weight2: Tensor, output_dtype: torch.dtype | None) -> Tensor:
+    dtype = (output_dtype or torch.float16) if x.dtype == torch.int8 else x.dtype
+    return x.new_empty(*x.shape[:-1], weight2.shape[-1], dtype=dtype)
+
+
+def _check_mode(x: Tensor, layers: tuple[Expert, Expert], scale: Tensor | None, offset: Tensor | None) -> None:
+    """The dtypes of `x` and the weights pick the mode, and each mode has its own scales."""
+    quantised = x.dtype == torch.int8
+    for layer in layers:
+        antiquantised = not quantised and layer.kind is INT8
+        require(layer.weight.dtype in (x.dtype, torch.int8), f"a weight in {layer.weight.dtype} does not fit {x.dtype}")
+        given = [tensor is not None for tensor in (layer.scale, scale, offset)]
+        require(given == [quantised] * 3, "scale, offset, deq_scale1 and deq_scale2 go with an int8 x, all or none")
+        given = [tensor is not None for tensor in (layer.antiquant_scale, layer.antiquant_offset)]
+        require(given == [antiquantised] * 2, "antiquant scales and offsets go with int8 weights and a floating x")
+        if layer.bias is not None:
+            found = f"{short_name(layer.bias.dtype)} for {short_name(x.dtype)}"
+            _BIAS_DTYPE.check(layer.bias.dtype == _BIAS_DTYPES.get(x.dtype), found)
+
+
+@operator(
+    """npu::npu_ffn(Tensor x, Tensor weight1, Tensor weight2, str activation, *, int[]? expert_tokens=None,
+    int[]? expert_tokens_index=None, Tensor? bias1=None, Tensor? bias2=None, Tensor? scale=None, Tensor? offset=None,
+    Tensor? deq_scale1=None, Tensor? deq_scale2=None, Tensor? antiquant_scale1=None, Tensor? antiquant_scale2=None,
+    Tensor? antiquant_offset1=None, Tensor? antiquant_offset2=None, int? inner_precise=None,
+    ScalarType? output_dtype=None) -> Tensor""",
+    shape=_result,
+    dtypes=dict.fromkeys(("x", "weight1", "weight2"), (*HALVES, torch.int8)),
+)
+def npu_ffn(
+    x: Tensor,
+    weight1: Tensor,
+    weight2: Tensor,
+    activation: str,
+    expert_tokens: list[int] | None,
+    expert_tokens_index: list[int] | None,
+    bias1: Tensor | None,
+    bias2: Tensor | None,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    deq_scale1: Tensor | None,
+    deq_scale2: Tensor | None,
+    antiquant_scale1: Tensor | None,
+    antiquant_scale2: Tensor | None,
+    antiquant_offset1: Tensor | None,
+    antiquant_offset2: Tensor | None,
+    inner_precise: int | None,
+    output_dtype: torch.dtype | None,
+) -> Tensor:
+    """`activation(x @ weight1 + bias1) @ weight2 + bias2`. A gate is the second half of the columns."""
+    activation = activation.lower()
+    require_choice("activation", activation, *_PLAIN, *_GATED)
+    require_choice("inner_precise", inner_precise, None, 0, 1)
+    require_choice("output_dtype", output_dtype, None, *HALVES)
+    require_rank("x", x, *range(2, 9))
+    require(expert_tokens is None or expert_tokens_index is None, "pass expert_tokens or expert_tokens_index, not both")
+    listed = expert_tokens or expert_tokens_index or []
+    stack = (len(listed),) if listed else ()
+    require_shape("weight1", weight1, *stack, x.shape[-1], None)
+    width = weight1.shape[-1] // (2 if activation in _GATED else 1)
+    require_shape("weight2", weight2, *stack, width, None)
+    fits = weight2.shape[-1] == x.shape[-1] and max(x.shape[-1], width) < 65536 and len(listed) <= 256
+    _SIZES.check(fits, f"weights of shapes {list(weight1.shape)} and {list(weight2.shape)}")
+    kind1, kind2 = (INT8 if weight.dtype == torch.int8 else None for weight in (weight1, weight2))
+    up = Expert(weight1, kind1, bias1, deq_scale1, None, antiquant_scale1, antiquant_offset1)
+    down = Expert(weight2, kind2, bias2, deq_scale2, None, antiquant_scale2, antiquant_offset2)
+    _check_mode(x, (up, down), scale, offset)
+    found = f"{short_name(weight1.dtype)} weights of shape {list(weight1.shape)} and inner_precise {inner_precise}"
+    _GATED_MODE.check(activation in _PLAIN or (not listed and weight1.dtype == torch.float16 and inner_precise), found)
+    _BFLOAT16_PRECISE.check(weight1.dtype != torch.bfloat16 or not inner_precise, inner_precise)
+
+    count = math.prod(x.shape[:-1])
+    groups = read_groups(listed or [count], 1 if expert_tokens else 0, len(listed) or 1, count)
+    require(groups[-1][1].stop == count, f"the experts' tokens must add up to the {count} rows of x, but are {listed}")
+    result = _result(x, weight2, output_dtype)
+    tokens, outputs = x.reshape(count, x.shape[-1]), result.view(count, result.shape[-1])
+    precise = x.dtype != torch.int8 and not inner_precise  # otherwise the first product is rounded
+    for number, rows in occupied(groups):
+        first, second = (up[number], down[number]) if listed else (up, down)
+        hidden = first.multiply(tokens[rows])
+        hidden = _activate(hidden if precise else hidden.to(result.dtype), activation).to(result.dtype)
+        if scale is not None and offset is not None:
+            require_broadcast("scale", scale, (*stack, width) if scale.dim() > len(stack) else stack)
+            require_broadcast("offset", offset, stack or (1,))
+            factor, shift = (scale[number], offset[number]) if listed else (scale, offset)
+            hidden = encode(hidden * factor.to(hidden.dtype) + shift.to(hidden.dtype), INT8)
+        outputs[rows] = second.multiply(hidden)
+    return result

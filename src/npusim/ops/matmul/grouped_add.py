@@ -1,0 +1,104 @@
+"""Grouped products that add to an accumulator: the weight gradients of experts, summed over micro-batches."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.dtypes import HALVES
+from npusim.errors import require
+from npusim.ops.matmul.experts import Expert, grouped_columns, stored_format, unpack
+from npusim.ops.matmul.grouped import require_mx_code
+from npusim.ops.matmul.groups import read_groups
+from npusim.ops.preconditions import SameDtype, limit, require_choice, require_rank
+from npusim.ops.quant.number_formats import FLOAT8, HIFLOAT8
+from npusim.ops.registry import operator
+
+_PAGE = "hicann/ops-transformer:gmm/grouped_matmul_add/docs/aclnnGroupedMatmulAddV2.md"
+_QUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_inplace_add/docs/aclnnQuantGroupedMatmulInplaceAdd.md"
+_ARGUMENTS = """Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True, bool transpose_weight=False,
+    int group_type=2, int? group_list_type=0"""
+_QUANT_ARGUMENTS = """Tensor x1, Tensor x2, Tensor x2_scale, Tensor group_list, *, Tensor? x1_scale=None,
+    int? group_list_type=0, int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None,
+    int? x2_scale_dtype=None"""
+_OPTIONS = {"dtypes": {"self": (torch.float32,), "x": HALVES}, "chips": FROM_A2, "source": _PAGE}
+_QUANT_OPTIONS = {"dtypes": {"self": (torch.float32,)}, "chips": ONLY_950, "source": _QUANT_PAGE}
+_DTYPES = SameDtype("npu_grouped_matmul_add", "x", "weight", source=_PAGE)
+_TOTALS_ONLY = limit(
+    "npu_grouped_matmul_add.group_list_type",
+    "reads `group_list` as running totals whatever `group_list_type` says, so it must be 0",
+    "Pass group_list.cumsum(0).",
+    A2_A3,
+    "op-plugin:op_plugin/ops/opapi/GroupedMatmulAddNpuOpApi.cpp",
+)
+
+
+def _products(
+    total: Tensor, x: Tensor, x_scale: Tensor | None, whole: Expert, group_list: Tensor, list_type: int | None
+) -> Tensor:
+    require_choice("group_list_type", list_type or 0, 0, 1)
+    require_rank("group_list", group_list, 1)
+    count = group_list.shape[0]
+    products = grouped_columns(x, x_scale, whole, read_groups(group_list, list_type, count, x.shape[1]), count)
+    require(
+        products.numel() == total.numel(),
+        f"self must hold the products, of shape {list(products.shape)}, but has shape {list(total.shape)}",
+    )
+    return products.view(total.shape)
+
+
+@operator(f"npu::npu_grouped_matmul_add_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", **_OPTIONS)
+def npu_grouped_matmul_add_(
+    self: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    group_list: Tensor,
+    transpose_x: bool,
+    transpose_weight: bool,
+    group_type: int,
+    group_list_type: int | None,
+) -> Tensor:
+    require_choice("transpose_x", transpose_x, True)
+    require_choice("transpose_weight", transpose_weight, False)
+    require_choice("group_type", group_type, 2)
+    require_rank("x", x, 2)
+    require_rank("weight", weight, 2)
+    _DTYPES.check(x, weight)
+    _TOTALS_ONLY.check(not group_list_type, group_list_type)
+    return self.add_(_products(self, x.T, None, Expert(weight), group_list, group_list_type))
+
+
+@operator(f"npu::npu_grouped_matmul_add(Tensor self, {_ARGUMENTS}) -> Tensor", writes=("self",), **_OPTIONS)
+@functools.wraps(npu_grouped_matmul_add_)
+def npu_grouped_matmul_add(**arguments: Any) -> Tensor:
+    return npu_grouped_matmul_add_(**arguments).clone()  # upstream's functional form changes self too
+
+
+@operator(
+    f"npu::npu_add_quant_gmm_(Tensor(a!) self, {_QUANT_ARGUMENTS}) -> Tensor(a!)", in_place=True, **_QUANT_OPTIONS
+)
+@operator(f"npu::npu_add_quant_gmm(Tensor self, {_QUANT_ARGUMENTS}) -> Tensor", **_QUANT_OPTIONS)
+def npu_add_quant_gmm(
+    self: Tensor,
+    x1: Tensor,
+    x2: Tensor,
+    x2_scale: Tensor,
+    group_list: Tensor,
+    x1_scale: Tensor | None,
+    group_list_type: int | None,
+    group_sizes: list[int] | None,
+    x1_dtype: int | None,
+    x2_dtype: int | None,
+    x1_scale_dtype: int | None,
+    x2_scale_dtype: int | None,
+) -> Tensor:
+    require(group_sizes is None, "group_sizes is not supported currently.")
+    require_mx_code(x1_scale_dtype=x1_scale_dtype, x2_scale_dtype=x2_scale_dtype)
+    left, right = stored_format(x1, x1_dtype), stored_format(x2, x2_dtype)
+    for name, matrix, kind in (("x1", x1, left), ("x2", x2, right)):
+        require_rank(name, matrix, 2)
+        require_choice(f"the dtype of {name}", kind or matrix.dtype, *FLOAT8, HIFLOAT8)
+    whole = Expert(x2, right, scale=x2_scale)
+    return self + _products(self, unpack(x1, left), x1_scale, whole, group_list, group_list_type)

@@ -1,0 +1,239 @@
+"""Quantised grouped products, fused with the step before or after them."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2, Family
+from npusim.dtypes import FLOATS, HALVES, INDICES
+from npusim.errors import require
+from npusim.ops.activations.gated import halves
+from npusim.ops.matmul.experts import Expert, grouped_rows, is_mx, stored_format, weight_format
+from npusim.ops.matmul.grouped import UNUSED_ROWS, gather_experts, require_mx_code
+from npusim.ops.matmul.grouped_rules import is_tiled
+from npusim.ops.matmul.groups import Groups, occupied, read_groups
+from npusim.ops.moe.permutation import add_rows
+from npusim.ops.preconditions import limit, require_choice, require_rank, require_shape, require_within
+from npusim.ops.quant.microscaling import MX_FORMATS, mx_quantize
+from npusim.ops.quant.number_formats import BYTE_FORMATS, E2M1, INT8, named_type, number_format
+from npusim.ops.quant.packing import PACKED_SCALES
+from npusim.ops.quant.products import has_values
+from npusim.ops.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.registry import operator
+
+_SWIGLU_PAGE = "hicann/ops-transformer:gmm/grouped_matmul_swiglu_quant/docs/aclnnGroupedMatmulSwigluQuantWeightNZ.md"
+_DEQUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_dequant/docs/aclnnQuantGroupedMatmulDequant.md"
+_SWIGLU_WIDTH = limit(
+    "npu_grouped_matmul_swiglu_quant_v2.width",
+    "and its first version take weights of at most 10240 columns",
+    "Split the weight, or call npu_grouped_matmul and npu_dequant_swiglu_quant.",
+    A2_A3,
+)
+_DEQUANT_ALIGNMENT = limit(
+    "npu_quant_grouped_matmul_dequant.alignment", "needs K and N divisible by 16", "Pad them.", source=_DEQUANT_PAGE
+)
+
+
+def _require_quantised(x: Tensor, weight: Tensor) -> None:
+    require_rank("x", x, 2)
+    require(x.dtype not in FLOATS and weight.dtype not in HALVES, f"x and weight must be quantised, not {x.dtype}")
+
+
+@operator(
+    """npu::npu_grouped_matmul_finalize_routing(Tensor x, Tensor w, Tensor group_list, *, Tensor? scale=None,
+    Tensor? bias=None, Tensor? offset=None, Tensor? pertoken_scale=None, Tensor? shared_input=None, Tensor? logit=None,
+    Tensor? row_index=None, ScalarType? dtype=None, float? shared_input_weight=1.0, int? shared_input_offset=0,
+    int? output_bs=0, int? group_list_type=1, int[]? tuning_config=None, int? x_dtype=None, int? w_dtype=None,
+    int? scale_dtype=None, int? pertoken_scale_dtype=None) -> Tensor""",
+    dtypes={"shared_input": (torch.bfloat16,), "logit": (torch.float32,), "row_index": INDICES},
+    chips=FROM_A2,
+    hints=("tuning_config",),
+)
+def npu_grouped_matmul_finalize_routing(
+    x: Tensor,
+    w: Tensor,
+    group_list: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    offset: Tensor | None,
+    pertoken_scale: Tensor | None,
+    shared_input: Tensor | None,
+    logit: Tensor | None,
+    row_index: Tensor | None,
+    dtype: torch.dtype | None,
+    shared_input_weight: float | None,
+    shared_input_offset: int | None,
+    output_bs: int | None,
+    group_list_type: int | None,
+    x_dtype: int | None,
+    w_dtype: int | None,
+    scale_dtype: int | None,
+    pertoken_scale_dtype: int | None,
+) -> Tensor:
+    require_choice("group_list_type", group_list_type, 0, 1)
+    require_choice("dtype", dtype, None, torch.float32)
+    require_mx_code(scale_dtype=scale_dtype, pertoken_scale_dtype=pertoken_scale_dtype)
+    _require_quantised(x, w)
+    require_rank("w", w, 3)
+    require(row_index is not None, "row_index is required: it says which token each row belongs to")
+    assert row_index is not None
+    require_shape("row_index", row_index, x.shape[0])
+    groups = read_groups(group_list, group_list_type, w.shape[0], x.shape[0])
+    experts = Expert(w, weight_format(w, w_dtype, is_mx(scale)), bias, scale, offset)
+    rows = grouped_rows(x, stored_format(x, x_dtype), pertoken_scale, experts, groups)
+    if logit is not None:
+        require_shape("logit", logit, x.shape[0])
+        rows *= logit[:, None]
+    used, count = groups[-1][1].stop if groups else 0, output_bs or x.shape[0]
+    if has_values(x):
+        require_within("row_index", row_index[:used], 0, count)
+    result = add_rows(rows[:used], row_index[:used], count)
+    if shared_input is not None:
+        require_shape("shared_input", shared_input, None, result.shape[1])
+        start, length = shared_input_offset or 0, shared_input.shape[0]
+        require(0 <= start <= count - length, f"{length} shared rows from row {start} do not fit {count} tokens")
+        result[start : start + length].add_(
+            shared_input, alpha=1 if shared_input_weight is None else shared_input_weight
+        )
+    return result
+
+
+def _untile(weight: Tensor) -> Tensor:
+    """[experts, k, n] from five dimensions: a view of a FRACTAL_NZ tensor, or tiles that the caller laid out."""
+    if weight.dim() != 5:
+        return weight
+    experts, columns, rows, height, width = weight.shape
+    ordered = weight if is_tiled(weight) else weight.permute(0, 2, 3, 1, 4)
+    return ordered.reshape(experts, rows * height, columns * width)
+
+
+def _swiglu(product: Tensor) -> Tensor:
+    _SWIGLU_WIDTH.check(product.shape[1] <= 10240, product.shape[1])
+    gate, linear = halves(product)
+    return F.silu(gate.float()).mul_(linear)
+
+
+@operator(
+    """npu::npu_grouped_matmul_swiglu_quant(Tensor x, Tensor weight, Tensor group_list, Tensor weight_scale,
+    Tensor x_scale, *, Tensor? bias=None, Tensor? offset=None) -> (Tensor, Tensor, Tensor)""",
+    dtypes={"x": (torch.int8,), "weight": (torch.int8, torch.int32), "x_scale": (torch.float32,)},
+    chips=A2_A3,
+    source=_SWIGLU_PAGE,
+    limits=UNUSED_ROWS,
+)
+def npu_grouped_matmul_swiglu_quant(
+    x: Tensor, weight: Tensor, group_list: Tensor, weight_scale: Tensor, x_scale: Tensor, bias: Tensor | None
+) -> tuple[Tensor, ...]:
+    weight = _untile(weight)
+    require_rank("x", x, 2)
+    require_rank("weight", weight, 3)
+    require(bias is None or weight.dtype == torch.int32, "bias must be None unless the weight is int4")
+    require(group_list.numel() <= weight.shape[0], f"group_list may have at most {weight.shape[0]} entries")
+    groups = read_groups(group_list, 0, None, x.shape[0])
+    experts = Expert(weight, stored_format(weight, None), bias, weight_scale)
+    return *quantize_dynamic(_swiglu(grouped_rows(x, INT8, x_scale, experts, groups))), x_scale.new_zeros(())
+
+
+def _smooth(values: Tensor, smooth_scale: Tensor, groups: Groups, count: int) -> None:
+    require_shape("smooth_scale", smooth_scale, count, *values.shape[1 : smooth_scale.dim()])
+    for number, rows in occupied(groups):
+        values[rows] *= smooth_scale[number]
+
+
+@operator(
+    """npu::npu_grouped_matmul_swiglu_quant_v2(Tensor x, Tensor[] weight, Tensor[] weight_scale, Tensor x_scale,
+    Tensor group_list, *, Tensor? smooth_scale=None, Tensor[]? weight_assist_matrix=None, Tensor? bias=None,
+    int? dequant_mode=0, int? dequant_dtype=0, int? quant_mode=0, int? quant_dtype=1, int? group_list_type=0,
+    int[]? tuning_config=None, int? x_dtype=None, int? weight_dtype=None, int? weight_scale_dtype=None,
+    int? x_scale_dtype=None) -> (Tensor, Tensor)""",
+    chips=FROM_A2,
+    hints=("tuning_config",),
+    limits=UNUSED_ROWS,
+)
+def npu_grouped_matmul_swiglu_quant_v2(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    smooth_scale: Tensor | None,
+    weight_assist_matrix: list[Tensor] | None,
+    dequant_mode: int | None,
+    dequant_dtype: int | None,
+    quant_mode: int | None,
+    quant_dtype: int | None,
+    group_list_type: int | None,
+    x_dtype: int | None,
+    weight_dtype: int | None,
+    weight_scale_dtype: int | None,
+    x_scale_dtype: int | None,
+) -> tuple[Tensor, Tensor]:
+    require(weight and weight_scale, "neither weight nor weight_scale may be empty")
+    _require_quantised(x, weight[0])
+    require_mx_code(weight_scale_dtype=weight_scale_dtype, x_scale_dtype=x_scale_dtype)
+    require_choice("group_list_type", group_list_type or 0, 0, 1)
+    microscaled = is_mx(weight_scale[0])
+    require_choice("dequant_mode", dequant_mode or 0, *((2,) if microscaled else (0, 1)))
+    require_choice("quant_mode", quant_mode or 0, 2 if microscaled else 0)
+    between = named_type(dequant_dtype) if dequant_dtype not in (None, 0, 1) else torch.float32
+    require_choice("dequant_dtype", between, *FLOATS)
+    assert isinstance(between, torch.dtype)
+
+    records = gather_experts(list(map(_untile, weight)), weight_dtype, scale=weight_scale, bias=weight_assist_matrix)
+    kind = weight_format(weight[0], weight_dtype, microscaled)
+    records = [replace(record, kind=kind) for record in records]
+    stacked = records[0].weight.dim() == 3
+    count = weight[0].shape[0] if stacked else len(weight)
+    groups = read_groups(group_list, group_list_type, count, x.shape[0])
+    product = grouped_rows(x, stored_format(x, x_dtype), x_scale, records[0] if stacked else records, groups)
+    values = _swiglu(product.to(between))
+    if smooth_scale is not None:
+        _smooth(values, smooth_scale, groups, count)
+    if not microscaled:
+        return quantize_dynamic(values, number_format(quant_dtype or None, BYTE_FORMATS, "quant_dtype"))
+    target = number_format(quant_dtype, MX_FORMATS, "quant_dtype")
+    codes, scales = mx_quantize(values, target)
+    return codes.view(torch.float4_e2m1fn_x2) if target is E2M1 else codes, scales.view(torch.float8_e8m0fnu)
+
+
+@operator(
+    """npu::npu_quant_grouped_matmul_dequant(Tensor x, Tensor quantized_weight, Tensor weight_scale, Tensor group_list,
+    *, Tensor? bias=None, Tensor? x_scale=None, Tensor? x_offset=None, Tensor? smooth_scale=None,
+    str? quant_mode='pertoken') -> Tensor""",
+    dtypes={"x": (torch.float16,), "quantized_weight": (torch.int8,), "weight_scale": (torch.float32, torch.int64)},
+    chips=(Family.P310,),
+    source=_DEQUANT_PAGE,
+    limits=UNUSED_ROWS,
+)
+def npu_quant_grouped_matmul_dequant(
+    x: Tensor,
+    quantized_weight: Tensor,
+    weight_scale: Tensor,
+    group_list: Tensor,
+    x_scale: Tensor | None,
+    smooth_scale: Tensor | None,
+    quant_mode: str | None,
+) -> Tensor:
+    require_choice("quant_mode", quant_mode, None, "pertoken", "pertensor")
+    weight = _untile(quantized_weight)
+    require_rank("x", x, 2)
+    require_shape("quantized_weight", weight, None, None, x.shape[1])
+    require_shape("weight_scale", weight_scale, *weight.shape[:2])
+    _DEQUANT_ALIGNMENT.check(weight.shape[1] % 16 == 0 and weight.shape[2] % 16 == 0, list(weight.shape))
+    folded = weight_scale.dtype in PACKED_SCALES  # such a scale already includes that of x
+    require(not folded or quant_mode == "pertensor", "an int64 weight_scale needs quant_mode 'pertensor'")
+    values = x.float()
+    if smooth_scale is not None:
+        require_shape("smooth_scale", smooth_scale, x.shape[1])
+        values = values * smooth_scale
+    if x_scale is None:
+        require(quant_mode != "pertensor", "quant_mode 'pertensor' needs x_scale")
+        codes, x_scale = quantize_dynamic(values)
+    else:
+        require_shape("x_scale", x_scale, 1 if quant_mode == "pertensor" else x.shape[0])
+        codes, x_scale = quantize(values, x_scale[:, None], divide=True), x_scale.expand(x.shape[0])
+    groups = read_groups(group_list, 0, weight.shape[0], x.shape[0])
+    experts = Expert(weight.mT, INT8, scale=weight_scale)
+    return grouped_rows(codes, INT8, None if folded else x_scale, experts, groups).to(x.dtype)

@@ -1,0 +1,115 @@
+"""What the chips refuse in `npu_grouped_matmul`."""
+
+import torch
+from torch import Tensor
+
+from npusim.chips import BEFORE_950, Family
+from npusim.dtypes import FLOATS, short_name
+from npusim.formats import format_of
+from npusim.ops.matmul.experts import Expert
+from npusim.ops.preconditions import limit
+from npusim.ops.quant.number_formats import INT8
+from npusim.ops.quant.packing import PACKED_SCALES
+from npusim.ops.quant.products import has_values
+
+_NAME = "npu_grouped_matmul"
+_CHECKS = "hicann/ops-transformer:gmm/grouped_matmul/op_api/aclnn_grouped_matmul.cpp"
+
+_TILES = limit(
+    f"{_NAME}.nz_alignment",
+    "needs K and N of a FRACTAL_NZ weight divisible by 16, and for int8 the inner one (N, unless transposed) by 32",
+    "Pad the weight, or leave it in ND format.",
+    source="sgl-project/sglang#21209",
+)
+_INNER_AXIS = limit(
+    f"{_NAME}.inner_axis", "needs the inner axis of `x` and `weight` below 65536", "Split the matrices.", BEFORE_950
+)
+_TENSOR_COUNT = limit(
+    f"{_NAME}.tensor_count", "takes lists of at most 128 tensors", "Stack the weights in one tensor.", BEFORE_950
+)
+_ONE_DTYPE = limit(
+    f"{_NAME}.same_dtype",
+    "needs one floating dtype for `x`, `weight` and the result when nothing is quantised",
+    "Cast the weight to the dtype of x; autocast does not do it for this operator.",
+)
+_BIAS_DTYPE = limit(
+    f"{_NAME}.bias_dtype",
+    "needs a float16 `bias` for float16 `x`, and a float32 one for bfloat16 or float32",
+    "Cast the bias.",
+    BEFORE_950,
+)
+_SCALE_DTYPE = limit(
+    f"{_NAME}.scale_dtype",
+    "turns int8 products into float16 with a float32 `scale`, bfloat16 with bfloat16, int8 with int64, or int32",
+    "Cast the scale, or change output_dtype.",
+    BEFORE_950,
+    _CHECKS,
+)
+_FLOAT16_ONLY = limit(f"{_NAME}.float16", "takes only float16 on the 310P", "Use float16.", (Family.P310,))
+_ACTIVATION = limit(
+    f"{_NAME}.activation",
+    "applies `act_type` 1, 2, 4 or 5, and only to int8 products",
+    "Apply the activation to the result instead.",
+    source=_CHECKS,
+)
+_TRANSPOSED = limit(
+    f"{_NAME}.transposed",
+    "needs `x`, and not `weight`, as a transposed view when `group_type` is 2, and `x` untransposed otherwise",
+    "With group_type=2 pass x.t() of a contiguous [K, M] tensor; otherwise call x.contiguous().",
+    source=_CHECKS,
+)
+UNGROUPED = limit(
+    f"{_NAME}.ungrouped",
+    "with `group_type` -1 takes no `group_list`, and `split_item` 0 or 1",
+    "Pass group_type=0 to group the rows.",
+    source=_CHECKS,
+)
+
+
+def is_transposed(matrix: Tensor) -> bool:
+    """A matrix with a side of one is as much one as the other, and counts as not transposed."""
+    return matrix.stride(-2) == 1 and matrix.stride(-1) == matrix.shape[-2] > 1 and matrix.shape[-1] > 1
+
+
+def is_tiled(weight: Tensor) -> bool:
+    return has_values(weight) and format_of(weight).name.startswith("FRACTAL_NZ")
+
+
+def check_tiles(weight: Tensor) -> None:
+    if weight.dtype in (torch.int8, torch.float16, torch.bfloat16) and is_tiled(weight):
+        outer, inner = weight.mT.shape[-2:] if is_transposed(weight) else weight.shape[-2:]
+        _TILES.check(outer % 16 == 0 and inner * weight.element_size() % 32 == 0, list(weight.shape))
+
+
+def check_layout(x: list[Tensor], weight: list[Tensor], group_type: int | None) -> None:
+    _TENSOR_COUNT.check(max(len(x), len(weight)) <= 128, max(len(x), len(weight)))
+    for matrix in (*x, *weight):
+        _INNER_AXIS.check(matrix.shape[-2 if is_transposed(matrix) else -1] < 65536, matrix.shape)
+    for matrix in weight:
+        check_tiles(matrix)
+    if group_type == 2:
+        fits = (is_transposed(x[0]) or min(x[0].shape) <= 1) and not is_transposed(weight[0])
+    else:
+        fits = not is_transposed(x[0])
+    _TRANSPOSED.check(fits, f"strides {x[0].stride()} and {weight[0].stride()}")
+
+
+def check_dtypes(x: Tensor, expert: Expert, dtype: torch.dtype, act_type: int) -> None:
+    weight, bias, scale = expert.weight, expert.bias, expert.scale
+    found = f"x in {short_name(x.dtype)}, weight in {short_name(weight.dtype)} and a result in {short_name(dtype)}"
+    _FLOAT16_ONLY.check(x.dtype == weight.dtype == torch.float16, found)
+    is_int8 = x.dtype == torch.int8 and expert.kind is INT8
+    _ACTIVATION.check(act_type == 0 or (is_int8 and act_type != 3), f"{act_type} with {found}")
+    if expert.kind is None:
+        _ONE_DTYPE.check(x.dtype == weight.dtype == dtype and dtype in FLOATS, found)
+    if bias is not None and x.dtype in FLOATS:
+        wanted = torch.float16 if x.dtype == torch.float16 else torch.float32
+        _BIAS_DTYPE.check(bias.dtype == wanted, f"{short_name(bias.dtype)} for {short_name(x.dtype)}")
+    if is_int8 and dtype != torch.int32:
+        pairs = {
+            torch.float16: (torch.float32,),
+            torch.bfloat16: (torch.bfloat16, torch.float32) if is_tiled(weight) else (torch.bfloat16,),
+            torch.int8: PACKED_SCALES,
+        }
+        given = None if scale is None else scale.dtype
+        _SCALE_DTYPE.check(given in pairs.get(dtype, ()), f"a scale in {given} for {dtype}")

@@ -1,0 +1,1 @@
+"""Mixture of experts on one card. Every operator that moves tokens builds on `permutation`."""

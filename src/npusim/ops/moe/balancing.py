@@ -1,0 +1,63 @@
+"""Load balancing: from logical experts to their replicas."""
+
+import torch
+from torch import Tensor
+
+from npusim.dtypes import FLOATS, INDICES
+from npusim.errors import require
+from npusim.ops.preconditions import require_broadcast, require_choice, require_rank, require_shape, require_within
+from npusim.ops.quant.products import has_values
+from npusim.ops.registry import operator
+
+
+@operator(
+    """npu::npu_moe_update_expert(Tensor expert_ids, Tensor eplb_table, *, Tensor? expert_scales=None,
+    Tensor? pruning_threshold=None, Tensor? active_mask=None, int local_rank_id=-1, int world_size=-1,
+    int balance_mode=0) -> (Tensor, Tensor)""",
+    dtypes={
+        "expert_ids": INDICES,
+        "eplb_table": (torch.int32,),
+        "expert_scales": FLOATS,
+        "pruning_threshold": (torch.float32,),
+        "active_mask": (torch.bool,),
+    },
+    limits="Without `expert_scales` the mask is all False; the chip leaves it unwritten.",
+)
+def npu_moe_update_expert(
+    expert_ids: Tensor,
+    eplb_table: Tensor,
+    expert_scales: Tensor | None,
+    pruning_threshold: Tensor | None,
+    active_mask: Tensor | None,
+    local_rank_id: int,
+    world_size: int,
+    balance_mode: int,
+) -> tuple[Tensor, Tensor]:
+    """Picks a replica of each expert by rank or by token, and masks the choices whose share of weight is small."""
+    require_rank("expert_ids", expert_ids, 2)
+    require_rank("eplb_table", eplb_table, 2)
+    require_choice("balance_mode", balance_mode, 0, 1)
+    require(eplb_table.shape[1] > 1, f"eplb_table needs a count and a replica in each row, but is {eplb_table.shape}")
+    if has_values(expert_ids):
+        require_within("expert_ids", expert_ids, 0, eplb_table.shape[0])
+        require_within("the first column of eplb_table", eplb_table[:, 0], 1, eplb_table.shape[1])
+    replicas = eplb_table[expert_ids, 0]
+    if balance_mode == 0:
+        require(0 <= local_rank_id < world_size, f"local_rank_id must lie in [0, {world_size}), but is {local_rank_id}")
+        turns = local_rank_id // ((world_size + replicas - 1) // replicas)
+    else:
+        turns = torch.arange(expert_ids.shape[0], device=expert_ids.device)[:, None] % replicas
+    balanced = eplb_table[expert_ids, turns + 1].to(expert_ids.dtype)
+
+    if expert_scales is None or pruning_threshold is None:
+        alone = expert_scales is None and pruning_threshold is None and active_mask is None
+        require(alone, "pruning needs both expert_scales and pruning_threshold")
+        return balanced, torch.zeros_like(balanced, dtype=torch.bool)
+    require_shape("expert_scales", expert_scales, *expert_ids.shape)
+    require_broadcast("pruning_threshold", pruning_threshold, (1, expert_ids.shape[1]))
+    weights = expert_scales.float()
+    kept = weights >= weights.sum(1, keepdim=True) * pruning_threshold
+    if active_mask is not None:
+        require_shape("active_mask", active_mask, expert_ids.shape[0])
+        kept &= active_mask[:, None]
+    return balanced, kept

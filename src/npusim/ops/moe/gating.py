@@ -1,0 +1,285 @@
+"""Gating: from each token's logits to its experts and their weights."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2
+from npusim.dtypes import FLOATS, INDICES
+from npusim.errors import require
+from npusim.ops.preconditions import (
+    DOCSTRINGS,
+    SameDtype,
+    limit,
+    page,
+    require_choice,
+    require_rank,
+    require_shape,
+    require_within,
+)
+from npusim.ops.quant.products import has_values
+from npusim.ops.registry import Arguments, operator
+from npusim.rules.rule import Rule
+
+Tensors = tuple[Tensor, ...]
+
+_SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS, _PLAIN_SIGMOID = range(4)
+_BACKWARD_PAGE = "hicann/ops-transformer:moe/moe_gating_top_k_backward/README.md"
+_BIAS_DTYPE = SameDtype("npu_moe_gating_top_k", "x", "bias")
+_EXPERT_COUNT = limit(
+    "npu_moe_gating_top_k.expert_count",
+    "takes at most 2048 experts, counting each of several groups as a multiple of 32",
+    "Use softmax or sigmoid, and torch.topk.",
+)
+_CHOICE_COUNT = limit(
+    "npu_moe_gating_top_k_softmax.k", "and its second version choose at most 1024 experts", "Use torch.topk."
+)
+_SIGMOID_ONLY = limit(
+    "npu_moe_gating_top_k_backward.norm_type",
+    "differentiates only `norm_type` 1 (sigmoid) before the 950",
+    "Compute the weights with plain PyTorch operators when training.",
+    A2_A3,
+    _BACKWARD_PAGE,
+)
+_UNSAVED_SCORES = Rule(
+    "npu_moe_gating_top_k.out_flag",
+    "The gradient of `npu_moe_gating_top_k` reads its third output, which is written only with `out_flag`",
+    "Pass out_flag=True when training.",
+    page("npu_moe_gating_top_k"),
+    severity="warning",
+)
+
+
+def best(scores: Tensor, k: int) -> Tensor:
+    """The places of the `k` highest float32 scores in descending order, the lower place first in a tie.
+
+    `topk` breaks ties at random, and a stable sort is several times slower, so the place goes into an integer key.
+    """
+    bits = (scores + 0.0).view(torch.int32)  # the addition turns -0.0 into 0.0
+    ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    places = torch.arange(scores.shape[-1], 0, -1, device=scores.device)
+    return torch.add(places, ordered, alpha=1 << 32).topk(k).indices
+
+
+def _in_best_groups(scores: Tensor, group_count: int, kept: int, members: int) -> Tensor:
+    """Marks the experts of the `kept` groups whose `members` highest scores have the largest sum."""
+    experts = scores.shape[1]
+    require(group_count > 0 and experts % group_count == 0, f"{group_count} groups do not divide {experts} experts")
+    require(0 < kept <= group_count, f"from 1 to {group_count} groups can be chosen, but {kept} were asked for")
+    groups = scores.unflatten(1, (group_count, experts // group_count))
+    require(0 < members <= groups.shape[2], f"a group of {groups.shape[2]} cannot be ranked by its best {members}")
+    worth = groups.amax(2) if members == 1 else groups.topk(members).values.sum(2)
+    chosen = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, best(worth, kept), True)
+    return chosen[..., None].expand_as(groups).flatten(1)
+
+
+def _renormalises(norm_type: int, renorm: int) -> bool:
+    require_choice("renorm", renorm, 0, 1)
+    return norm_type in (_SIGMOID, _ROOT_SOFTPLUS) or renorm == 1
+
+
+def _gating_gradient(
+    grads: Tensors,
+    outputs: Tensors,
+    x: Tensor,
+    renorm: int,
+    norm_type: int,
+    out_flag: bool,
+    routed_scaling_factor: float,
+    eps: float,
+) -> Arguments:
+    _UNSAVED_SCORES.require(out_flag, "npu_moe_gating_top_k is differentiated, but out_flag is False")
+    scores = outputs[2] if out_flag else torch.ops.npu.npu_moe_gating_top_k(x, 1, norm_type=norm_type, out_flag=True)[2]
+    options = {"renorm": renorm, "norm_type": norm_type, "routed_scaling_factor": routed_scaling_factor, "eps": eps}
+    return {"x": torch.ops.npu.npu_moe_gating_top_k_backward(scores, grads[0], outputs[1], **options)}
+
+
+@operator(
+    """npu::npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None, Tensor? tid2eid=None,
+    int k_group=1, int group_count=1, int group_select_mode=0, int renorm=0, int norm_type=0, bool out_flag=False,
+    float routed_scaling_factor=1.0, float eps=1e-20) -> (Tensor, Tensor, Tensor)""",
+    gradient=_gating_gradient,
+    non_differentiable=(1, 2),
+    unsaved=lambda: (0,),
+    dtypes={"x": FLOATS, "input_ids": INDICES, "tid2eid": INDICES},
+    limits="Without `out_flag` the third output is zero; the chip leaves it unwritten.",
+)
+def npu_moe_gating_top_k(
+    x: Tensor,
+    k: int,
+    bias: Tensor | None,
+    input_ids: Tensor | None,
+    tid2eid: Tensor | None,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    renorm: int,
+    norm_type: int,
+    out_flag: bool,
+    routed_scaling_factor: float,
+    eps: float,
+) -> Tensors:
+    """Each token's best experts within its best groups, or those that `tid2eid` lists for it. `bias` only selects."""
+    require_rank("x", x, 2)
+    require_choice("norm_type", norm_type, _SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS)
+    require_choice("group_select_mode", group_select_mode, 0, 1)
+    require((input_ids is None) == (tid2eid is None), "input_ids and tid2eid must be both provided or both omitted")
+    require(0 < k_group <= group_count, f"k_group must be from 1 to group_count ({group_count}), but is {k_group}")
+    tokens, count = x.shape
+    size = count // group_count
+    require(0 < k <= size * k_group, f"k must be from 1 to the {size * k_group} experts on offer, but is {k}")
+    grouped = k_group < group_count
+    _EXPERT_COUNT.check(((size + 31) // 32 * 32 * group_count if grouped and size > 1 else count) <= 2048, count)
+    _BIAS_DTYPE.check(x, bias)
+    if bias is not None:
+        require_shape("bias", bias, count)
+
+    logits = x.float()
+    if norm_type == _SOFTMAX:
+        scores = logits.softmax(1)
+    else:
+        scores = logits.sigmoid() if norm_type == _SIGMOID else F.softplus(logits).sqrt()
+    if input_ids is not None and tid2eid is not None:
+        require_shape("input_ids", input_ids, tokens)
+        require_shape("tid2eid", tid2eid, None, k)
+        if has_values(x):
+            require_within("input_ids", input_ids, 0, tid2eid.shape[0])
+            require_within("tid2eid", tid2eid[input_ids], 0, count)
+        experts = tid2eid[input_ids].long()
+    else:
+        ranked = scores if bias is None else scores + bias
+        if grouped:
+            ranked = ranked.where(_in_best_groups(ranked, group_count, k_group, group_select_mode + 1), -torch.inf)
+        experts = best(ranked, k)
+    weights = scores.gather(1, experts)
+    if _renormalises(norm_type, renorm):
+        weights /= weights.sum(1, keepdim=True) + eps
+    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), scores if out_flag else scores.zero_()
+
+
+@operator(
+    """npu::npu_moe_gating_top_k_backward(Tensor x_norm, Tensor grad_y, Tensor expertIdx, *, int renorm=0,
+    int norm_type=0, float routed_scaling_factor=1.0, float eps=1e-20) -> Tensor""",
+    dtypes={"x_norm": (torch.float32,), "grad_y": FLOATS, "expertIdx": (torch.int32,)},
+    chips=FROM_A2,
+    source=_BACKWARD_PAGE,
+)
+def npu_moe_gating_top_k_backward(
+    x_norm: Tensor,
+    grad_y: Tensor,
+    expertIdx: Tensor,
+    renorm: int,
+    norm_type: int,
+    routed_scaling_factor: float,
+    eps: float,
+) -> Tensor:
+    require_rank("x_norm", x_norm, 2)
+    require_shape("grad_y", grad_y, x_norm.shape[0], None)
+    require_shape("expertIdx", expertIdx, *grad_y.shape)
+    require_choice("norm_type", norm_type, _SOFTMAX, _SIGMOID, _PLAIN_SIGMOID)
+    _SIGMOID_ONLY.check(norm_type == _SIGMOID, norm_type)
+    if has_values(x_norm):
+        require_within("expertIdx", expertIdx, 0, x_norm.shape[1])
+    scores, experts, grad = x_norm.float(), expertIdx.long(), grad_y.float() * routed_scaling_factor
+    if _renormalises(norm_type, renorm):
+        chosen = scores.gather(1, experts)
+        total = chosen.sum(1, keepdim=True) + eps
+        grad = (grad - (grad * chosen / total).sum(1, keepdim=True)) / total
+    grad = torch.zeros_like(scores).scatter_add_(1, experts, grad) * scores
+    grad = grad - scores * (grad.sum(1, keepdim=True) if norm_type == _SOFTMAX else grad)
+    return grad.to(grad_y.dtype)
+
+
+@operator(
+    """npu::npu_moe_gating_top_k_softmax_v2(Tensor x, *, int k=1, Tensor? finished=None, int? renorm=0,
+    bool? output_softmax=False) -> (Tensor, Tensor, Tensor)""",
+    dtypes={"x": FLOATS, "finished": (torch.bool,)},
+    source=DOCSTRINGS,
+)
+def npu_moe_gating_top_k_softmax_v2(
+    x: Tensor, k: int, finished: Tensor | None, renorm: int | None, output_softmax: bool | None
+) -> Tensors:
+    """The top `k` of a softmax, or with `renorm` the softmax of the top `k`. A finished token goes to no expert."""
+    require_rank("x", x, 2, 3)
+    require_choice("renorm", renorm or 0, 0, 1)
+    count = x.shape[-1]
+    require(0 <= k <= count, f"The k should be in [0, {count}], but is {k}")
+    _CHOICE_COUNT.check(k <= 1024, k)
+    scores = x.float() if renorm else x.softmax(-1, torch.float32)
+    experts = best(scores, k)
+    weights = scores.gather(-1, experts)
+    if finished is not None:
+        require_shape("finished", finished, *x.shape[:-1])
+        experts = experts.masked_fill(finished[..., None].bool(), count)
+    whole = scores if output_softmax and not renorm else scores.new_empty(0)
+    return (weights.softmax(-1) if renorm else weights).to(x.dtype), experts.int(), whole
+
+
+@operator(
+    "npu::npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, Tensor, Tensor)",
+    gradient="error",
+    dtypes={"x": FLOATS, "finished": (torch.bool,)},
+)
+def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None, k: int) -> Tensors:
+    """The top `k` of a softmax, and the numbering of the choices that `npu_moe_init_routing` takes."""
+    weights, experts, _ = npu_moe_gating_top_k_softmax_v2(x, k, finished, 0, False)
+    numbers = torch.arange(experts.numel(), dtype=torch.int32, device=x.device)
+    return weights, experts, numbers.view(k, *x.shape[:-1]).movedim(0, -1)
+
+
+@operator(
+    "atb::_npu_group_topk(Tensor self, int k=0, int group_num=1, int n=1) -> ()",
+    writes=("self",),
+)
+def _npu_group_topk(self: Tensor, k: int, group_num: int, n: int) -> None:
+    """Zeroes, in place, the scores outside each token's `k` best groups."""
+    require_rank("self", self, 2)
+    self.masked_fill_(~_in_best_groups(self.float(), group_num, k, n), 0)
+
+
+_FUSED_ARGUMENTS = """Tensor x, Tensor add_num, *, Tensor? mapping_num=None, Tensor? mapping_table=None,
+    str? activation_type=None, int group_num=1, int group_topk=1, int n=1, int k=1, bool is_norm=True, float scale=1,
+    bool enable_expert_mapping=False"""
+
+
+@operator(
+    f"""atb::npu_fused_add_topk_div.out({_FUSED_ARGUMENTS}, Tensor(a!) y, Tensor(b!) indices)
+    -> (Tensor(a!), Tensor(b!))"""
+)
+@operator(f"atb::npu_fused_add_topk_div({_FUSED_ARGUMENTS}) -> (Tensor, Tensor)")
+def npu_fused_add_topk_div(
+    x: Tensor,
+    add_num: Tensor,
+    mapping_num: Tensor | None,
+    mapping_table: Tensor | None,
+    activation_type: str | None,
+    group_num: int,
+    group_topk: int,
+    n: int,
+    k: int,
+    is_norm: bool,
+    scale: float,
+    enable_expert_mapping: bool,
+) -> Tensors:
+    """Grouped sigmoid gating. `scale` applies only with `is_norm`; tokens take turns among an expert's replicas."""
+    require_choice("activation_type", activation_type, None, "activation_sigmoid")
+    require_rank("x", x, 2)
+    tokens, count = x.shape
+    require_shape("add_num", add_num, count)
+    require(0 < k <= count, f"k must be from 1 to {count}, but is {k}")
+    scores = x.float().sigmoid()
+    ranked = scores + add_num
+    experts = best(ranked.where(_in_best_groups(ranked, group_num, group_topk, n), 0), k)
+    weights = scores.gather(1, experts)
+    if is_norm:
+        weights = weights / weights.sum(1, keepdim=True) * scale
+    if enable_expert_mapping:
+        require(mapping_num is not None and mapping_table is not None, "mapping needs mapping_num and mapping_table")
+        assert mapping_num is not None and mapping_table is not None
+        require_shape("mapping_num", mapping_num, count)
+        require_shape("mapping_table", mapping_table, count, None)
+        if has_values(x):
+            require_within("mapping_num", mapping_num, 0, mapping_table.shape[1] + 1)
+        turns = torch.arange(tokens, device=x.device)[:, None] % mapping_num[experts].clamp(min=1)
+        experts = mapping_table[experts, turns]
+    return weights, experts.int()

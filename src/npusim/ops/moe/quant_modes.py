@@ -1,0 +1,87 @@
+"""The ways in which routing can quantise the rows that it hands to the experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim.errors import require
+from npusim.ops.moe.permutation import take_rows
+from npusim.ops.preconditions import require_shape
+from npusim.ops.quant.microscaling import MX_BLOCK, block_maxima, mx_quantize, pair_scales
+from npusim.ops.quant.number_formats import (
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    HIFLOAT8,
+    INT4,
+    INT8,
+    NEEDS_950,
+    NumberFormat,
+    encode,
+)
+from npusim.ops.quant.packing import pack_int4
+from npusim.ops.quant.products import spread
+from npusim.ops.quant.quantiser import divide_by_scale, quantize, quantize_dynamic
+
+UNQUANTISED, STATIC, DYNAMIC, DYNAMIC_INT4 = -1, 0, 1, 13
+_HIFLOAT8_CAST, _HIFLOAT8_STATIC, _HIFLOAT8_DYNAMIC, _MXFP4 = 6, 7, 8, 9
+_MXFP8, _POWER_BLOCKS, _FREE_BLOCKS = (2, 3, 16, 17), (4, 5, 14, 15), (11, 12)
+_E5M2_MODES, _FLOORED_MODES = (2, 4, 11, 14, 16), (14, 15, 16, 17)
+_LEAST_MAXIMUM = 1e-4
+QUANT_MODES = (*range(-1, 10), *range(11, 18))
+
+
+def _power_above(scale: Tensor) -> Tensor:
+    mantissa = (1 << 23) - 1
+    return (scale.view(torch.int32) + mantissa & ~mantissa).view(torch.float32)
+
+
+def _float8_blocks(rows: Tensor, mode: int) -> tuple[Tensor, Tensor]:
+    kind: NumberFormat = E5M2 if mode in _E5M2_MODES else E4M3
+    block = MX_BLOCK if mode in _MXFP8 else 128
+    maxima = block_maxima(rows.float().abs(), block)
+    if mode in _MXFP8 and rows.dtype == torch.float16:  # the chip compares magnitudes cut to bfloat16
+        maxima = (maxima.view(torch.int32) & -(1 << 16)).view(torch.float32)
+    scale = maxima.clamp(min=_LEAST_MAXIMUM if mode in _FLOORED_MODES else 0) / kind.highest
+    if mode not in _FREE_BLOCKS:
+        scale = _power_above(scale)
+    codes = encode(divide_by_scale(rows.float(), spread(scale, block, rows.shape[1])), kind)
+    if mode in _MXFP8:
+        return codes, F.pad(encode(scale, E8M0), (0, scale.shape[1] % 2)).view(torch.float8_e8m0fnu)
+    return codes, scale if mode in _POWER_BLOCKS else pair_scales(scale)
+
+
+def _smoothed(rows: Tensor, experts: Tensor, expert_count: int, scale: Tensor | None) -> Tensor:
+    if scale is None or rows.shape[0] == 0:
+        return rows
+    require_shape("scale", scale, 1 if scale.shape[:1] == (1,) else expert_count, rows.shape[1])
+    return rows * (scale if scale.shape[0] == 1 else take_rows(scale, experts))
+
+
+def quantize_rows(
+    rows: Tensor, experts: Tensor, expert_count: int, mode: int, scale: Tensor | None, offset: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Codes and scales. `experts` gives each row's place in `scale`, or -1 for padding, which stays zero."""
+    unused = rows.new_zeros(rows.shape[0], dtype=torch.float32)
+    if mode == STATIC:
+        require(scale is not None and offset is not None, "static quantisation needs both scale and offset")
+        assert scale is not None and offset is not None
+        require_shape("scale", scale, 1)
+        require_shape("offset", offset, 1)
+        codes = encode(rows.half() * scale.half() + offset.half(), INT8)  # the chip works in float16 here
+        return codes.masked_fill(experts[:, None] < 0, 0), unused
+    if mode == DYNAMIC:
+        return quantize_dynamic(_smoothed(rows, experts, expert_count, scale))
+    NEEDS_950.broken(f"quant_mode {mode} is not supported on this chip")
+    if mode == DYNAMIC_INT4:
+        codes, scales = quantize_dynamic(_smoothed(rows, experts, 1, scale), highest=INT4.highest)
+        return pack_int4(codes, torch.uint8), scales
+    if mode == _HIFLOAT8_CAST:
+        return encode(rows, HIFLOAT8, saturate=False), unused
+    if mode == _HIFLOAT8_STATIC:
+        require(scale is not None and scale.numel() == 1, f"quant_mode {mode} needs a scale with one element")
+        return quantize(rows, scale, kind=HIFLOAT8), unused
+    if mode == _HIFLOAT8_DYNAMIC:
+        return quantize_dynamic(rows, HIFLOAT8)
+    return mx_quantize(rows, E2M1) if mode == _MXFP4 else _float8_blocks(rows, mode)

@@ -1,0 +1,199 @@
+"""Token permutation for training, from each token's list of experts."""
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2
+from npusim.dtypes import FLOATS, INDICES
+from npusim.errors import require
+from npusim.ops.moe.permutation import combine, combine_backward, sort_by_expert
+from npusim.ops.preconditions import DOCSTRINGS, limit, require_rank, require_shape
+from npusim.ops.registry import Arguments, operator
+
+Tensors = tuple[Tensor, ...]
+
+_PERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_permute/docs/aclnnMoeTokenPermute.md"
+_UNPERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_unpermute/docs/aclnnMoeTokenUnpermute.md"
+_UNPERMUTE_ARGUMENTS = """Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False,
+    int[]? restore_shape=None"""
+_UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS}
+CHOICE_LIMIT = limit(
+    "npu_moe_token_permute.top_k",
+    "and its relatives take at most 512 experts for a token",
+    "Choose fewer experts for each token.",
+    A2_A3,
+    DOCSTRINGS,
+)
+
+
+def _require_unpadded(padded_mode: bool) -> None:
+    require(not padded_mode, "padded_mode must be False: no chip supports the padded mode")
+
+
+def slots_by_token(sorted_indices: Tensor, tokens: int, k: int) -> Tensor:
+    require(
+        sorted_indices.numel() == tokens * k,
+        f"sorted_indices must have {k} entries for each of {tokens} tokens, but has shape {list(sorted_indices.shape)}",
+    )
+    CHOICE_LIMIT.check(k <= 512, k)
+    return sorted_indices.reshape(tokens, k)
+
+
+def _choices(indices: Tensor) -> int:
+    require_rank("indices", indices, 1, 2)
+    return indices.shape[1] if indices.dim() == 2 else 1
+
+
+def _permute_gradient(grads: Tensors, outputs: Tensors, tokens: Tensor, indices: Tensor) -> Arguments:
+    backward = torch.ops.npu.npu_moe_token_permute_grad_v2
+    return {"tokens": backward(grads[0], outputs[1], tokens.shape[0], tokens.dtype, _choices(indices))}
+
+
+@operator(
+    """npu::npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False)
+    -> (Tensor, Tensor)""",
+    gradient=_permute_gradient,
+    non_differentiable=(1,),
+    unsaved=lambda: ("tokens", "indices", 0),
+    dtypes={"tokens": (*FLOATS, torch.int8), "indices": INDICES},
+    chips=FROM_A2,
+    source=_PERMUTE_PAGE,
+)
+def npu_moe_token_permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None, padded_mode: bool) -> Tensors:
+    _require_unpadded(padded_mode)
+    require_rank("tokens", tokens, 2)
+    k = _choices(indices)
+    require_shape("indices", indices, tokens.shape[0], *indices.shape[1:])
+    CHOICE_LIMIT.check(k <= 512, k)
+    order, slots = sort_by_expert(indices)
+    return tokens.index_select(0, order[: num_out_tokens or None] // k), slots
+
+
+@operator(
+    """npu::npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, int tokens_size_0,
+    ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor"""
+)
+def npu_moe_token_permute_grad_v2(
+    grad_permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    tokens_size_0: int,
+    tokens_dtype: torch.dtype,
+    num_topK: int,
+    padded_mode: bool,
+) -> Tensor:
+    _require_unpadded(padded_mode)
+    require_rank("grad_permuted_tokens", grad_permuted_tokens, 2)
+    return combine(grad_permuted_tokens, slots_by_token(sorted_indices, tokens_size_0, num_topK), dtype=tokens_dtype)
+
+
+@operator(
+    """npu::npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices,
+    Tensor sorted_indices, bool padded_mode=False) -> Tensor"""
+)
+def npu_moe_token_permute_grad(
+    tokens: Tensor, grad_permuted_tokens: Tensor, indices: Tensor, sorted_indices: Tensor, padded_mode: bool
+) -> Tensor:
+    require_rank("tokens", tokens, 2)
+    return npu_moe_token_permute_grad_v2(
+        grad_permuted_tokens, sorted_indices, tokens.shape[0], tokens.dtype, _choices(indices), padded_mode
+    )
+
+
+def _unpermute_slots(sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool) -> Tensor:
+    _require_unpadded(padded_mode)
+    require_rank("sorted_indices", sorted_indices, 1)
+    if probs is None:
+        return sorted_indices[:, None]
+    require_rank("probs", probs, 2)
+    return slots_by_token(sorted_indices, *probs.shape)
+
+
+def _unpermute_gradient(
+    grads: Tensors, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None
+) -> Arguments:
+    found = torch.ops.npu.npu_moe_token_unpermute_grad_v2(
+        grads[0],
+        sorted_indices,
+        permuted_tokens.shape[0],
+        permuted_tokens.dtype,
+        probs,
+        permuted_tokens=None if probs is None else permuted_tokens,
+    )
+    return dict(zip(("permuted_tokens", "probs"), found))
+
+
+@operator(
+    f"npu::npu_moe_token_unpermute({_UNPERMUTE_ARGUMENTS}) -> Tensor",
+    gradient=_unpermute_gradient,
+    unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
+    dtypes=_UNPERMUTE_DTYPES,
+    source=_UNPERMUTE_PAGE,
+    hints=("restore_shape",),
+)
+def npu_moe_token_unpermute(
+    permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
+) -> Tensor:
+    require_rank("permuted_tokens", permuted_tokens, 2)
+    slots = _unpermute_slots(sorted_indices, probs, padded_mode)
+    if probs is not None:
+        slots = slots.masked_fill(probs == 0, -1)  # the chip does not read such rows, so they may hold anything
+    return combine(permuted_tokens, slots, probs)
+
+
+@operator(
+    f"""npu::_npu_moe_token_unpermute({_UNPERMUTE_ARGUMENTS})
+    -> (Tensor unpermuted_tokens, Tensor permuted_tokens_for_backward)""",
+    gradient=_unpermute_gradient,
+    non_differentiable=(1,),
+    unsaved=lambda probs: (0, 1, "permuted_tokens") if probs is None else (0, 1),
+    dtypes=_UNPERMUTE_DTYPES,
+    source=_UNPERMUTE_PAGE,
+    hints=("restore_shape",),
+)
+def _npu_moe_token_unpermute(
+    permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
+) -> Tensors:
+    return npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, padded_mode), permuted_tokens
+
+
+@operator(
+    """npu::npu_moe_token_unpermute_grad_v2(Tensor grad_unpermuted_tokens, Tensor sorted_indices,
+    int permuted_tokens_size_0, ScalarType permuted_tokens_dtype, Tensor? probs=None, bool padded_mode=False,
+    int[]? restore_shape=None, Tensor? permuted_tokens=None) -> (Tensor, Tensor)""",
+    hints=("restore_shape",),
+)
+def npu_moe_token_unpermute_grad_v2(
+    grad_unpermuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    permuted_tokens_size_0: int,
+    permuted_tokens_dtype: torch.dtype,
+    probs: Tensor | None,
+    padded_mode: bool,
+    permuted_tokens: Tensor | None,
+) -> Tensors:
+    slots = _unpermute_slots(sorted_indices, probs, padded_mode)
+    require_shape("grad_unpermuted_tokens", grad_unpermuted_tokens, slots.shape[0], None)
+    require(probs is None or permuted_tokens is not None, "the gradient of probs needs permuted_tokens")
+    grad, grad_probs = combine_backward(grad_unpermuted_tokens, slots, permuted_tokens_size_0, permuted_tokens, probs)
+    if probs is None or grad_probs is None:
+        return grad.to(permuted_tokens_dtype), grad.new_zeros(())
+    return grad.to(permuted_tokens_dtype), grad_probs.to(probs.dtype)
+
+
+@operator(
+    """npu::npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens, Tensor sorted_indices,
+    Tensor? probs=None, bool padded_mode=False, int[]? restore_shape=None) -> (Tensor, Tensor)""",
+    hints=("restore_shape",),
+)
+def npu_moe_token_unpermute_grad(
+    permuted_tokens: Tensor,
+    grad_unpermuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None,
+    padded_mode: bool,
+) -> Tensors:
+    require_rank("permuted_tokens", permuted_tokens, 2)
+    rows, dtype = permuted_tokens.shape[0], permuted_tokens.dtype
+    return npu_moe_token_unpermute_grad_v2(
+        grad_unpermuted_tokens, sorted_indices, rows, dtype, probs, padded_mode, permuted_tokens
+    )

@@ -1,0 +1,173 @@
+"""One step of an Adam optimiser, applied in place to a parameter and its two moments."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim.dtypes import FLOATS, widen
+from npusim.errors import require
+from npusim.ops.preconditions import limit, page, require_choice, require_shape
+from npusim.ops.registry import Body, operator
+
+Tensors = tuple[Tensor, ...]
+
+_ADAM_W_PAGE = "hicann/ops-nn:optim/apply_adam_w/README.md"
+_ONE_DTYPE = limit(
+    "npu_apply_adam_w.same_dtype",
+    "and the other Adam steps need one dtype for `var`, `m`, `v` and `grad`",
+    "Cast the gradient to the dtype of the parameter.",
+    source=_ADAM_W_PAGE,
+)
+
+
+def _step(name: str, arguments: str, results: str = "Tensor, Tensor, Tensor", **options: Any) -> Callable[[Body], Body]:
+    """Declare the `out` overload, and the plain one, which is given no parameter to update and so always raises."""
+
+    def refuse() -> None:
+        require(False, f"{name} is not implemented for Tensor: pass out=(var, m, v)")
+
+    names = tuple(argument.split()[1].partition("=")[0] for argument in arguments.split(","))
+    operator(f"npu::{name}({arguments}) -> ({results})", hints=names, limits="Raises, as on the chip.")(refuse)
+    outs = "Tensor(a!) var, Tensor(b!) m, Tensor(c!) v"
+    schema = f"npu::{name}.out({arguments}, *, {outs}) -> (Tensor(a!), Tensor(b!), Tensor(c!))"
+    return operator(schema, shape=lambda var, m, v: (var, m, v), dtypes={"var": FLOATS}, **options)
+
+
+def _as_stored(var: Tensor, *settings: float) -> list[float]:
+    """The chip receives each setting in the parameter's dtype: in float16 1e-8 is 0, and in bfloat16 0.999 is 1."""
+    return torch.tensor(settings, dtype=var.dtype).tolist()
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    """Division that overflows as the chip's does, where Python's raises."""
+    return numerator / denominator if denominator else numerator * math.inf
+
+
+@contextlib.contextmanager
+def _updating(var: Tensor, m: Tensor, v: Tensor, grad: Tensor, beta1: float, beta2: float) -> Iterator[Tensors]:
+    """Gives the parameter and the advanced moments in float32, and stores them when the step is done."""
+    for name, tensor in (("m", m), ("v", v), ("grad", grad)):
+        require_shape(name, tensor, *var.shape)
+    weights, mean, square = map(widen, (var, m, v))
+    grad = grad.to(mean.dtype)
+    yield weights, mean.lerp_(grad, 1 - beta1), square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    for stored, wide in ((var, weights), (m, mean), (v, square)):
+        stored.copy_(wide)
+
+
+def _check_dtypes(*tensors: Tensor) -> None:
+    dtypes = [tensor.dtype for tensor in tensors]
+    _ONE_DTYPE.check(len(set(dtypes)) == 1, dtypes)
+
+
+@_step(
+    "npu_apply_adam_w",
+    """Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, Scalar beta2,
+    Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, bool? maximize""",
+    source=_ADAM_W_PAGE,
+)
+def npu_apply_adam_w(
+    beta1_power: float,
+    beta2_power: float,
+    lr: float,
+    weight_decay: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    max_grad_norm: Tensor | None,
+    amsgrad: bool | None,
+    maximize: bool | None,
+    var: Tensor,
+    m: Tensor,
+    v: Tensor,
+) -> Tensors:
+    """AdamW. The powers are those of the step before; `max_grad_norm` is AMSGrad's maximum, and is only read."""
+    require(not amsgrad or max_grad_norm is not None, "if amsgrad is true, max_grad_norm input must be entered")
+    _check_dtypes(var, m, v, grad)
+    floor = max_grad_norm if amsgrad else None
+    if floor is not None:
+        require_shape("max_grad_norm", floor, *var.shape)
+    beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = _as_stored(
+        var, beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon
+    )
+    with _updating(var, m, v, -grad if maximize else grad, beta1, beta2) as (weights, mean, square):
+        square = square if floor is None else square.maximum(floor)
+        spread = (square / (1 - beta2_power * beta2)).sqrt_().add_(epsilon)
+        weights.mul_(1 - lr * weight_decay).addcdiv_(mean, spread, value=_ratio(-lr, 1 - beta1_power * beta1))
+    return var, m, v
+
+
+@_step(
+    "npu_apply_adam",
+    """Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad,
+    bool? use_locking, bool? use_nesterov""",
+    source="hicann/ops-nn:optim/apply_adam/README.md",
+    hints=("use_locking",),
+    deprecated=True,
+)
+def npu_apply_adam(
+    beta1_power: float,
+    beta2_power: float,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    use_nesterov: bool | None,
+    var: Tensor,
+    m: Tensor,
+    v: Tensor,
+) -> Tensors:
+    """TensorFlow's Adam: the powers are those of this step, and `epsilon` joins the uncorrected root."""
+    require(beta2_power <= 1, f"beta2_power must be at most 1, but is {beta2_power}")
+    _check_dtypes(var, m, v, grad)
+    beta1_power, beta2_power, lr, beta1, beta2, epsilon = _as_stored(
+        var, beta1_power, beta2_power, lr, beta1, beta2, epsilon
+    )
+    with _updating(var, m, v, grad, beta1, beta2) as (weights, mean, square):
+        direction = mean.lerp(grad.to(mean.dtype), 1 - beta1) if use_nesterov else mean
+        rate = _ratio(lr * math.sqrt(1 - beta2_power), 1 - beta1_power)
+        weights.addcdiv_(direction, square.sqrt().add_(epsilon), value=-rate)
+    return var, m, v
+
+
+@_step(
+    "npu_bert_apply_adam",
+    """Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, Scalar max_grad_norm,
+    Scalar global_grad_norm, Scalar weight_decay, Scalar? step_size=None, int adam_mode=0""",
+    "Tensor var, Tensor m, Tensor v",
+    source=page("npu_bert_apply_adam", beta=True),
+    deprecated=True,
+)
+def npu_bert_apply_adam(
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    max_grad_norm: float,
+    global_grad_norm: float,
+    weight_decay: float,
+    step_size: float | None,
+    adam_mode: int,
+    var: Tensor,
+    m: Tensor,
+    v: Tensor,
+) -> Tensors:
+    """Adam without bias correction. Mode 0 clips to norm 1 if `max_grad_norm` is positive; 1 steps by `step_size`."""
+    require_choice("adam_mode", adam_mode, 0, 1)
+    require(adam_mode == 0 or step_size is not None, "adam_mode 1 needs step_size")
+    _check_dtypes(var, m, v, grad)
+    lr, rate, beta1, beta2, epsilon, norm, weight_decay = _as_stored(
+        var, lr, (step_size or 0) if adam_mode else lr, beta1, beta2, epsilon, global_grad_norm, weight_decay
+    )
+    if adam_mode == 0 and max_grad_norm > 0 and 1 < norm < math.inf:
+        grad = widen(grad) / norm
+    with _updating(var, m, v, grad, beta1, beta2) as (weights, mean, square):
+        weights.mul_(1 - lr * weight_decay).addcdiv_(mean, square.sqrt().add_(epsilon), value=-rate)
+    return var, m, v

@@ -1,0 +1,189 @@
+"""Choosing the next token, and moving a batch of sequences on by it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import FROM_A2
+from npusim.dtypes import FLOATS
+from npusim.errors import require
+from npusim.ops.preconditions import SameDtype, limit, require_choice, require_rank, require_shape, require_within
+from npusim.ops.registry import operator
+
+_INT32, _INT64 = (torch.int32,), (torch.int64,)
+_LARGEST_K = 1024
+_FILTER_DTYPES = SameDtype("npu_top_k_top_p", "logits", "p")
+_SAMPLE_DTYPES = SameDtype("npu_top_k_top_p_sample", "logits", "top_p")
+_PADDED_BATCH = limit(
+    "npu_advance_step_flashattn.num_seqs",
+    "needs `num_seqs` above `num_queries` unless it is given `spec_token`",
+    "Pad the batch with one more sequence.",
+)
+
+
+@operator(
+    "npu::npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
+    shape=lambda logits: logits,
+    dtypes={"logits": FLOATS, "k": _INT32},
+)
+def npu_top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
+    """Sets to -inf the logits below each row's k-th, and then the least likely ones that add up to 1 - p."""
+    require_rank("logits", logits, 2)
+    require(p is not None or k is not None, "p and k cannot both be None")
+    _FILTER_DTYPES.check(logits, p)
+    batch, size = logits.shape
+    for name, setting in (("p", p), ("k", k)):
+        if setting is not None:
+            require_shape(name, setting, batch)
+    if logits.numel() == 0:
+        return logits
+    if k is not None:
+        require_within("k", k, 1, size + 1)
+        low = logits < logits.topk(int(k.max())).values.gather(1, k.long()[:, None] - 1)
+        logits, size = logits.masked_fill(low, -torch.inf), size - int(low.count_nonzero(1).min())
+    if p is None:
+        return logits
+    if size < logits.shape[1]:  # only the survivors need sorting
+        tokens = logits.topk(size, sorted=False).indices.sort().values
+        values, order = logits.gather(1, tokens).sort(stable=True)
+        tokens = tokens.gather(1, order)
+    else:
+        values, tokens = logits.sort(stable=True)
+    tail = values.softmax(1, torch.float32).cumsum(1) <= 1 - p.float()[:, None]
+    tail[:, -1] = False
+    return logits.scatter(1, tokens, values.masked_fill_(tail, -torch.inf))
+
+
+def _sample_shape(logits: Tensor) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(logits.shape[0], dtype=torch.int64), logits.float()
+
+
+@operator(
+    """npu::npu_top_k_top_p_sample(Tensor logits, Tensor top_k, Tensor top_p, Tensor? q=None, float? eps=1e-8,
+    bool? is_need_logits=False, int? top_k_guess=32, Tensor? min_ps=None, int? ks_max=1024, bool? input_is_logits=True,
+    str? post_sample='qSample', Generator? generator=None) -> (Tensor, Tensor)""",
+    shape=_sample_shape,
+    dtypes={"logits": FLOATS, "top_k": _INT32},
+    hints=("top_k_guess",),
+    limits="Without `is_need_logits` the second output is zero. 'multiNomial' draws from `generator` and ignores `q`.",
+)
+def npu_top_k_top_p_sample(
+    logits: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    q: Tensor | None,
+    eps: float | None,
+    is_need_logits: bool | None,
+    min_ps: Tensor | None,
+    ks_max: int | None,
+    input_is_logits: bool | None,
+    post_sample: str | None,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor]:
+    """Filters by top-k, top-p and min-p, then picks a token. A setting outside its range skips that filter."""
+    require_rank("logits", logits, 2)
+    require(logits.numel(), f"logits must not be empty, but has shape {list(logits.shape)}")
+    require_choice("post_sample", post_sample, None, "qSample", "multiNomial", "None")
+    require(ks_max is None or ks_max > 0, f"ks_max must be positive, but is {ks_max}")
+    _SAMPLE_DTYPES.check(logits, top_p)
+    (batch, size), normalised = logits.shape, input_is_logits is False
+    for name, setting in (("top_k", top_k), ("top_p", top_p), ("min_ps", min_ps)):
+        if setting is not None:
+            require_shape(name, setting, batch)
+    k, p = top_k[:, None], top_p.float()[:, None]
+    least = torch.zeros_like(p) if min_ps is None else min_ps.float()[:, None]
+    by_k = (k > 0) & (k <= min(size, _LARGEST_K, ((ks_max or _LARGEST_K) + 7) // 8 * 8))
+
+    # The order of the candidates decides which entry of `q` each one meets; an unfiltered row stays as it is.
+    ranks, values = torch.arange(size), logits.float()
+    tokens = values.argsort(descending=True, stable=True).where(by_k | (p < 1) | (least >= 1), ranks)
+    kept = ~by_k | (ranks < k)
+    probs = values.gather(1, tokens)
+    probs = probs if normalised else probs.masked_fill(~kept, -torch.inf).softmax(1)
+    kept &= (p >= 1) | (probs.cumsum(1) - probs < p) | (ranks == 0)
+    kept &= torch.where(least >= 1, ranks == 0, (least <= 0) | (probs >= probs.amax(1, keepdim=True) * least))
+    packed = (~kept).to(torch.int8).argsort(stable=True)
+    tokens, probs, kept = (tensor.gather(1, packed) for tensor in (tokens, probs, kept))
+
+    if post_sample == "multiNomial":
+        picks = torch.multinomial(probs * kept, 1, True, generator=generator)
+    else:
+        if q is not None and post_sample != "None":
+            require_shape("q", q, batch, size)
+            probs = probs / (q.abs() + (1e-8 if eps is None else eps))
+        picks = probs.masked_fill(~kept, -torch.inf).argmax(1, keepdim=True)
+    filtered = torch.zeros_like(values)
+    if is_need_logits:
+        filtered = values.where(torch.empty_like(kept).scatter_(1, tokens, kept), 0 if normalised else -torch.inf)
+    return tokens.gather(1, picks)[:, 0], filtered
+
+
+@operator(
+    "npu::npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) -> Tensor(a!)",
+    shape=lambda self: self,
+    dtypes={"self": FLOATS},
+    chips=FROM_A2,
+)
+def npu_sim_exponential_(self: Tensor, lambd: float, generator: torch.Generator | None) -> Tensor:
+    """Fills `self` with exponentially distributed numbers."""
+    require(lambd > 0, f"npu_sim_exponential_ expects lambd > 0.0, but found lambd={lambd}")
+    return self.exponential_(lambd, generator=generator)
+
+
+@operator(
+    """npu::npu_advance_step_flashattn(Tensor(a!) input_tokens, Tensor sampled_token_ids, Tensor(b!) input_positions,
+    Tensor(c!) seq_lens, Tensor(d!) slot_mapping, Tensor block_tables, int num_seqs, int num_queries, int block_size, *,
+    Tensor? spec_token=None, Tensor? accepted_num=None) -> ()""",
+    shape=lambda: None,
+    dtypes=dict.fromkeys(
+        ("input_tokens", "sampled_token_ids", "input_positions", "seq_lens", "slot_mapping", "block_tables"), _INT64
+    ),
+    chips=FROM_A2,
+    limits="Without `spec_token` the chip stops after one query for each vector core; here all of them advance.",
+)
+def npu_advance_step_flashattn(
+    input_tokens: Tensor,
+    sampled_token_ids: Tensor,
+    input_positions: Tensor,
+    seq_lens: Tensor,
+    slot_mapping: Tensor,
+    block_tables: Tensor,
+    num_seqs: int,
+    num_queries: int,
+    block_size: int,
+    spec_token: Tensor | None,
+    accepted_num: Tensor | None,
+) -> None:
+    """Updates a decoder's tokens, positions, lengths and cache slots in place for the next step."""
+    require(block_size > 0, f"block_size must be positive, but is {block_size}")
+    require(0 < num_queries <= num_seqs, f"num_queries must be from 1 to num_seqs ({num_seqs}), but is {num_queries}")
+    require((spec_token is None) == (accepted_num is None), "spec_token and accepted_num go together")
+    if spec_token is not None:
+        require_shape("spec_token", spec_token, num_seqs, None)
+    width = 1 if spec_token is None else 1 + spec_token.shape[1]
+    state = {"input_tokens": input_tokens, "input_positions": input_positions, "seq_lens": seq_lens}
+    for name, tensor in (*state.items(), ("slot_mapping", slot_mapping)):
+        require_shape(name, tensor, num_seqs * width)
+    require_shape("sampled_token_ids", sampled_token_ids, num_queries if spec_token is None else num_seqs, width)
+    require_shape("block_tables", block_tables, num_seqs, None)
+    block_count, sequences = block_tables.shape[1], torch.arange(num_seqs)
+
+    if spec_token is None or accepted_num is None:
+        _PADDED_BATCH.check(num_seqs > num_queries, f"{num_seqs} and {num_queries}")
+        tokens, positions = sampled_token_ids[:, 0], seq_lens[:num_queries].clone()
+        require_within("seq_lens", positions, 0, block_count * block_size)
+        # The chip looks every block up in the table's first row, and adds the start of the sequence's own row.
+        blocks = block_tables[0, positions // block_size] + block_count * sequences[:num_queries]
+        padding = slice(num_queries, None, machine.chip().vector_cores or num_seqs)  # it clears one entry a round
+        input_tokens[padding], input_positions[padding], slot_mapping[padding] = 0, 0, -1
+    else:
+        require_shape("accepted_num", accepted_num, num_seqs)
+        last = F.pad(sampled_token_ids, (0, 1), value=-1).argmin(1) - 1  # -1 fills the places of rejected tokens
+        tokens = torch.cat((sampled_token_ids[sequences, last, None], spec_token), 1).flatten()
+        positions = input_positions + accepted_num.repeat_interleave(width) + 1
+        require_within("the new input_positions", positions, 0, block_count * block_size)
+        blocks = block_tables[sequences.repeat_interleave(width), positions // block_size]
+    live = slice(len(tokens))
+    input_tokens[live], input_positions[live], seq_lens[live] = tokens, positions, positions + 1
+    slot_mapping[live] = blocks * block_size + positions % block_size
