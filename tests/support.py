@@ -1,7 +1,7 @@
 """Helpers shared by the tests."""
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu  # noqa: F401
 
@@ -22,6 +22,8 @@ def run_op(name, *args, opcheck=("test_schema", "test_autograd_registration", "t
     namespace, _, rest = name.rpartition("::")
     packet, _, overload = rest.partition(".")
     op = getattr(getattr(getattr(torch.ops, namespace or "npu"), packet), overload or "default")
+    if any(isinstance(t, torch.Tensor) and "float8" in str(t.dtype) for t in tree_leaves((args, kwargs))):
+        opcheck = tuple(test for test in opcheck if test != "test_schema")  # it calls allclose, which lacks float8
     if opcheck:
         torch.library.opcheck(op, to_npu(args), to_npu(kwargs), test_utils=opcheck)
     return to_cpu(op(*to_npu(args), **to_npu(kwargs)))

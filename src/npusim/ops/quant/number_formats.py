@@ -11,6 +11,7 @@ from npusim import dtypes, machine
 from npusim.chips import BEFORE_950
 from npusim.errors import require
 from npusim.ops.quant.packing import pack_int4, pack_nibbles, unpack_int4, unpack_nibbles
+from npusim.ops.quant.products import has_values
 from npusim.rules.rule import Rule
 
 NEEDS_950 = Rule(
@@ -66,28 +67,11 @@ FLOAT8 = (E5M2, E4M3)
 FLOAT4 = (E2M1, E1M2)
 BYTE_FORMATS = (INT8, HIFLOAT8, *FLOAT8)
 
-# 256 plus CANN's code, for the types that torch also has.
+# torch.int4 is only a placeholder, which no tensor can use.
 _CANN_CODES = {
-    256: torch.float32,
-    257: torch.float16,
-    258: torch.int8,
-    259: torch.int32,
-    260: torch.uint8,
-    262: torch.int16,
-    263: torch.uint16,
-    264: torch.uint32,
-    265: torch.int64,
-    266: torch.uint64,
-    267: torch.float64,
-    268: torch.bool,
-    272: torch.complex64,
-    273: torch.complex128,
-    283: torch.bfloat16,
-    289: torch.complex32,
-    dtypes.FLOAT8_E5M2: torch.float8_e5m2,
-    dtypes.FLOAT8_E4M3FN: torch.float8_e4m3fn,
-    dtypes.FLOAT8_E8M0FNU: torch.float8_e8m0fnu,
-    dtypes.FLOAT4_E2M1FN_X2: torch.float4_e2m1fn_x2,
+    code: getattr(torch, name)
+    for name, code in dtypes.CANN_TYPES.items()
+    if code != dtypes.INT4 and hasattr(torch, name)
 }
 _FORMATS: dict[int | torch.dtype, NumberFormat] = {
     dtypes.INT4: INT4,
@@ -147,6 +131,8 @@ def _hifloat8_magnitude(code: int) -> float:
 
 
 _HIFLOAT8_INFINITY, _HIFLOAT8_NAN = 0x6F, 0x80
+# No format here has over three mantissa bits. So after a float32's fourth, it matters only whether any bit is set.
+_STICKY = 18
 
 
 @functools.cache
@@ -159,7 +145,7 @@ def _magnitudes(kind: NumberFormat) -> tuple[float, ...]:
 
 def _nearest_codes(values: torch.Tensor, kind: NumberFormat, rounding: str) -> torch.Tensor:
     magnitudes = _magnitudes(kind)
-    grid, codes = torch.tensor(magnitudes, device=values.device).sort()
+    grid, codes = torch.tensor(magnitudes, dtype=torch.float32).sort()
     size, negative = values.abs().nan_to_num(0.0).contiguous(), values.signbit()
     below = (torch.bucketize(size, grid, right=True) - 1).clamp(0, len(magnitudes) - 2)
     low, high = grid[below], grid[below + 1]
@@ -168,7 +154,24 @@ def _nearest_codes(values: torch.Tensor, kind: NumberFormat, rounding: str) -> t
     else:
         middle = (low + high) / 2
         up = size >= middle if rounding == "round" else (size > middle) | (size == middle) & (below % 2 == 1)
-    return (codes[below + up] + negative * len(magnitudes)).to(torch.uint8)
+    nearest = (codes[below + up] + negative * len(magnitudes)).to(torch.uint8)
+    if kind is HIFLOAT8:  # it has one zero; the other pattern is its NaN
+        return nearest.masked_fill(nearest == _HIFLOAT8_NAN, 0).masked_fill(values.isnan(), _HIFLOAT8_NAN)
+    return nearest.masked_fill(values.isnan(), 0)
+
+
+@functools.cache
+def _code_table(kind: NumberFormat, rounding: str) -> torch.Tensor:
+    """The code for each float32 whose bits are clear below `_STICKY`, indexed by its other bits."""
+    return _nearest_codes((torch.arange(1 << 32 - _STICKY) << _STICKY).int().view(torch.float32), kind, rounding)
+
+
+def _look_up_codes(values: torch.Tensor, kind: NumberFormat, rounding: str) -> torch.Tensor:
+    if not has_values(values):
+        return values.new_empty(values.shape, dtype=torch.uint8)
+    bits, low = values.reshape(-1).view(torch.int32), (1 << _STICKY) - 1
+    index = (bits & low).add_(low).bitwise_or_(bits).bitwise_right_shift_(_STICKY).bitwise_and_((1 << 32 - _STICKY) - 1)
+    return _code_table(kind, rounding).index_select(0, index).view(values.shape)
 
 
 def round_to_integer(values: torch.Tensor, rounding: str = "rint") -> torch.Tensor:
@@ -191,7 +194,7 @@ def encode(
     rounding = rounding or ("round" if kind is HIFLOAT8 else "rint")
     values = values.double() if kind is INT32 else values.float()
     if kind.is_integer:
-        whole = round_to_integer(values, rounding).nan_to_num(0.0).clamp(kind.lowest, kind.highest)
+        whole = round_to_integer(values, rounding).nan_to_num_(0.0).clamp_(kind.lowest, kind.highest)
         return pack_int4(whole) if kind is INT4 else whole.to(kind.storage)
     if kind is E8M0:
         return (values.view(torch.int32) >> 23).to(torch.uint8)
@@ -203,10 +206,8 @@ def encode(
         values = values.clamp(kind.lowest, kind.highest)
     if kind in FLOAT8:
         return values.to(kind.storage)
-    codes = _nearest_codes(values, kind, rounding)
-    if kind is HIFLOAT8:  # it has one zero; the other pattern is its NaN
-        return codes.masked_fill(codes == _HIFLOAT8_NAN, 0).masked_fill(values.isnan(), _HIFLOAT8_NAN)
-    return pack_nibbles(codes.masked_fill(values.isnan(), 0))
+    codes = _look_up_codes(values, kind, rounding)
+    return codes if kind is HIFLOAT8 else pack_nibbles(codes)
 
 
 def decode(stored: torch.Tensor, kind: NumberFormat | TypeCode | None = None, dim: int = -1) -> torch.Tensor:
@@ -227,4 +228,5 @@ def decode(stored: torch.Tensor, kind: NumberFormat | TypeCode | None = None, di
     table = [*_magnitudes(kind), *(-float(size) for size in _magnitudes(kind))]
     if kind is HIFLOAT8:
         table[_HIFLOAT8_INFINITY], table[_HIFLOAT8_INFINITY + 128], table[_HIFLOAT8_NAN] = math.inf, -math.inf, math.nan
-    return torch.tensor(table, dtype=torch.float32, device=stored.device)[codes.int()]
+    values = torch.tensor(table, dtype=torch.float32, device=stored.device).index_select(0, codes.flatten().int())
+    return values.view(codes.shape)

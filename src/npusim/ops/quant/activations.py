@@ -1,0 +1,210 @@
+"""GELU and SwiGLU followed by quantisation to integers, float8 or float4, with one scale for each token."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npusim import machine
+from npusim.chips import A2_A3, BEFORE_950, FROM_A2, Family
+from npusim.dtypes import FLOATS, HALVES, INDICES
+from npusim.errors import require
+from npusim.ops.activations.gated import clipped_swiglu, halves
+from npusim.ops.preconditions import limit, require_choice
+from npusim.ops.quant.arguments import (
+    NO_HYBRID,
+    ZERO_PAST_GROUPS,
+    Groups,
+    along,
+    as_rows,
+    cann_page,
+    plus,
+    require_matrices,
+    times,
+)
+from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT4, INT4, INT8, number_format
+from npusim.ops.quant.packing import pack_int4
+from npusim.ops.quant.products import dequantize
+from npusim.ops.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.registry import operator
+from npusim.rules.rule import Rule
+
+_ROUND_MODES = ("rint", "round", "floor", "ceil", "trunc")
+_SWIGLU_WIDTH = limit(
+    "npu_swiglu_quant.width", "needs a last dimension of at most 8192", "Use npu_swiglu, then npu_dynamic_quant."
+)
+_GROUPED_WIDTH = limit(
+    "npu_dequant_swiglu_quant.width",
+    "with `group_index` needs a last dimension that is a multiple of 64 and at most 20992",
+    "Pad the hidden size, or use npu_swiglu and npu_dynamic_quant.",
+    A2_A3,
+)
+_IGNORED = Rule(
+    "npu_dequant_swiglu_quant.ignored",
+    "`npu_dequant_swiglu_quant` ignores `dst_type`, `round_mode` and `activate_dim` before the 950",
+    "Leave them out, or target the 950.",
+    "op-plugin:op_plugin/ops/opapi/DequantSwigluQuantOpApi.cpp",
+    BEFORE_950,
+    "warning",
+)
+
+
+def swiglu(x: Tensor, left: bool, dim: int = -1) -> Tensor:
+    first, second = halves(x.float(), dim)
+    return functional.silu(first) * second if left else functional.silu(second) * first
+
+
+def swiglu_variant(x: Tensor, left: bool, dim: int, mode: int, alpha: float, clamp_limit: float, bias: float) -> Tensor:
+    """Mode 0 is plain. Modes 1 and 2 are clipped: the gate is every other value in 1, and one half in 2."""
+    require(0 < clamp_limit < math.inf, f"clamp_limit should be positive finite, but is {clamp_limit}")
+    require(math.isfinite(alpha), f"glu_alpha should be finite, but is {alpha}")
+    require(math.isfinite(bias), f"glu_bias should be finite, but is {bias}")
+    if mode == 0:
+        return swiglu(x, left, dim)
+    first, second = halves(x.float(), dim)
+    if mode == 1:
+        require_choice("activate_dim with swiglu_mode=1", dim, -1, x.dim() - 1)
+        gate, linear = x[..., 0::2].float(), x[..., 1::2].float()
+    else:
+        gate, linear = (first, second) if left else (second, first)
+    return clipped_swiglu(gate, linear, alpha, clamp_limit, bias)
+
+
+@operator(
+    """npu::npu_gelu_quant(Tensor self, *, Tensor? input_scale=None, Tensor? input_offset=None, str approximate='none',
+    str quant_mode='dynamic', int? dst_type=None, str round_mode='rint') -> (Tensor, Tensor)""",
+    dtypes={"self": FLOATS},
+    source=cann_page("activation/gelu_quant", "GeluQuant"),
+    limits=NO_HYBRID,
+)
+def npu_gelu_quant(
+    self: Tensor,
+    input_scale: Tensor | None,
+    input_offset: Tensor | None,
+    approximate: str,
+    quant_mode: str,
+    dst_type: int | None,
+    round_mode: str,
+) -> tuple[Tensor, Tensor | None]:
+    require(quant_mode in ("dynamic", "static"), f"quant_mode must be 'dynamic' or 'static', got: {quant_mode}")
+    require_choice("approximate", approximate, "none", "tanh")
+    kind = number_format(dst_type, BYTE_FORMATS)
+    values = times(functional.gelu(self.float(), approximate=approximate), along("input_scale", input_scale, self, -1))
+    if quant_mode == "dynamic":  # it has no offset
+        return quantize_dynamic(values, kind, rounding=round_mode)
+    require(input_scale is not None, "input_scale cannot be None when quant_mode is 'static'")
+    return quantize(values, None, along("input_offset", input_offset, self, -1), kind, rounding=round_mode), None
+
+
+@operator(
+    """npu::npu_swiglu_quant(Tensor x, *, Tensor? smooth_scales=None, Tensor? offsets=None, Tensor? group_index=None,
+    bool activate_left=False, int quant_mode=0, int group_list_type=0, ScalarType? dst_type=None)
+    -> (Tensor, Tensor)""",
+    dtypes={"x": FLOATS, "smooth_scales": (torch.float32,), "offsets": (torch.float32,), "group_index": (torch.int32,)},
+    chips=FROM_A2,
+    limits=ZERO_PAST_GROUPS,
+)
+def npu_swiglu_quant(
+    x: Tensor,
+    smooth_scales: Tensor | None,
+    offsets: Tensor | None,
+    group_index: Tensor | None,
+    activate_left: bool,
+    quant_mode: int,
+    group_list_type: int,
+    dst_type: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    """Unlike its relatives, it returns the factor that multiplied the values, and packs int4 into int8."""
+    require_choice("quant_mode", quant_mode, 0, 1)
+    require_choice("group_list_type", group_list_type, 0, 1)
+    require_matrices("x", x)
+    kind = number_format(dst_type, (INT8, INT4))
+    _SWIGLU_WIDTH.check(x.shape[-1] <= 8192, list(x.shape))
+    values = swiglu(as_rows(x), activate_left)
+    groups, width = Groups(group_index, values.shape[0], counts=group_list_type == 1), values.shape[1]
+    values = times(values, groups.table("smooth_scales", smooth_scales, width))
+    if quant_mode == 0:
+        shapes = [None if factor is None else list(factor.shape) for factor in (smooth_scales, offsets)]
+        require(shapes[0] == shapes[1], f"smooth_scales and offsets should have the same shape, but have {shapes}")
+        values, factor = plus(values, groups.table("offsets", offsets, width)), values.new_zeros(values.shape[0], 1)
+    else:
+        factor = kind.highest / values.abs().amax(1, keepdim=True)
+        values = values * factor
+    codes = quantize(groups.cleared(values).clamp(kind.lowest, kind.highest))
+    codes = pack_int4(codes, torch.int8) if kind is INT4 else codes
+    return codes.unflatten(0, x.shape[:-1]), groups.cleared(factor).reshape(x.shape[:-1])
+
+
+@operator(
+    """npu::npu_dequant_swiglu_quant(Tensor x, *, Tensor? weight_scale=None, Tensor? activation_scale=None,
+    Tensor? bias=None, Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? group_index=None,
+    bool activate_left=False, int quant_mode=0, int? dst_type=None, int? round_mode=None, int? activate_dim=None,
+    int swiglu_mode=0, float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0) -> (Tensor, Tensor)""",
+    dtypes={
+        "x": (torch.int32, *HALVES),
+        "weight_scale": (torch.float32,),
+        "activation_scale": (torch.float32,),
+        "quant_scale": FLOATS,
+        "group_index": INDICES,
+    },
+    chips=FROM_A2,
+    limits=ZERO_PAST_GROUPS,
+)
+def npu_dequant_swiglu_quant(
+    x: Tensor,
+    weight_scale: Tensor | None,
+    activation_scale: Tensor | None,
+    bias: Tensor | None,
+    quant_scale: Tensor | None,
+    quant_offset: Tensor | None,
+    group_index: Tensor | None,
+    activate_left: bool,
+    quant_mode: int,
+    dst_type: int | None,
+    round_mode: int | None,
+    activate_dim: int | None,
+    swiglu_mode: int,
+    clamp_limit: float,
+    glu_alpha: float,
+    glu_bias: float,
+) -> tuple[Tensor, Tensor]:
+    """Static quantisation divides by `quant_scale`; dynamic quantisation first multiplies by it."""
+    require_matrices("x", x)
+    require_choice("quant_mode", quant_mode, 0, 1)
+    require_choice("swiglu_mode", swiglu_mode, 0, 1, 2)
+    require_choice("round_mode", round_mode, None, *range(len(_ROUND_MODES)))
+    if machine.chip().family is not Family.A5:
+        plain = dst_type in (None, 1) and not round_mode and activate_dim in (None, -1, x.dim() - 1)
+        _IGNORED.require(plain, _IGNORED.summary.replace("`", ""))
+        dst_type = round_mode = activate_dim = None
+    kind, rounding = number_format(dst_type, (*BYTE_FORMATS, *FLOAT4)), _ROUND_MODES[round_mode or 0]
+    dim = -1 if activate_dim is None else activate_dim
+    if group_index is not None:
+        require_choice("activate_dim with group_index", dim, -1, x.dim() - 1)
+        _GROUPED_WIDTH.check(x.shape[-1] % 64 == 0 and x.shape[-1] <= 20992, list(x.shape))
+
+    rows = as_rows(x)
+    groups, width = Groups(group_index, rows.shape[0], counts=True), x.shape[-1]
+    if x.dtype == torch.int32:
+        require(weight_scale is not None, "weight_scale must be given when x is int32, but is None")
+        by_row = along("activation_scale", activation_scale, rows, 0)
+        rows = dequantize(
+            rows, groups.table("weight_scale", weight_scale, width), by_row, groups.table("bias", bias, width)
+        )
+    else:  # `weight_scale` is allowed here, and unused
+        require(
+            activation_scale is None and bias is None, f"activation_scale and bias need int32 x, but it is {x.dtype}"
+        )
+    activated = swiglu_variant(rows.reshape(x.shape), activate_left, dim, swiglu_mode, glu_alpha, clamp_limit, glu_bias)
+
+    values, shape = as_rows(activated), activated.shape[:-1]
+    factor = groups.table("quant_scale", quant_scale, values.shape[1])
+    if quant_mode == 1:
+        codes, scale = quantize_dynamic(groups.cleared(times(values, factor)), kind, rounding=rounding)
+    else:
+        values = plus(
+            values if factor is None else values / factor, groups.table("quant_offset", quant_offset, values.shape[1])
+        )
+        codes, scale = quantize(groups.cleared(values), kind=kind, rounding=rounding), values.new_zeros(shape)
+    return codes.unflatten(0, shape), scale.reshape(shape)

@@ -1,0 +1,52 @@
+"""`npu_dtype_cast`, the only conversion to and from the formats that torch has no dtype for."""
+
+import torch
+from torch import Tensor
+
+from npusim.errors import require
+from npusim.ops.preconditions import require_shape
+from npusim.ops.quant.number_formats import E8M0, INT4, TypeCode, decode, encode, find_format, named_type
+from npusim.ops.quant.packing import pack_nibbles
+from npusim.ops.registry import Arguments, operator
+
+
+def _gradient(grads: tuple[Tensor, ...], self: Tensor) -> Arguments:
+    """As upstream, the result joins the graph under `create_graph` even if the incoming gradient is a constant."""
+    grad = grads[0] if grads[0].requires_grad else grads[0].detach().requires_grad_()
+    return {"self": torch.ops.npu.npu_dtype_cast(grad, self.dtype)}
+
+
+@operator("npu::_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor", gradient=_gradient)
+@operator("npu::npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor", gradient=_gradient)
+def npu_dtype_cast(self: Tensor, dtype: TypeCode, input_dtype: TypeCode | None = None) -> Tensor:
+    """`input_dtype` says what the bytes of `self` hold. Four-bit results are packed two to a uint8."""
+    source, target = find_format(self.dtype if input_dtype is None else input_dtype), find_format(dtype)
+    require(source is not INT4, "input_dtype must not be int4; unpack it with npu_anti_quant")
+    values = decode(self, source) if source and not source.is_integer else self
+    if target is INT4:
+        return pack_nibbles(values.int())
+    if target and not target.is_integer:
+        codes = encode(values, target, saturate=False)
+        return codes.view(torch.float8_e8m0fnu) if target is E8M0 else codes
+    plain = named_type(dtype)
+    require(isinstance(plain, torch.dtype), f"dtype must name a torch or torch_npu dtype, but is {dtype}")
+    assert isinstance(plain, torch.dtype)
+    return values.to(plain, copy=True)
+
+
+@operator("npu::_npu_dtype_cast_backward(Tensor grad, ScalarType dtype) -> Tensor")
+@operator(
+    """npu::npu_dtype_cast_backward(Tensor grad, ScalarType dtype, int? grad_dtype=None,
+    int? input_dtype=None) -> Tensor"""
+)
+def npu_dtype_cast_backward(
+    grad: Tensor, dtype: TypeCode, grad_dtype: int | None = None, input_dtype: int | None = None
+) -> Tensor:
+    return npu_dtype_cast(grad, dtype if input_dtype is None else input_dtype, grad_dtype)
+
+
+@operator("npu::npu_dtype_cast_(Tensor(a!) self, Tensor src) -> Tensor(a!)")
+def npu_dtype_cast_(self: Tensor, src: Tensor) -> Tensor:
+    """Like upstream, it copies nothing when the dtypes are already equal."""
+    require_shape("src", src, *self.shape)
+    return self if self.dtype == src.dtype else self.copy_(npu_dtype_cast(src, self.dtype))

@@ -1,0 +1,158 @@
+"""Quantising with scales found from the values: for each token, channel or tensor, or for each block."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950
+from npusim.dtypes import FLOATS, HALVES, INDICES
+from npusim.errors import require
+from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape
+from npusim.ops.quant.arguments import NO_HYBRID, Groups, as_rows, cann_page, require_matrices, times
+from npusim.ops.quant.microscaling import block_maxima
+from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, NumberFormat, encode, number_format
+from npusim.ops.quant.products import spread
+from npusim.ops.quant.quantiser import Dims, divide_by_scale, quantize_asymmetric, quantize_dynamic
+from npusim.ops.registry import operator
+
+_DYNAMIC = """Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None,
+    str quant_mode="pertoken", float dst_type_max=0.0"""
+_DYNAMIC_DTYPES = {"input": HALVES, "smooth_scales": HALVES, "group_index": INDICES}
+_SMOOTH_DTYPE = SameDtype("npu_dynamic_quant", "input", "smooth_scales", source=page("npu_dynamic_quant_asymmetric"))
+_PER_TOKEN = limit(
+    "npu_dynamic_quant.quant_mode",
+    "and its asymmetric form take only `quant_mode='pertoken'` before the 950",
+    "Reshape or transpose the input so that the values that share a scale form its last dimension.",
+    BEFORE_950,
+    cann_page("quant/dynamic_quant", "DynamicQuantV3"),
+)
+_BLOCK_PAGE = cann_page("quant/dynamic_block_quant", "DynamicBlockQuantV2")
+_BLOCK_SIZE = limit(
+    "npu_dynamic_block_quant.block_size",
+    "takes only blocks of one row and 1 or 128 columns before the 950",
+    "Use row_block_size=1 and col_block_size=128.",
+    A2_A3,
+    _BLOCK_PAGE,
+)
+
+
+def _highest(kind: NumberFormat, dst_type_max: float) -> float:
+    """Only HiFloat8, which is coarse near its largest values, lets the caller aim lower."""
+    require(0 <= dst_type_max <= HIFLOAT8.highest, f"dst_type_max must be from 0 to 32768, but is {dst_type_max}")
+    return dst_type_max if kind is HIFLOAT8 else 0.0
+
+
+def _smoothed(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | None, mode: str) -> tuple[Tensor, Dims]:
+    """The values to quantise, and the dimensions that share a scale."""
+    require_matrices("Input", x)
+    require_choice("quant_mode", mode, "pertoken", "perchannel", "pertensor")
+    require(group_index is None or mode == "pertoken", f"group_index needs quant_mode 'pertoken', but it is {mode!r}")
+    _PER_TOKEN.check(mode == "pertoken", repr(mode))
+    dims: Dims = tuple(range(x.dim())) if mode == "pertensor" else -1 if mode == "pertoken" else -2
+    if smooth_scales is None:
+        return x, dims
+    _SMOOTH_DTYPE.check(x, smooth_scales)
+    if mode == "perchannel":
+        require_shape("smooth_scales", smooth_scales, x.shape[-2])
+        return times(x.float(), smooth_scales[:, None]), dims
+    rows = as_rows(x).float()
+    groups = Groups(group_index, rows.shape[0], complete=True)
+    require_shape("smooth_scales", smooth_scales, *([] if group_index is None else [groups.count]), x.shape[-1])
+    return times(rows, groups.table("smooth_scales", smooth_scales, x.shape[-1])).reshape(x.shape), dims
+
+
+@operator(f"npu::npu_dynamic_quant({_DYNAMIC}) -> (Tensor, Tensor)", dtypes=_DYNAMIC_DTYPES)
+def npu_dynamic_quant(
+    input: Tensor,
+    smooth_scales: Tensor | None,
+    group_index: Tensor | None,
+    dst_type: int | None,
+    quant_mode: str,
+    dst_type_max: float,
+) -> tuple[Tensor, Tensor]:
+    kind = number_format(dst_type, (*BYTE_FORMATS, INT4))
+    values, dims = _smoothed(input, smooth_scales, group_index, quant_mode)
+    codes, scale = quantize_dynamic(values, kind, dims, highest=_highest(kind, dst_type_max))
+    return codes, torch.atleast_1d(scale)
+
+
+@operator(f"npu::npu_dynamic_quant_asymmetric({_DYNAMIC}) -> (Tensor, Tensor, Tensor)", dtypes=_DYNAMIC_DTYPES)
+def npu_dynamic_quant_asymmetric(
+    input: Tensor,
+    smooth_scales: Tensor | None,
+    group_index: Tensor | None,
+    dst_type: int | None,
+    quant_mode: str,
+    dst_type_max: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    kind = number_format(dst_type, (*BYTE_FORMATS, INT4))
+    values, dims = _smoothed(input, smooth_scales, group_index, quant_mode)
+    codes, scale, offset = quantize_asymmetric(values, kind, dims, highest=_highest(kind, dst_type_max))
+    return codes, torch.atleast_1d(scale), torch.atleast_1d(offset)
+
+
+def _check_blocks(x: Tensor, min_scale: float, rows: int, columns: int) -> None:
+    require_rank("x", x, 2, 3)
+    require(min_scale >= 0, f"min_scale must not be negative, but is {min_scale}")
+    require(min(rows, columns) > 0, f"row_block_size and col_block_size must be positive, but are {rows} and {columns}")
+
+
+def _block_scales(maxima: Tensor, kind: NumberFormat, min_scale: float, dst_type_max: float) -> Tensor:
+    """`min_scale` bounds the factor that multiplies the values, which is the reciprocal of the scale."""
+    return (maxima / (_highest(kind, dst_type_max) or kind.highest)).clamp(max=1 / min_scale if min_scale else math.inf)
+
+
+@operator(
+    """npu::npu_dynamic_block_quant(Tensor x, *, float min_scale=0.0, str round_mode="rint", int dst_type=1,
+    int row_block_size=1, int col_block_size=128, float dst_type_max=0.0) -> (Tensor y, Tensor scale)""",
+    dtypes={"x": FLOATS},
+    chips=FROM_A2,
+    source=_BLOCK_PAGE,
+    limits=NO_HYBRID,
+)
+def npu_dynamic_block_quant(
+    x: Tensor,
+    min_scale: float,
+    round_mode: str,
+    dst_type: int,
+    row_block_size: int,
+    col_block_size: int,
+    dst_type_max: float,
+) -> tuple[Tensor, Tensor]:
+    kind = number_format(dst_type, BYTE_FORMATS)
+    _check_blocks(x, min_scale, row_block_size, col_block_size)
+    _BLOCK_SIZE.check(row_block_size == 1 and col_block_size in (1, 128), (row_block_size, col_block_size))
+    maxima = block_maxima(block_maxima(x.abs(), col_block_size), row_block_size, -2).float()
+    scale = _block_scales(maxima, kind, min_scale, dst_type_max)
+    each = spread(spread(scale, row_block_size, x.shape[-2], -2), col_block_size, x.shape[-1])
+    return encode(divide_by_scale(x.float(), each), kind, round_mode), scale
+
+
+@operator(
+    """npu::npu_grouped_dynamic_block_quant(Tensor x, Tensor group_list, *, float min_scale=0.0, str round_mode="rint",
+    int dst_type=291, int row_block_size=1, int col_block_size=128, int group_list_type=0,
+    float dst_type_max=0.0) -> (Tensor, Tensor)""",
+    dtypes={"x": HALVES, "group_list": (torch.int32,)},
+    chips=ONLY_950,
+    limits=NO_HYBRID,
+)
+def npu_grouped_dynamic_block_quant(
+    x: Tensor,
+    group_list: Tensor,
+    min_scale: float,
+    round_mode: str,
+    dst_type: int,
+    row_block_size: int,
+    col_block_size: int,
+    group_list_type: int,
+    dst_type_max: float,
+) -> tuple[Tensor, Tensor]:
+    kind = number_format(dst_type, (HIFLOAT8, *FLOAT8))
+    _check_blocks(x, min_scale, row_block_size, col_block_size)
+    require_choice("group_list_type", group_list_type, 0)
+    groups = Groups(group_list, x.shape[-2], complete=True, name="group_list")
+    maxima, places = groups.block_maxima(block_maxima(x.abs(), col_block_size).float(), row_block_size)
+    scale = _block_scales(maxima, kind, min_scale, dst_type_max)
+    each = spread(scale.index_select(-2, places), col_block_size, x.shape[-1])
+    return encode(divide_by_scale(x.float(), each), kind, round_mode), scale

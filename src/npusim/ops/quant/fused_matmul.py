@@ -1,0 +1,227 @@
+"""Quantised matrix products fused with an activation, a sum, a transposition or a second level of scales."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npusim.chips import FROM_A2, ONLY_950, Family
+from npusim.dtypes import FLOATS, HALVES
+from npusim.errors import require
+from npusim.formats import format_of
+from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape
+from npusim.ops.quant.arguments import cann_page, plain_dtype, plus, times, vector
+from npusim.ops.quant.microscaling import apply_mx_scales
+from npusim.ops.quant.mx import OUTER_BLOCK
+from npusim.ops.quant.number_formats import E2M1, E4M3, FLOAT8, HIFLOAT8, decode, encode, find_format
+from npusim.ops.quant.operands import blockwise, check_bias, is_mx, operand, scaled_product
+from npusim.ops.quant.packing import PACKED_SCALES, unpack_scale
+from npusim.ops.quant.products import dequantize, has_values, int_matmul
+from npusim.ops.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.registry import operator
+from npusim.rules.rule import Rule
+
+_TRANSPOSED = limit(
+    "npu_transpose_quant_batchmatmul.operands",
+    "takes float8 or HiFloat8: for MX scales only float8_e4m3fn with k a multiple of 64, and for float8 with row and "
+    "column scales only k = 512 and n = 128",
+    "Permute the operands, and call npu_quant_matmul.",
+)
+_NEEDS_NZ = Rule(
+    "quant_matmul.needs_nz",
+    "`npu_quant_matmul_reduce_sum` and `npu_dual_level_quant_matmul` take `x2` only in FRACTAL_NZ",
+    "Set torch.npu.config.allow_internal_format = True, and cast x2 with npu_format_cast(x2, 29).",
+    page("npu_quant_matmul_reduce_sum"),
+)
+
+
+def _require_nz(x2: Tensor) -> None:
+    if has_values(x2):
+        found = format_of(x2)
+        _NEEDS_NZ.require(
+            found.name.startswith("FRACTAL_NZ"), f"only support x2's format is nz, but it is {found.name}"
+        )
+
+
+@operator(
+    """npu::npu_quant_matmul_gelu(Tensor x1, Tensor x2, Tensor x1_scale, Tensor x2_scale, *, Tensor? bias=None,
+    str? approximate='gelu_erf') -> Tensor""",
+    dtypes={"x1_scale": (torch.float32,), "x2_scale": (torch.float32, torch.bfloat16), "bias": (*FLOATS, torch.int32)},
+    chips=FROM_A2,
+)
+def npu_quant_matmul_gelu(
+    x1: Tensor, x2: Tensor, x1_scale: Tensor, x2_scale: Tensor, bias: Tensor | None, approximate: str | None
+) -> Tensor:
+    require(
+        x1.dtype == x2.dtype and x1.dtype in (torch.int8, torch.int32),
+        f"Only A4W4 (int4/int32) or A8W8 (int8) quantization is supported, but x1 is {x1.dtype} and x2 {x2.dtype}",
+    )
+    require(
+        approximate in (None, "gelu_tanh", "gelu_erf"),
+        f"approximate must be 'gelu_tanh' or 'gelu_erf', but got: {approximate}",
+    )
+    left = operand("x1", x1).values
+    values = scaled_product(left, operand("x2", x2, depth=left.shape[-1]).values, x1_scale, x2_scale, bias)
+    wide_range = any(factor is not None and factor.dtype == torch.bfloat16 for factor in (x2_scale, bias))
+    activated = functional.gelu(values, approximate="tanh" if approximate == "gelu_tanh" else "none")
+    return activated.to(torch.bfloat16 if wide_range else torch.float16)
+
+
+@operator(
+    """npu::npu_quant_matmul_reduce_sum(Tensor x1, Tensor x2, *, Tensor? x1_scale=None,
+    Tensor? x2_scale=None) -> Tensor""",
+    dtypes={"x1": (torch.int8,), "x2": (torch.int8,), "x1_scale": (torch.float32,), "x2_scale": (torch.bfloat16,)},
+    chips=FROM_A2,
+)
+def npu_quant_matmul_reduce_sum(x1: Tensor, x2: Tensor, x1_scale: Tensor | None, x2_scale: Tensor | None) -> Tensor:
+    require(x1_scale is not None and x2_scale is not None, "x1_scale and x2_scale must be given, but one is None")
+    assert x1_scale is not None and x2_scale is not None
+    require_rank("x1", x1, 3)
+    require_shape("x2", x2, x1.shape[0], x1.shape[2], None)
+    require_shape("x1_scale", x1_scale, *x1.shape[:2])
+    require_shape("x2_scale", x2_scale, x2.shape[2])
+    _require_nz(x2)
+    return dequantize(int_matmul(x1, x2), x2_scale, x1_scale[..., None]).sum(0).bfloat16()
+
+
+@operator(
+    """npu::npu_quant_matmul_dequant(Tensor x, Tensor quantized_weight, Tensor weight_scale, *, Tensor? bias=None,
+    Tensor? x_scale=None, Tensor? x_offset=None, Tensor? smooth_scale=None, str? quant_mode='pertoken') -> Tensor""",
+    dtypes={"x": (torch.float16,), "quantized_weight": (torch.int8,), "weight_scale": (torch.float32, torch.int64)},
+    chips=(Family.P310,),
+    source=cann_page("matmul/quant_matmul_dequant", "QuantMatmulDequant"),
+)
+def npu_quant_matmul_dequant(
+    x: Tensor,
+    quantized_weight: Tensor,
+    weight_scale: Tensor,
+    x_scale: Tensor | None,
+    smooth_scale: Tensor | None,
+    quant_mode: str | None,
+) -> Tensor:
+    """Quantise `x` and multiply by an `[n, k]` weight. An int64 `weight_scale` already includes `x_scale`."""
+    require_rank("x", x, 2)
+    require_choice("quant_mode", quant_mode, None, "pertoken", "pertensor")
+    require_shape("quantized_weight", quantized_weight, None, x.shape[1])
+    require_shape("weight_scale", weight_scale, quantized_weight.shape[0])
+    values = times(x.float(), vector("smooth_scale", smooth_scale, x.shape[1]))
+    if x_scale is None:
+        require(quant_mode != "pertensor", "x_scale must be given when quant_mode is 'pertensor', but is None")
+        codes, x_scale = quantize_dynamic(values)
+    else:
+        require_shape("x_scale", x_scale, 1 if quant_mode == "pertensor" else x.shape[0])
+        codes = quantize(values, x_scale[:, None], divide=True)
+    by_row = None if weight_scale.dtype in PACKED_SCALES else x_scale[:, None]
+    return dequantize(int_matmul(codes, quantized_weight.t()), unpack_scale(weight_scale), by_row).to(x.dtype)
+
+
+_ADD = """Tensor x1, Tensor x2, Tensor x2_scale, *, Tensor? x1_scale=None, int[]? group_sizes=None, int? x1_dtype=None,
+    int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None"""
+_ADD_OPTIONS: dict[str, Any] = {
+    "dtypes": {"self": (torch.float32,)},
+    "chips": ONLY_950,
+    "source": page("npu_add_quant_matmul_"),
+}
+
+
+@operator(f"npu::npu_add_quant_matmul_(Tensor(a!) self, {_ADD}) -> Tensor(a!)", in_place=True, **_ADD_OPTIONS)
+@operator(f"npu::npu_add_quant_matmul(Tensor self, {_ADD}) -> Tensor", **_ADD_OPTIONS)
+def npu_add_quant_matmul(
+    self: Tensor,
+    x1: Tensor,
+    x2: Tensor,
+    x2_scale: Tensor,
+    x1_scale: Tensor | None,
+    group_sizes: list[int] | None,
+    x1_dtype: int | None,
+    x2_dtype: int | None,
+    x1_scale_dtype: int | None,
+    x2_scale_dtype: int | None,
+) -> Tensor:
+    left = operand("x1", x1, x1_dtype).values
+    right, mx = operand("x2", x2, x2_dtype, depth=left.shape[-1]).values, is_mx(x2_scale, x2_scale_dtype)
+    require(
+        x1_scale is None or is_mx(x1_scale, x1_scale_dtype) == mx,
+        "x1_scale and x2_scale must both be float8_e8m0fnu, or neither",
+    )
+    values = scaled_product(left, right, x1_scale, x2_scale, None, group_sizes, mx)
+    require_shape("self", self, *values.shape)
+    return self + values
+
+
+@operator(
+    """npu::npu_transpose_quant_batchmatmul(Tensor x1, Tensor x2, int dtype, *, Tensor? bias=None,
+    Tensor? x1_scale=None, Tensor? x2_scale=None, int[]? group_sizes=None, int[]? perm_x1=None, int[]? perm_x2=None,
+    int[]? perm_y=None, int? batch_split_factor=1, int? x1_dtype=None, int? x2_dtype=None) -> Tensor""",
+    chips=ONLY_950,
+)
+def npu_transpose_quant_batchmatmul(
+    x1: Tensor,
+    x2: Tensor,
+    dtype: int,
+    x1_scale: Tensor | None,
+    x2_scale: Tensor | None,
+    group_sizes: list[int] | None,
+    perm_x1: list[int] | None,
+    perm_x2: list[int] | None,
+    perm_y: list[int] | None,
+    x1_dtype: int | None,
+    x2_dtype: int | None,
+) -> Tensor:
+    """`[m, batch, k]` by `[batch, k, n]` gives `[m, batch, n]`. Scales of four dimensions are MX scales."""
+    require_choice("perm_x1", perm_x1, None, [1, 0, 2])
+    require_choice("perm_x2", perm_x2, None, [0, 1, 2], [0, 2, 1])
+    require_choice("perm_y", perm_y, None, [1, 0, 2])
+    require_rank("x1", x1, 3)
+    require_shape("x2", x2, x1.shape[1], None, None)
+    require(x2_scale is not None, "x2_scale must be given, but is None")
+    assert x2_scale is not None
+    order, mx = perm_x2 or [0, 1, 2], x2_scale.dim() == 4
+    if mx:
+        x2_scale = x2_scale.permute(*order, 3)
+        x1_scale = None if x1_scale is None else x1_scale.transpose(0, 1)
+    a = operand("x1", x1, x1_dtype)
+    b = operand("x2", x2.permute(order), x2_dtype, depth=a.values.shape[-1])
+    kinds, (depth, columns) = {a.kind, b.kind}, b.values.shape[1:]
+    if mx:
+        fits = kinds == {E4M3} and depth % 64 == 0
+    else:
+        fits = kinds == {HIFLOAT8} or (kinds <= set(FLOAT8) and (depth, columns) == (512, 128))
+    _TRANSPOSED.check(fits, f"{a.kind} and {b.kind} with k = {depth} and n = {columns}")
+    values = scaled_product(a.values.transpose(0, 1), b.values, x1_scale, x2_scale, None, group_sizes, mx).transpose(
+        0, 1
+    )
+    return (
+        encode(values, HIFLOAT8) if find_format(dtype) is HIFLOAT8 else values.to(plain_dtype("dtype", dtype, HALVES))
+    )
+
+
+@operator(
+    """npu::npu_dual_level_quant_matmul(Tensor x1, Tensor x2, Tensor x1_level0_scale, Tensor x2_level0_scale,
+    Tensor x1_level1_scale, Tensor x2_level1_scale, *, Tensor? bias=None, int output_dtype=15) -> Tensor""",
+    dtypes={"x1_level0_scale": (torch.float32,), "x2_level0_scale": (torch.float32,), "bias": (torch.float32,)},
+    chips=ONLY_950,
+    source=cann_page("matmul/dual_level_quant_batch_matmul", "DualLevelQuantMatmulWeightNz"),
+)
+def npu_dual_level_quant_matmul(
+    x1: Tensor,
+    x2: Tensor,
+    x1_level0_scale: Tensor,
+    x2_level0_scale: Tensor,
+    x1_level1_scale: Tensor,
+    x2_level1_scale: Tensor,
+    bias: Tensor | None,
+    output_dtype: int,
+) -> Tensor:
+    """Both operands are float4, packed along k: `[m, k / 2]` and `[n, k / 2]`. `x2_level0_scale` is `[k / 512, n]`."""
+    require_rank("x1", x1, 2)
+    require_shape("x2", x2, None, x1.shape[1])
+    _require_nz(x2)
+    left, right = (
+        apply_mx_scales(decode(x1, E2M1), x1_level1_scale),
+        apply_mx_scales(decode(x2, E2M1), x2_level1_scale).t(),
+    )
+    left = left * blockwise("x1_level0_scale", x1_level0_scale, left, (1, OUTER_BLOCK))
+    sums = left @ (right * blockwise("x2_level0_scale", x2_level0_scale, right, (OUTER_BLOCK, 1)))
+    return plus(sums, check_bias(bias, sums)).to(plain_dtype("output_dtype", output_dtype, HALVES))

@@ -1,0 +1,246 @@
+"""Quantising and dequantising with given scales."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950, Family
+from npusim.dtypes import FLOATS, HALVES, INDICES
+from npusim.errors import require
+from npusim.ops.preconditions import (
+    limit,
+    require_broadcast,
+    require_choice,
+    require_rank,
+    require_shape,
+    require_within,
+)
+from npusim.ops.quant.arguments import NO_HYBRID, Groups, along, cann_page, plain_dtype, plus, times, vector
+from npusim.ops.quant.finishing import finished_on_device, keep_tiles
+from npusim.ops.quant.number_formats import (
+    BYTE_FORMATS,
+    FLOAT8,
+    HIFLOAT8,
+    INT4,
+    INT8,
+    INT32,
+    UINT8,
+    decode,
+    number_format,
+)
+from npusim.ops.quant.packing import pack_scale
+from npusim.ops.quant.products import dequantize, has_values
+from npusim.ops.quant.quantiser import quantize
+from npusim.ops.registry import operator
+
+_SCALE_DTYPE = limit(
+    "npu_quantize.scale_dtype",
+    "with `div_mode=False` needs `zero_points` in the dtype of `scales`",
+    "Cast zero_points to the dtype of scales.",
+    A2_A3,
+)
+_SCATTER_WIDTH = limit(
+    "npu_quant_scatter.alignment",
+    "needs the last dimension of `updates` to span a multiple of 32 bytes",
+    "Pad the last dimension.",
+    BEFORE_950,
+)
+_ANTI_QUANT_RESULT = limit(
+    "npu_anti_quant.dst_dtype", "gives only float16 or bfloat16", "Ask for one of these, then cast.", BEFORE_950
+)
+
+
+@finished_on_device(
+    keep_tiles,
+    """npu::npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1,
+    bool div_mode=True) -> Tensor""",
+    dtypes={"self": FLOATS, "scales": FLOATS},
+)
+def npu_quantize(
+    self: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int, div_mode: bool
+) -> Tensor:
+    if div_mode:
+        kind = number_format(dtype, (*BYTE_FORMATS, UINT8, INT32), "dtype")
+    else:  # another kernel, for which int32 means packed int4 and any axis but -2 means the last
+        kind = number_format(dtype, (*BYTE_FORMATS, INT4, INT32), "dtype")
+        kind, axis = INT4 if kind is INT32 else kind, min(axis, -1)
+        require(axis >= -2, f"axis must be at least -2 when div_mode is False, but is {axis}")
+        if zero_points is not None:
+            _SCALE_DTYPE.check(zero_points.dtype == scales.dtype, f"{zero_points.dtype} and {scales.dtype}")
+    scale, offset = along("scales", scales, self, axis), along("zero_points", zero_points, self, axis)
+    return quantize(self, scale, offset, kind, divide=div_mode)
+
+
+@operator(
+    """npu::_quantize_per_tensor_impl.out(Tensor inputs, Tensor scales, Tensor zero_points, ScalarType dtype, *,
+    Tensor(a!) result) -> Tensor(a!)"""
+)
+@operator(
+    """npu::_quantize_per_channel_impl.out(Tensor inputs, Tensor scales, Tensor zero_points, int axis,
+    ScalarType dtype, *, Tensor(a!) result) -> Tensor(a!)"""
+)
+def _quantize_affine(inputs: Tensor, scales: Tensor, zero_points: Tensor, dtype: int, axis: int = 1) -> Tensor:
+    return npu_quantize(inputs, scales, zero_points, dtype, axis, div_mode=True)
+
+
+@operator("atb::_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) y) -> ()")
+def _npu_quantize_per_tensor(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    require_broadcast("scale", scale, x.shape)
+    if zero_point.numel() == 0:
+        return quantize(x, scale, divide=True)
+    require_broadcast("zero_point", zero_point, x.shape)
+    return quantize((x.float() / scale.float()).round(), offset=zero_point)
+
+
+@operator(
+    """npu::npu_anti_quant(Tensor x, Tensor scale, *, Tensor? offset=None, int? dst_dtype=None,
+    int? src_dtype=None) -> Tensor""",
+    dtypes={"scale": (torch.float32, torch.bfloat16), "offset": (torch.float32, torch.bfloat16)},
+)
+def npu_anti_quant(
+    x: Tensor, scale: Tensor, offset: Tensor | None, dst_dtype: int | None, src_dtype: int | None
+) -> Tensor:
+    kinds = {kind.storage: kind for kind in (*BYTE_FORMATS, INT4)}
+    require(x.dtype in kinds, f"Input x must be int8, int32, hifloat8, float8_e5m2 or float8_e4m3fn, but is {x.dtype}")
+    kind = kinds[x.dtype]
+    require(x.dim() > 0 or kind is not INT4, "x must have a dimension to unpack when it is int32, but is a scalar")
+    number_format(src_dtype, [kind], f"src_dtype for x of {x.dtype}", default=kind)
+    dtype = plain_dtype("dst_dtype", dst_dtype, FLOATS)
+    _ANTI_QUANT_RESULT.check(dtype in HALVES, dtype)
+    values = decode(x, kind.code)
+    shifted = plus(values, along("offset", offset, values, -1))
+    return times(shifted, along("scale", scale, values, -1)).to(dtype)
+
+
+@operator(
+    """npu::npu_group_quant(Tensor x, Tensor scale, Tensor group_index, *, Tensor? offset=None,
+    ScalarType? dst_dtype=None) -> Tensor""",
+    dtypes={"x": FLOATS, "scale": FLOATS, "group_index": INDICES},
+    chips=FROM_A2,
+)
+def npu_group_quant(
+    x: Tensor, scale: Tensor, group_index: Tensor, offset: Tensor | None, dst_dtype: torch.dtype | None
+) -> Tensor:
+    require_rank("x", x, 2)
+    kind = number_format(dst_dtype, (INT8, INT4), "dst_dtype")
+    groups = Groups(group_index, x.shape[0], complete=True)
+    require_shape("scale", scale, groups.count, x.shape[1])
+    return quantize(x, scale[groups.of_row], vector("offset", offset, 1), kind)
+
+
+@operator(
+    """npu::npu_quant_max(Tensor x, Tensor scale, *, str round_mode="rint", int dst_dtype=291,
+    Tensor? group_list=None) -> (Tensor, Tensor)""",
+    dtypes={"x": FLOATS, "scale": (torch.float32,), "group_list": (torch.int64,)},
+    chips=ONLY_950,
+    source=cann_page("quant/grouped_quant_max", "GroupedQuantMax"),
+    limits=NO_HYBRID,
+)
+def npu_quant_max(
+    x: Tensor, scale: Tensor, round_mode: str, dst_dtype: int, group_list: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Quantise, and report the largest magnitude of each group of `x[i]`, from which to set the next scale."""
+    kind = number_format(dst_dtype, (HIFLOAT8, *FLOAT8), "dst_dtype")
+    require(x.dim() > 0, "x must have at least one dimension, but is a scalar")
+    rows = x.reshape(x.shape[0], x.shape[1:].numel())
+    index = group_list if group_list is not None and group_list.numel() > 1 else None
+    groups = Groups(index, x.shape[0], complete=True, name="group_list")
+    require_shape("scale", scale, groups.count)
+    codes = quantize(rows, groups.table("scale", scale, 1), kind=kind, rounding=round_mode)
+    return codes.reshape(x.shape), groups.maxima(rows.abs())
+
+
+@operator(
+    """npu::npu_dequant_bias(Tensor x, Tensor weight_scale, Tensor? activation_scale, Tensor? bias, *,
+    ScalarType? output_dtype=None) -> Tensor""",
+    dtypes={
+        "x": (torch.int32,),
+        "weight_scale": (torch.float32, torch.bfloat16),
+        "activation_scale": (torch.float32,),
+        "bias": (*FLOATS, torch.int32),
+    },
+    source=cann_page("quant/dequant_bias", "DequantBias"),
+)
+def npu_dequant_bias(
+    x: Tensor,
+    weight_scale: Tensor,
+    activation_scale: Tensor | None,
+    bias: Tensor | None,
+    output_dtype: torch.dtype | None,
+) -> Tensor:
+    require_rank("x", x, 2)
+    dtype = plain_dtype("output_dtype", output_dtype, HALVES)
+    columns = vector("weight_scale", weight_scale, x.shape[1])
+    rows = along("activation_scale", activation_scale, x, 0)
+    return dequantize(x, columns, rows, vector("bias", bias, x.shape[1])).to(dtype)
+
+
+@operator(
+    "npu::npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor",
+    dtypes={"scale": (torch.float32,), "offset": (torch.float32,)},
+)
+def npu_trans_quant_param(scale: Tensor, offset: Tensor | None, round_mode: int | None) -> Tensor:
+    require(round_mode in (None, 0, 1), f"round_mode must be 0 or 1. but now is {round_mode}")
+    require_rank("scale", scale, 1, 2)
+    if offset is not None and not (scale.shape == (1,) and offset.dim() == 1):
+        require_broadcast("offset", offset, scale.shape)
+    return pack_scale(scale, offset, nearest=round_mode == 1)
+
+
+_SCATTER = """Tensor indices, Tensor updates, Tensor quant_scales, Tensor? quant_zero_points=None, int axis=-2,
+    int quant_axis=-1, str reduce='update', int? dst_type=None, str? round_mode='rint'"""
+_SCATTER_DTYPES = {"indices": INDICES, "updates": HALVES, "quant_scales": (torch.float32, torch.bfloat16)}
+
+
+@operator(
+    f"npu::npu_quant_scatter_(Tensor(a!) self, {_SCATTER}) -> Tensor(a!)", dtypes=_SCATTER_DTYPES, limits=NO_HYBRID
+)
+def npu_quant_scatter_(
+    self: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    quant_scales: Tensor,
+    quant_zero_points: Tensor | None,
+    axis: int,
+    quant_axis: int,
+    reduce: str,
+    dst_type: int | None,
+    round_mode: str | None,
+) -> Tensor:
+    """`indices` holds, for each entry of `updates`, its start along `axis`, or its batch and its start."""
+    require_choice("reduce", reduce, "update")
+    rank = self.dim()
+    require(0 < abs(axis) < rank and axis % rank != rank - 1, f"axis must be an inner one of {rank}, but is {axis}")
+    require_choice("quant_axis", quant_axis, -1, rank - 1)
+    axis %= rank
+    require_shape("updates", updates, *(None if dim in (0, axis) else size for dim, size in enumerate(self.shape)))
+    require_shape("indices", indices, updates.shape[0], *([2] if indices.dim() > 1 else []))
+    _SCATTER_WIDTH.check(updates.shape[-1] * updates.itemsize % 32 == 0, list(updates.shape))
+    if machine.chip().family is not Family.A5:  # the older kernel has neither argument
+        dst_type = round_mode = None
+    kind = number_format(dst_type, BYTE_FORMATS)
+    require(
+        self.itemsize == 1 and (kind is not INT8 or self.dtype == torch.int8),
+        f"self must hold {kind}, but is {self.dtype}",
+    )
+    scale, offset = (
+        along("quant_scales", quant_scales, updates, -1),
+        along("quant_zero_points", quant_zero_points, updates, -1),
+    )
+    codes = quantize(updates, scale, offset, kind, divide=True, rounding=round_mode)
+    if has_values(self):
+        batches, starts = indices.unbind(1) if indices.dim() == 2 else (torch.arange(len(indices)), indices)
+        require_within("the batches in indices", batches, 0, self.shape[0])
+        require_within("the starts in indices", starts, 0, self.shape[axis] - updates.shape[axis] + 1)
+        places = batches[:, None], starts[:, None] + torch.arange(updates.shape[axis])
+        self.view(torch.uint8).movedim(axis, 1)[places] = codes.view(torch.uint8).movedim(axis, 1)
+    return self
+
+
+@operator(f"npu::npu_quant_scatter(Tensor self, {_SCATTER}) -> Tensor", dtypes=_SCATTER_DTYPES, limits=NO_HYBRID)
+@functools.wraps(npu_quant_scatter_)
+def npu_quant_scatter(self: Tensor, **arguments: Any) -> Tensor:
+    return npu_quant_scatter_(self.clone(), **arguments)

@@ -1,0 +1,166 @@
+"""Quantisation that first spreads outliers with a matrix, and the search for a calibration range."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.dtypes import HALVES
+from npusim.errors import require
+from npusim.ops.preconditions import DOCSTRINGS, SameDtype, limit, require_choice, require_rank, require_shape
+from npusim.ops.quant.arguments import vector
+from npusim.ops.quant.microscaling import MX_BLOCK, block_maxima, mx_quantize
+from npusim.ops.quant.number_formats import E2M1, FLOAT8, INT4, INT8, INT32, number_format
+from npusim.ops.quant.products import spread
+from npusim.ops.quant.quantiser import quantize_dynamic
+from npusim.ops.registry import operator
+
+_KRONECKER_DTYPES = SameDtype("npu_kronecker_quant", "x", "kronecker_p1", "kronecker_p2", source=DOCSTRINGS)
+_ROTATE_DTYPES = SameDtype("npu_rotate_quant", "x", "rotation")
+_ROTATE_SHAPES = limit(
+    "npu_rotate_quant.shapes",
+    "needs a 2-D `x` of width 128 to 16000 and one `rotation` of size 16 to 1024 before the 950",
+    "Rotate with torch.matmul, then call npu_dynamic_quant.",
+    A2_A3,
+)
+_ROTATE_RESULT = limit(
+    "npu_rotate_quant.dst_dtype", "gives only MX float8 or float4 on the 950", "Set dst_dtype to one.", ONLY_950
+)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """The matrix unit hands its float32 sums on in the dtype of its operands."""
+    return (a.float() @ b.float()).to(a.dtype)
+
+
+@operator(
+    """npu::npu_kronecker_quant(Tensor x, Tensor kronecker_p1, Tensor kronecker_p2, float? clip_ratio=None,
+    int? dst_dtype=None, float? dst_type_max=None) -> (Tensor out, Tensor quant_scale)""",
+    dtypes={"x": HALVES},
+    chips=FROM_A2,
+    source=DOCSTRINGS,
+)
+def npu_kronecker_quant(
+    x: Tensor,
+    kronecker_p1: Tensor,
+    kronecker_p2: Tensor,
+    clip_ratio: float | None,
+    dst_dtype: int | None,
+    dst_type_max: float | None,
+) -> tuple[Tensor, Tensor]:
+    """`p1 @ x[i] @ p2` for each token i, as int4 with one scale or as MX float4."""
+    kind = number_format(dst_dtype, (INT32, INT4, E2M1), "dst_dtype", default=INT4)
+    clip_ratio = 1.0 if clip_ratio is None else clip_ratio
+    require(0 < clip_ratio <= 1, f"clip_ratio must lie in (0, 1], but is {clip_ratio}")
+    require_rank("x", x, 3)
+    _KRONECKER_DTYPES.check(x, kronecker_p1, kronecker_p2)
+    require_shape("kronecker_p1", kronecker_p1, x.shape[1], x.shape[1])
+    if kind is not E2M1 or kronecker_p2.numel():
+        require_shape("kronecker_p2", kronecker_p2, x.shape[2], x.shape[2])
+        x = _product(x, kronecker_p2)
+    values = _product(kronecker_p1, x)
+    if kind is not E2M1:
+        return quantize_dynamic(values, INT4, (1, 2), highest=INT4.highest / clip_ratio)
+    codes, scales = mx_quantize(values.flatten(1), E2M1, scale_alg=2 if dst_type_max else 0, highest=dst_type_max or 0)
+    return codes.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
+
+
+@operator(
+    """npu::npu_rotate_quant(Tensor x, Tensor rotation, *, Tensor? alpha=None, int? dst_dtype=None, int? axis=-1,
+    str? round_mode="rint", int? scale_alg=0, float? dst_type_max=0.0, bool? transpose_y=False) -> (Tensor, Tensor)""",
+    dtypes={"x": HALVES},
+    chips=FROM_A2,
+)
+def npu_rotate_quant(
+    x: Tensor,
+    rotation: Tensor,
+    alpha: Tensor | None,
+    dst_dtype: int | None,
+    axis: int | None,
+    round_mode: str | None,
+    scale_alg: int | None,
+    dst_type_max: float | None,
+    transpose_y: bool | None,
+) -> tuple[Tensor, Tensor]:
+    """Each run of K values in a row is multiplied by a K by K matrix: one for all runs, or one for each."""
+    kind = number_format(dst_dtype, (INT8, INT4, E2M1, *FLOAT8), "dst_dtype")
+    require(not transpose_y, "the parameter transpose_y only supports False, but is True")
+    require_choice("axis", axis, None, -1, x.dim() - 1)
+    require_rank("rotation", rotation, 2, 3)
+    size = rotation.shape[-1]
+    require(
+        x.dim() > 0 and size > 0 and x.shape[-1] % size == 0,
+        f"rotation's size {size} must divide x's last in {list(x.shape)}",
+    )
+    runs = x.shape[-1] // size
+    require_shape("rotation", rotation, *[runs] * (rotation.dim() - 2), size, size)
+    _ROTATE_DTYPES.check(x, rotation)
+    _ROTATE_RESULT.check(not kind.is_integer, kind)
+    fits = x.dim() == rotation.dim() == 2 and 128 <= x.shape[-1] <= 16000 and 16 <= size <= 1024
+    _ROTATE_SHAPES.check(fits, f"{list(x.shape)} and {list(rotation.shape)}")
+    values = (
+        _product(x.reshape(x.shape[:-1].numel(), runs, size).transpose(0, 1), rotation).transpose(0, 1).reshape(x.shape)
+    )
+    if kind.is_integer:
+        require(
+            alpha is None and not scale_alg and not dst_type_max,
+            f"alpha, scale_alg and dst_type_max need an MX dst_dtype, but it is {kind}",
+        )
+        return quantize_dynamic(values, kind, rounding=round_mode)
+    if alpha is not None:
+        vector("alpha", alpha, 1)
+        share = torch.where((alpha > 0) & (alpha < 1), alpha, 1).reshape(())
+        bound = spread(block_maxima(values.abs(), MX_BLOCK), MX_BLOCK, x.shape[-1]) * share
+        values = values.clamp(-bound, bound)
+    codes, scales = mx_quantize(values, kind, rounding=round_mode, scale_alg=scale_alg or 0, highest=dst_type_max or 0)
+    return codes, scales.view(torch.float8_e8m0fnu)
+
+
+@operator(
+    """npu::npu_ifmr(Tensor data, Tensor data_min, Tensor data_max, Tensor cumsum, float min_percentile,
+    float max_percentile, float search_start, float search_end, float search_step,
+    bool with_offset) -> (Tensor, Tensor)"""
+)
+def npu_ifmr(
+    data: Tensor,
+    data_min: Tensor,
+    data_max: Tensor,
+    cumsum: Tensor,
+    min_percentile: float,
+    max_percentile: float,
+    search_start: float,
+    search_end: float,
+    search_step: float,
+    with_offset: bool,
+) -> tuple[Tensor, Tensor]:
+    """The int8 scale and offset that reconstruct `data` best, among multiples of a percentile of its histogram."""
+    require(
+        search_step > 0 and 0 < search_start < search_end < math.inf,
+        f"the search must step up from a positive start, but goes from {search_start} to {search_end} by {search_step}",
+    )
+    vector("data_min", data_min, 1)
+    vector("data_max", data_max, 1)
+    require_rank("cumsum", cumsum, 1)
+    values, least = data.float(), data_min.float()
+
+    def percentile(share: float) -> Tensor:
+        return least + (cumsum / data.numel() < share).sum() / cumsum.numel() * (data_max.float() - least)
+
+    low, high = percentile(1 - min_percentile), percentile(max_percentile)
+    multiples = torch.arange(search_start, search_end, search_step, dtype=torch.float32, device=data.device)
+    if with_offset:
+        low = low.clamp(max=0)
+        scales = (high.clamp(min=0) * multiples - low) / (INT8.highest - INT8.lowest)
+        scales = scales.masked_fill(scales < torch.finfo(torch.float32).eps, 1)
+        offsets = INT8.lowest - (low / scales).round()
+    else:
+        scales = torch.maximum(low.abs(), high.abs()) * multiples / INT8.highest
+        offsets = torch.zeros_like(scales)
+
+    def error(scale: Tensor, offset: Tensor) -> Tensor:
+        steps = (values / scale).round().clamp(INT8.lowest - offset, INT8.highest - offset)
+        return (steps * scale - values).square().sum()
+
+    best = torch.stack([error(*pair) for pair in zip(scales, offsets)]).argmin(0, keepdim=True)
+    return scales[best], offsets[best]

@@ -1,0 +1,210 @@
+"""Quantised weights: packing them, and the product and convolution that take them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npusim.chips import A2_A3, BEFORE_950, ONLY_950
+from npusim.dtypes import FLOATS, HALVES
+from npusim.errors import require
+from npusim.ops.preconditions import limit, require_choice, require_rank
+from npusim.ops.quant.arguments import along, plain_dtype, plus, require_matrices, vector
+from npusim.ops.quant.finishing import finished_on_device, keep_tiles
+from npusim.ops.quant.number_formats import (
+    BYTE_FORMATS,
+    E2M1,
+    E4M3,
+    E8M0,
+    HIFLOAT8,
+    INT8,
+    decode,
+    encode,
+    find_format,
+    number_format,
+)
+from npusim.ops.quant.operands import blockwise, check_bias, operand
+from npusim.ops.quant.packing import PACKED_SCALES, pack_int4, pack_scale, unpack_offset, unpack_scale
+from npusim.ops.quant.products import dequantize
+from npusim.ops.quant.quantiser import quantize
+from npusim.ops.registry import operator
+
+_NAME = "npu_weight_quant_batchmatmul"
+_RANK = limit(f"{_NAME}.rank", "takes only 2-D operands", "Flatten the batch dimensions of x.", A2_A3)
+_SCALE_DTYPE = limit(
+    f"{_NAME}.scale_dtype",
+    "needs `antiquant_scale` in the dtype of `x`, or packed as int64",
+    "Cast antiquant_scale and antiquant_offset to the dtype of x.",
+    BEFORE_950,
+)
+_BIAS_DTYPE = limit(
+    f"{_NAME}.bias_dtype",
+    "needs a float16 `bias` for float16 `x`, and a float32 one for bfloat16",
+    "Cast the bias.",
+    BEFORE_950,
+)
+_CONV_RESULT = limit(
+    "npu_quant_conv2d.output_dtype",
+    "gives only float16 before the 950",
+    "Set output_dtype=torch.float16.",
+    BEFORE_950,
+    "op-plugin:docs/zh/custom_APIs/torch_npu-contrib/torch_npu-contrib-module-QuantConv2d.md",
+)
+
+
+@finished_on_device(
+    keep_tiles,
+    "npu::npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor",
+    hints=("inner_k_tiles",),
+)
+def npu_convert_weight_to_int4pack(weight: Tensor) -> Tensor:
+    """Eight int32 values become int4 in one int32. On the 950, eight floats become float4 in one float32."""
+    require_rank("weight", weight, 2, 3)
+    require(weight.is_contiguous(), f"weight should be contiguous, but has strides {weight.stride()}")
+    require(
+        weight.dtype in (torch.int32, torch.float32),
+        f"weight dtype only support int32 and float32, but it is {weight.dtype}",
+    )
+    require(weight.shape[-1] % 8 == 0, f"weight last dim should be the multiple of 8, but it is {weight.shape[-1]}")
+    if weight.dtype == torch.int32:
+        return pack_int4(weight)
+    return encode(weight, number_format(E2M1.code, [E2M1])).view(torch.float32)
+
+
+def _per_weight(name: str, factor: Tensor, weight: Tensor, group_size: int) -> Tensor:
+    if factor.dim() == 2 and factor.shape[0] > 1 and group_size:
+        return blockwise(name, factor, weight, (group_size, 1))
+    vector(name, factor, weight.shape[-1])
+    return factor.flatten()
+
+
+@operator(
+    """npu::npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale,
+    Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? bias=None,
+    int antiquant_group_size=0, int inner_precise=0, int? weight_dtype=None) -> Tensor""",
+    dtypes={"x": HALVES, "quant_scale": (torch.float32, *PACKED_SCALES), "quant_offset": (torch.float32,)},
+    limits="`inner_precise=1` is as precise as 0.",
+)
+def npu_weight_quant_batchmatmul(
+    x: Tensor,
+    weight: Tensor,
+    antiquant_scale: Tensor,
+    antiquant_offset: Tensor | None,
+    quant_scale: Tensor | None,
+    quant_offset: Tensor | None,
+    bias: Tensor | None,
+    antiquant_group_size: int,
+    inner_precise: int,
+    weight_dtype: int | None,
+) -> Tensor:
+    require_matrices("x", x)
+    depth, group = x.shape[-1], antiquant_group_size
+    codes = operand("weight", weight, weight_dtype, depth).values
+    require_choice("inner_precise", inner_precise, 0, 1)
+    require(
+        group == 0 or (0 < group < depth and group % 32 == 0),
+        f"antiquant_group_size can be either 0 or a multiple of 32 within the range 32 to {depth - 1}, but is {group}",
+    )
+    require(quant_scale is not None or quant_offset is None, "quant_offset cannot exist in isolation from quant_scale")
+    _RANK.check(x.dim() == weight.dim() == 2, (x.shape, weight.shape))
+    _SCALE_DTYPE.check(antiquant_scale.dtype in (x.dtype, *PACKED_SCALES), f"{antiquant_scale.dtype} for {x.dtype}")
+    if bias is not None:
+        expected = torch.float16 if x.dtype == torch.float16 else torch.float32
+        _BIAS_DTYPE.check(bias.dtype == expected, f"{bias.dtype} for {x.dtype}")
+
+    # The weight reaches the matrix unit in the dtype of x. The vector unit has float16 arithmetic, but no bfloat16.
+    exact = antiquant_scale.dtype in PACKED_SCALES
+    working = torch.float16 if x.dtype == antiquant_scale.dtype == torch.float16 else torch.float32
+    scale = decode(antiquant_scale, E8M0.code) if antiquant_scale.itemsize == 1 else unpack_scale(antiquant_scale)
+    values = codes.to(working)
+    if antiquant_offset is not None:
+        values = plus(values, _per_weight("antiquant_offset", antiquant_offset, codes, group))
+    values = values * _per_weight("antiquant_scale", scale.to(working), codes, group)
+    sums = x.float() @ (values if exact else values.to(x.dtype)).float()
+    sums = plus(sums, check_bias(bias, sums))
+    if quant_scale is None:
+        return sums.to(x.dtype)
+    if quant_scale.dtype == torch.float32:
+        quant_scale = pack_scale(quant_scale.flatten(), vector("quant_offset", quant_offset, sums.shape[-1]))
+    return quantize(
+        sums, vector("quant_scale", unpack_scale(quant_scale), sums.shape[-1]), unpack_offset(quant_scale).flatten()
+    )
+
+
+@operator(
+    """npu::npu_weight_quant_preprocess(Tensor weight, Tensor weight_scale, int x_dtype, int weight_dtype,
+    int weight_scale_dtype, Tensor? weight_offset=None, Tensor? bias=None, int? x_scale_dtype=None,
+    int? k_group_size=0) -> (Tensor, Tensor, Tensor, Tensor)""",
+    chips=ONLY_950,
+    source="op-plugin:op_plugin/ops/opapi/WeightQuantPreprocessKernelNpuOpApi.cpp",
+    on_device=True,  # the results keep their transposed strides
+    limits="The chip retiles the weight for speed; here it keeps its values and a base format.",
+)
+def npu_weight_quant_preprocess(
+    weight: Tensor,
+    weight_scale: Tensor,
+    x_dtype: int,
+    weight_dtype: int,
+    weight_scale_dtype: int,
+    weight_offset: Tensor | None,
+    bias: Tensor | None,
+    x_scale_dtype: int | None,
+    k_group_size: int | None,
+) -> tuple[Tensor | None, ...]:
+    kinds = [
+        None if code is None else find_format(code)
+        for code in (x_dtype, weight_dtype, x_scale_dtype, weight_scale_dtype)
+    ]
+    supported = [E4M3, E2M1, E8M0, E8M0]
+    require(
+        kinds == supported,
+        f"Unsupported data flow combination: x, weight and their scales must be {supported}, but are {kinds}",
+    )
+    require_choice("k_group_size", k_group_size, None, 0, 32)
+    require_rank("weight", weight, 2, 3)
+    require_rank("weight_scale", weight_scale, weight.dim() + 1)
+    dim = weight.dim() - 2
+    for name, tensor in (("weight", weight), ("weight scale", weight_scale)):
+        transposed = tensor.stride(dim + 1) == tensor.stride(dim) * tensor.shape[dim]
+        require(transposed, f"Input {name} tensor should be transposed, but has strides {tensor.stride()}")
+    return tuple(None if tensor is None else tensor.clone() for tensor in (weight, weight_scale, weight_offset, bias))
+
+
+@operator(
+    """npu::npu_quant_conv2d(Tensor input, Tensor weight, Tensor scale, int[2] strides=1, int[2] pads=0,
+    int[2] dilations=1, int groups=1, int offset_x=0, str round_mode='rint', int? output_dtype=None, Tensor? bias=None,
+    Tensor? offset=None, int? input_dtype=None, int? weight_dtype=None) -> Tensor"""
+)
+def npu_quant_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    strides: list[int],
+    pads: list[int],
+    dilations: list[int],
+    groups: int,
+    offset_x: int,
+    round_mode: str,
+    output_dtype: int | None,
+    bias: Tensor | None,
+    offset: Tensor | None,
+    input_dtype: int | None,
+    weight_dtype: int | None,
+) -> Tensor:
+    """`offset_x` is the value that fills the padding."""
+    require_rank("input", input, 4)
+    require_rank("weight", weight, 4)
+    require(offset is None, "offset must be None")
+    require(output_dtype is not None, "output_dtype can not be None")
+    assert output_dtype is not None
+    require(len(pads) == 2 and min(pads) >= 0, f"pads must be two sizes, neither negative, but are {pads}")
+    kind = number_format(input.dtype if input_dtype is None else input_dtype, BYTE_FORMATS, "the dtype of input")
+    number_format(weight.dtype if weight_dtype is None else weight_dtype, [kind], "the dtype of weight")
+    working = torch.float64 if kind is INT8 else torch.float32  # float64 holds every integer sum exactly
+    padded = functional.pad(decode(input, kind).to(working), (pads[1], pads[1], pads[0], pads[0]), value=offset_x)
+    sums = functional.conv2d(padded, decode(weight, kind).to(working), None, strides, 0, dilations, groups)
+    values = dequantize(sums, along("scale", unpack_scale(scale), sums, 1), None, along("bias", bias, sums, 1))
+    if find_format(output_dtype) is HIFLOAT8:
+        return encode(values, HIFLOAT8, round_mode)
+    dtype = plain_dtype("output_dtype", output_dtype, FLOATS)
+    _CONV_RESULT.check(dtype == torch.float16, dtype)
+    return values.to(dtype)
