@@ -14,7 +14,7 @@ def to_cpu(tree):
     return tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), tree)
 
 
-def run_op(name, *args, opcheck=("test_schema", "test_autograd_registration", "test_faketensor"), **kwargs):
+def run_op(name, *args, opcheck=("test_schema", "test_faketensor"), **kwargs):
     """Run `npu_x`, `npu_x.overload` or `atb::npu_x` on copies of the arguments, and return its results on the CPU.
 
     Pass fewer `opcheck` tests where the schema rules one out, as when it hides a mutation.
@@ -27,3 +27,16 @@ def run_op(name, *args, opcheck=("test_schema", "test_autograd_registration", "t
     if opcheck:
         torch.library.opcheck(op, to_npu(args), to_npu(kwargs), test_utils=opcheck)
     return to_cpu(op(*to_npu(args), **to_npu(kwargs)))
+
+
+def assert_same_gradients(on_npu, on_cpu, *inputs, **tolerances):
+    """Two functions of the same tensors, one run on each device, agree in every result and input gradient."""
+
+    def evaluate(function, device):
+        leaves = [each.detach().to(device).requires_grad_() for each in inputs]
+        results = tree_leaves(function(*leaves))
+        generator = torch.Generator().manual_seed(0)
+        seeds = [torch.randn(each.shape, generator=generator).to(each) for each in results]
+        return to_cpu([*results, *torch.autograd.grad(results, leaves, seeds)])
+
+    torch.testing.assert_close(evaluate(on_npu, "npu"), evaluate(on_cpu, "cpu"), **tolerances)

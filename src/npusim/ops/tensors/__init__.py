@@ -1,0 +1,1 @@
+"""General operators that move, select or pack elements."""

@@ -1,0 +1,138 @@
+"""Compression of gradients and activations: sign bits, and the lossless HANS codec."""
+
+import torch
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import FROM_A2
+from npusim.dtypes import FLOATS
+from npusim.errors import require
+from npusim.ops.bits import pack_bits, unpack_bits
+from npusim.ops.preconditions import DOCSTRINGS, limit, page, require_rank
+from npusim.ops.registry import operator
+
+_SIGNED = (torch.float16, torch.float32)
+_UNPACKED_DTYPE = limit(
+    "npu_sign_bits_unpack.result",
+    "gives only float16 or float32",
+    "Unpack to float32, then cast.",
+    source=page("npu_sign_bits_unpack", beta=True),
+)
+
+
+def _rows(name: str, source: Tensor, count: int, size: int, dtype: torch.dtype) -> Tensor:
+    require_rank(name, source, 1)
+    require(size > 0 and count % size == 0, f"size must divide the {count} elements of the result, but is {size}")
+    return source.new_empty((size, count // size), dtype=dtype)
+
+
+def _packed(self: Tensor, size: int) -> Tensor:
+    return _rows("self", self, (self.numel() + 7) // 8, size, torch.uint8)
+
+
+def _unpacked(input: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    return _rows("input", input, input.numel() * 8, size, dtype)
+
+
+@operator(
+    "npu::npu_sign_bits_pack(Tensor self, int size) -> Tensor",
+    shape=_packed,
+    dtypes={"self": _SIGNED},
+    source=page("npu_sign_bits_pack", beta=True),
+    deprecated=True,
+)
+def npu_sign_bits_pack(self: Tensor, size: int) -> Tensor:
+    shape = _packed(self, size).shape
+    return pack_bits(~(self < 0)).view(shape)
+
+
+@operator(
+    "npu::npu_sign_bits_unpack(Tensor input, int size, ScalarType dtype) -> Tensor",
+    shape=_unpacked,
+    deprecated=True,
+)
+def npu_sign_bits_unpack(input: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    require(input.dtype == torch.uint8, f"input must have dtype torch.uint8, but has {input.dtype}")
+    _UNPACKED_DTYPE.check(dtype in _SIGNED, dtype)
+    result = _unpacked(input, size, dtype)
+    return result.fill_(-1).masked_fill_(unpack_bits(input).view(result.shape), 1)
+
+
+_HANS_SIZE = limit(
+    "npu_hans_encode.size",
+    "needs a multiple of 64 elements, and at least 32768",
+    "Pad the tensor, or leave it uncompressed.",
+    source=DOCSTRINGS,
+)
+_HANS_ROOM = limit(
+    "npu_hans_encode.room",
+    "needs 512 bytes in `fixed`, and the worst case of n + n / 64 + 8448 bytes a vector core in `fixed` and `var` "
+    "together, or in `fixed` alone with `reshuff`",
+    "Allocate larger buffers.",
+    source=DOCSTRINGS,
+)
+_HANS_LIMITS = (
+    "The round trip and the buffer sizes are the chip's. The bytes in the buffers are not: nothing is compressed."
+)
+
+
+def _bytes(name: str, buffer: Tensor) -> Tensor:
+    require(buffer.is_contiguous(), f"{name} must be contiguous, but has strides {buffer.stride()}")
+    return buffer.view(-1).view(torch.uint8)
+
+
+def _hans_buffers(
+    plain: Tensor, mantissa: Tensor, fixed: Tensor, var: Tensor, pdf: Tensor, reshuff: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the bytes that hold each element's low bytes, the first top bytes, and the other top bytes."""
+    count, low_bytes = plain.numel(), plain.element_size() - 1
+    _HANS_SIZE.check(count % 64 == 0 and count >= 32768, count)
+    require(
+        pdf.dtype == torch.int32 and pdf.numel() == 256,
+        f"pdf must hold 256 int32 counts, but has shape {list(pdf.shape)} and dtype {pdf.dtype}",
+    )
+    low, head, tail = _bytes("mantissa", mantissa), _bytes("fixed", fixed), _bytes("var", var)
+    require(len(low) >= count * low_bytes, f"mantissa must hold {count * low_bytes} bytes, but holds {len(low)}")
+    room = len(head) + (0 if reshuff else len(tail))
+    worst = count + count // 64 + 8448 * (machine.chip().vector_cores or 0)
+    _HANS_ROOM.check(len(head) >= 512 and room >= worst, f"{len(head)} and {room} bytes for a worst case of {worst}")
+    require(room >= count, f"fixed and var must hold {count} bytes, but hold {room}")
+    return low[: count * low_bytes].view(count, low_bytes), head[:count], tail[: max(count - len(head), 0)]
+
+
+@operator(
+    """npu::npu_hans_encode.out(Tensor input, bool statistic=False, bool reshuff=False, *, Tensor(a!) pdf,
+    Tensor(b!) mantissa, Tensor(c!) fixed, Tensor(d!) var) -> (Tensor(a!), Tensor(b!), Tensor(c!), Tensor(d!))""",
+    shape=lambda pdf, mantissa, fixed, var: (pdf, mantissa, fixed, var),
+    dtypes={"input": FLOATS},
+    chips=FROM_A2,
+    source=DOCSTRINGS,
+    limits=_HANS_LIMITS,
+)
+def npu_hans_encode(
+    input: Tensor, statistic: bool, reshuff: bool, pdf: Tensor, mantissa: Tensor, fixed: Tensor, var: Tensor
+) -> tuple[Tensor, ...]:
+    low, head, tail = _hans_buffers(input, mantissa, fixed, var, pdf, reshuff)
+    elements = _bytes("input", input.contiguous()).view(-1, input.element_size())
+    exponents = elements[:, -1]
+    if statistic:
+        pdf.copy_(exponents.bincount(minlength=256).view(pdf.shape))
+    low.copy_(elements[:, :-1])
+    head.copy_(exponents[: len(head)])
+    tail.copy_(exponents[len(head) :])
+    return pdf, mantissa, fixed, var
+
+
+@operator(
+    """npu::npu_hans_decode.out(Tensor mantissa, Tensor fixed, Tensor var, Tensor pdf, bool reshuff=False, *,
+    Tensor(a!) out) -> Tensor(a!)""",
+    shape=lambda out: out,
+    dtypes={"out": FLOATS},
+    chips=FROM_A2,
+    source=DOCSTRINGS,
+    limits=_HANS_LIMITS,
+)
+def npu_hans_decode(mantissa: Tensor, fixed: Tensor, var: Tensor, pdf: Tensor, reshuff: bool, out: Tensor) -> Tensor:
+    low, head, tail = _hans_buffers(out, mantissa, fixed, var, pdf, reshuff)
+    elements = torch.cat([low, torch.cat([head, tail])[:, None]], 1)
+    return out.copy_(elements.view(out.dtype).view(out.shape))
