@@ -1,0 +1,175 @@
+"""Dropout with an explicit mask: one bit or one byte an element, set where the element is kept."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from npusim.dtypes import widen
+from npusim.errors import require
+from npusim.ops.bits import pack_bits, unpack_bits
+from npusim.ops.preconditions import limit, page, require_broadcast
+from npusim.ops.registry import Arguments, operator
+from npusim.random import kernel_generator
+
+_SOFTMAX_PROBABILITY = limit(
+    "npu_dropout_with_add_softmax.prob",
+    "needs `prob` below 1",
+    "Use zeros for the result.",
+    source=page("npu_dropout_with_add_softmax", beta=True),
+)
+
+
+def _padded(count: int) -> int:
+    """Masks are made 128 elements at a time."""
+    return (count + 127) // 128 * 128
+
+
+def _require_probability(p: float) -> None:
+    require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
+
+
+def draw_keep(count: int, p: float, generator: torch.Generator | None = None) -> Tensor:
+    _require_probability(p)
+    if p == 0:
+        return torch.ones(count, dtype=torch.bool)
+    return torch.rand(count, generator=generator or kernel_generator(), dtype=torch.float32) >= p
+
+
+def read_keep(mask: Tensor, like: Tensor, elements_a_byte: int) -> Tensor:
+    count = like.numel()
+    require(mask.dtype == torch.uint8, f"mask should be torch.uint8 dtype, but is {mask.dtype}")
+    require(
+        mask.numel() * elements_a_byte >= count,
+        f"mask covers {mask.numel() * elements_a_byte} elements, but the input has {count}",
+    )
+    return (mask.flatten()[:count].bool() if elements_a_byte == 1 else unpack_bits(mask, count)).view(like.shape)
+
+
+def drop(x: Tensor, keep: Tensor, p: float) -> Tensor:
+    _require_probability(p)
+    require(x.is_floating_point(), f"dropout only supports floating-point dtypes, but got {x.dtype}")
+    return (x * (1 / (1 - p) if p < 1 else 0)).masked_fill_(~keep, 0)
+
+
+def _bit_mask_shape(self: Tensor, size: list[int]) -> Tensor:
+    return self.new_empty(_padded(math.prod(size)) // 8, dtype=torch.uint8)
+
+
+@operator(
+    """npu::_npu_dropout_gen_mask.Tensor(Tensor self, int[] size, float p, int seed, int offset, *,
+    bool? parallel=True, bool? sync=None) -> Tensor""",
+    shape=_bit_mask_shape,
+    hints=("self", "parallel", "sync"),
+)
+def seeded_bit_mask(size: list[int], p: float, seed: int, offset: int) -> Tensor:
+    return pack_bits(draw_keep(_padded(math.prod(size)), p, torch.Generator().manual_seed(hash((seed, offset)))))
+
+
+@operator(
+    """npu::npu_dropout_gen_mask(int[] size, float p, *, ScalarType? dtype=None, Layout? layout=None,
+    Device? device=None, bool? pin_memory=None) -> Tensor""",
+    on_device=True,
+    hints=("dtype", "layout", "pin_memory"),
+)
+def npu_dropout_gen_mask(size: list[int], p: float, device: torch.device | None) -> Tensor:
+    require(device is not None and device.type == "npu", f"device must be an npu, but is {device}")
+    seed = int(torch.empty((), dtype=torch.int64, device=device).random_())
+    return torch.ops.npu._npu_dropout_gen_mask(torch.empty(0, device=device), size, p, seed, 0)
+
+
+@operator(
+    "npu::npu_dropout_backward(Tensor grad_output, Tensor mask, float p) -> Tensor",
+    shape=lambda grad_output: grad_output,
+)
+def npu_dropout_backward(grad_output: Tensor, mask: Tensor, p: float) -> Tensor:
+    return drop(grad_output, read_keep(mask, grad_output, 8), p)
+
+
+def _bit_gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], p: float) -> Arguments:
+    return {"self": torch.ops.npu.npu_dropout_backward(grads[0], outputs[1], p)}
+
+
+@operator(
+    "npu::npu_dropout_do_mask(Tensor self, Tensor mask, float p) -> (Tensor, Tensor)",
+    shape=lambda self, mask: (self, mask),
+    gradient=_bit_gradient,
+)
+def npu_dropout_do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    return npu_dropout_backward(self, mask, p), mask.clone()
+
+
+@operator(
+    "npu::_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)",
+    shape=lambda self: (self, _bit_mask_shape(self, self.shape)),
+    gradient=_bit_gradient,
+)
+def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    keep = draw_keep(_padded(self.numel()), p)
+    return drop(self, keep[: self.numel()].view(self.shape), p), pack_bits(keep)
+
+
+@operator("npu::_dropout_with_byte_mask_backward(Tensor grad_output, Tensor mask, float p) -> Tensor")
+def byte_mask_backward(grad_output: Tensor, mask: Tensor, p: float) -> Tensor:
+    return drop(grad_output, read_keep(mask, grad_output, 1), p)
+
+
+def _byte_gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], p: float) -> Arguments:
+    return {"self": torch.ops.npu._dropout_with_byte_mask_backward(grads[0], outputs[1], p)}
+
+
+@operator(
+    "npu::_dropout_with_byte_mask(Tensor self, float p) -> (Tensor, Tensor)",
+    shape=lambda self: (self, self.to(torch.uint8)),
+    gradient=_byte_gradient,
+)
+def byte_mask_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    keep = draw_keep(self.numel(), p).view(self.shape)
+    return drop(self, keep, p), keep.to(torch.uint8)
+
+
+@operator(
+    "npu::dropout_with_byte_mask(Tensor self, float p, bool train) -> Tensor",
+    gradient="composite",
+    on_device=True,
+    deprecated=True,
+)
+def dropout_with_byte_mask(self: Tensor, p: float, train: bool) -> Tensor:
+    return torch.ops.npu._dropout_with_byte_mask(self, p)[0] if train else self.clone()
+
+
+def _softmax_gradient(
+    grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], alpha: float, prob: float, dim: int
+) -> Arguments:
+    found = torch.ops.npu.npu_dropout_with_add_softmax_backward(grads[2], outputs[0], outputs[1], alpha, prob, dim)
+    return dict(zip(("self", "x1"), found))
+
+
+@operator(
+    """npu::npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob, int dim)
+    -> (Tensor, Tensor, Tensor)""",
+    shape=lambda self: (self.new_empty(_padded(self.numel()), dtype=torch.uint8), self, self),
+    gradient=_softmax_gradient,
+    non_differentiable=(0, 1),
+    limits="As upstream, `x1` receives the incoming gradient unchanged, not its true gradient.",
+    deprecated=True,
+)
+def npu_dropout_with_add_softmax(self: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -> tuple[Tensor, ...]:
+    """The byte mask, `softmax(x1 + alpha * self)`, and that after dropout."""
+    require_broadcast("x1", x1, self.shape)
+    _SOFTMAX_PROBABILITY.check(prob < 1, prob)
+    probabilities = torch.add(x1, widen(self), alpha=alpha).softmax(dim).to(self.dtype)
+    mask = draw_keep(_padded(self.numel()), prob).view(torch.uint8)
+    return mask, probabilities, byte_mask_backward(probabilities, mask, prob)
+
+
+@operator(
+    """npu::npu_dropout_with_add_softmax_backward(Tensor grad, Tensor mask, Tensor softmax_out, Scalar alpha,
+    float prob, int dim) -> (Tensor, Tensor)"""
+)
+def npu_dropout_with_add_softmax_backward(
+    grad: Tensor, mask: Tensor, softmax_out: Tensor, alpha: float, prob: float, dim: int
+) -> tuple[Tensor, Tensor]:
+    product = byte_mask_backward(widen(grad), mask, prob).mul_(softmax_out)
+    product.addcmul_(softmax_out, product.sum(dim, keepdim=True), value=-1)
+    return product.mul_(alpha).to(softmax_out.dtype), grad.clone()
