@@ -1,0 +1,1 @@
+"""Convolutions under upstream's own names."""

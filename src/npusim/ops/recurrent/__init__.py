@@ -1,0 +1,1 @@
+"""LSTM and GRU under upstream's own names, with the gate values that they keep for backward."""

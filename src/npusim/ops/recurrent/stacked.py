@@ -1,0 +1,213 @@
+"""The operators that run every layer and direction, with torch.nn's list of parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim.errors import require
+from npusim.ops.preconditions import require_shape
+from npusim.ops.recurrent.sweep import Cell, Gru, Lstm, Sweep, Weights, batch_sizes_mask
+from npusim.ops.registry import operator
+
+Tensors = tuple[Tensor, ...]
+
+_SETTINGS = """bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, *,
+    bool? batch_first=False, Tensor? batch_sizes=None"""
+_OPTIONS: dict[str, Any] = {
+    "hints": ("dropout", "train"),
+    "on_host": ("batch_sizes",),
+    "limits": "`dropout` has no effect, as on the chip. The gates are returned even without `train`.",
+}
+
+
+def _time_major(sequence: Tensor, batch_first: bool | None, batch_sizes: Tensor | None) -> Tensor:
+    """With `batch_sizes`, the rows of a matrix are a padded time-major batch."""
+    if batch_sizes is None or batch_sizes.numel() == 0 or sequence.dim() == 3:
+        return sequence.transpose(0, 1) if batch_first else sequence
+    steps = batch_sizes.shape[0]
+    require(sequence.shape[0] % steps == 0, f"input has {sequence.shape[0]} rows, not a multiple of the {steps} steps")
+    return sequence.unflatten(0, (steps, -1))
+
+
+@dataclass
+class _Stack:
+    cell: Cell
+    input: Tensor
+    state: Sequence[Tensor]
+    params: list[Tensor]
+    has_biases: bool
+    layers: int
+    bidirectional: bool
+    batch_first: bool | None
+    batch_sizes: Tensor | None
+
+    def __post_init__(self) -> None:
+        self.directions, self.group = 1 + self.bidirectional, 4 if self.has_biases else 2
+        count = self.layers * self.directions
+        require(
+            count > 0 and len(self.params) == count * self.group,
+            f"params must have {self.group} tensors for each of {count} sweeps, but has {len(self.params)}",
+        )
+        self.x = _time_major(self.input, self.batch_first, self.batch_sizes)
+        shape = count, self.x.shape[1], self.params[1].shape[-1]
+        self.state = self.state or [self.x.new_zeros(shape) for _ in self.cell.state_positions]
+        require(
+            len(self.state) == len(self.cell.state_positions), f"hx must be (h, c), but has {len(self.state)} tensors"
+        )
+        for each in self.state:
+            require_shape("hx", each, *shape)
+        self.live = None
+        if self.batch_sizes is not None and self.batch_sizes.numel():
+            self.live = batch_sizes_mask(self.batch_sizes, shape[1])
+
+    def sweeps(self, layer: int, x: Tensor) -> dict[int, Sweep]:
+        """The directions of one layer, by their position in the states and traces."""
+        found = {}
+        for position in range(layer * self.directions, (layer + 1) * self.directions):
+            w_input, w_hidden, *biases = self.params[position * self.group : (position + 1) * self.group]
+            state = [each[position] for each in self.state]
+            weights = Weights(w_input.t(), w_hidden.t(), *biases)
+            found[position] = Sweep(self.cell, x, weights, state, self.live, position % self.directions == 1)
+        return found
+
+    def forward(self) -> Tensors:
+        """The output, the final states, then the cell's trace."""
+        x, results = self.x, []
+        for layer in range(self.layers):
+            traces = [(sweep, sweep.forward()) for sweep in self.sweeps(layer, x).values()]
+            results += [(*sweep.final_state(trace), *trace) for sweep, trace in traces]
+            x = torch.cat([sweep.output(trace) for sweep, trace in traces], -1)
+        output = x.transpose(0, 1) if self.batch_first else x
+        return tuple(each.to(self.input.dtype) for each in (output, *map(torch.stack, zip(*results))))
+
+    def backward(
+        self, trace: Sequence[Tensor], grad_output: Tensor, grad_final: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        x, layers = self.x, []
+        for layer in range(self.layers):
+            sweeps = self.sweeps(layer, x)
+            layers.append([(at, sweep, [each[at] for each in trace]) for at, sweep in sweeps.items()])
+            x = torch.cat([sweep.output(saved) for _, sweep, saved in layers[-1]], -1)
+        grad = _time_major(grad_output, self.batch_first, self.batch_sizes)
+        require_shape("grad_y, with time first,", grad, *x.shape)
+        grad_state = [torch.empty_like(each, dtype=self.input.dtype) for each in self.state]
+        grad_params: list[Any] = list(self.params)
+        for directions in reversed(layers):
+            shares, grad = grad.chunk(self.directions, -1), torch.zeros(())
+            for (at, sweep, saved), share in zip(directions, shares):
+                grad_x, weights, state = sweep.backward(saved, share, [each[at] for each in grad_final])
+                grad = grad + grad_x
+                grad_params[at * self.group : (at + 1) * self.group] = weights[: self.group]
+                for whole, part in zip(grad_state, state):
+                    whole[at] = part
+        grad = (grad.transpose(0, 1) if self.batch_first else grad).reshape(self.input.shape)
+        return grad.to(self.input.dtype), grad_state, [each.t().to(self.input.dtype) for each in grad_params]
+
+
+def _forward_shape(
+    input: Tensor,
+    hx: Tensor | list[Tensor],
+    params: list[Tensor],
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool | None,
+    batch_sizes: Tensor | None,
+) -> Tensors:
+    steps, batch = _time_major(input, batch_first, batch_sizes).shape[:2]
+    hidden, count = params[1].shape[-1], num_layers * (1 + bidirectional)
+    states, traces = (1, 5) if isinstance(hx, Tensor) else (2, 7)
+    output = (*((batch, steps) if batch_first else (steps, batch)), hidden * (1 + bidirectional))
+    return tuple(
+        map(input.new_empty, [output, *[(count, batch, hidden)] * states, *[(count, steps, batch, hidden)] * traces])
+    )
+
+
+@operator(
+    f"npu::_lstm_npu(Tensor input, Tensor[] hx, Tensor[] params, {_SETTINGS}) -> ({', '.join(['Tensor'] * 10)})",
+    shape=_forward_shape,
+    gradient="auto",
+    non_differentiable=tuple(range(3, 10)),
+    **_OPTIONS,
+)
+@operator(
+    f"npu::_gru_npu(Tensor input, Tensor hx, Tensor[] params, {_SETTINGS}) -> ({', '.join(['Tensor'] * 7)})",
+    shape=_forward_shape,
+    gradient="auto",
+    non_differentiable=tuple(range(2, 7)),
+    **_OPTIONS,
+)
+def stacked_forward(
+    input: Tensor,
+    hx: Tensor | list[Tensor],
+    params: list[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool | None,
+    batch_sizes: Tensor | None,
+) -> Tensors:
+    settings = params, has_biases, num_layers, bidirectional, batch_first, batch_sizes
+    stack = _Stack(Gru, input, [hx], *settings) if isinstance(hx, Tensor) else _Stack(Lstm, input, hx, *settings)
+    return stack.forward()
+
+
+@operator(
+    f"""npu::_lstm_npu_backward(Tensor grad_y, Tensor grad_hy, Tensor grad_cy, Tensor input, Tensor[] hx,
+    Tensor[] params, Tensor i, Tensor j, Tensor f, Tensor o, Tensor h, Tensor c, Tensor tanhc, {_SETTINGS})
+    -> (Tensor, Tensor[], Tensor[])""",
+    shape=lambda input, grad_hy, grad_cy, params: (input, [grad_hy, grad_cy], params),
+    **_OPTIONS,
+)
+def stacked_lstm_backward(
+    grad_y: Tensor,
+    grad_hy: Tensor,
+    grad_cy: Tensor,
+    input: Tensor,
+    hx: list[Tensor],
+    params: list[Tensor],
+    i: Tensor,
+    j: Tensor,
+    f: Tensor,
+    o: Tensor,
+    h: Tensor,
+    c: Tensor,
+    tanhc: Tensor,
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool | None,
+    batch_sizes: Tensor | None,
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    stack = _Stack(Lstm, input, hx, params, has_biases, num_layers, bidirectional, batch_first, batch_sizes)
+    return stack.backward((i, j, f, o, h, c, tanhc), grad_y, (grad_hy, grad_cy))
+
+
+@operator(
+    f"""npu::_gru_npu_backward(Tensor grad_y, Tensor grad_h, Tensor input, Tensor hx, Tensor[] params, Tensor r,
+    Tensor z, Tensor n, Tensor h_n, Tensor h, {_SETTINGS}) -> (Tensor, Tensor, Tensor[])""",
+    shape=lambda input, hx, params: (input, hx, params),
+    **_OPTIONS,
+)
+def stacked_gru_backward(
+    grad_y: Tensor,
+    grad_h: Tensor,
+    input: Tensor,
+    hx: Tensor,
+    params: list[Tensor],
+    r: Tensor,
+    z: Tensor,
+    n: Tensor,
+    h_n: Tensor,
+    h: Tensor,
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool | None,
+    batch_sizes: Tensor | None,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    stack = _Stack(Gru, input, [hx], params, has_biases, num_layers, bidirectional, batch_first, batch_sizes)
+    grad_input, (grad_hx,), grad_params = stack.backward((r, z, n, h_n, h), grad_y, (grad_h,))
+    return grad_input, grad_hx, grad_params
