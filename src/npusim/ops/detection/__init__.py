@@ -1,0 +1,1 @@
+"""Object detection: box overlaps, suppression, coding, pooling and target assignment."""

@@ -1,0 +1,152 @@
+"""Boxes as regression targets relative to anchors, and back."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import BEFORE_A2, Family
+from npusim.dtypes import widen
+from npusim.errors import require
+from npusim.ops.detection.iou import Boxes, half_precision
+from npusim.ops.preconditions import limit, require_shape
+from npusim.ops.registry import operator
+
+_STATISTICS = """float means0, float means1, float means2, float means3, float stds0, float stds1, float stds2,
+    float stds3"""
+_YOLO_SOURCE = "op-plugin:op_plugin/ops/aclops/YoloBoxesEncodeKernelNpu.cpp"
+_YOLO_SIZE = limit("npu_yolo_boxes_encode.size", "takes at most 20480 boxes", "Split the boxes.", source=_YOLO_SOURCE)
+_YOLO_EPSILON = 1e-6
+
+
+def _require_rows(name: str, boxes: Tensor, other_name: str, others: Tensor) -> None:
+    require_shape(name, boxes, None, 4)
+    require_shape(other_name, others, *boxes.shape)
+
+
+def _apply(deltas: Tensor, centres: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
+    """The centres and sides that deltas describe."""
+    return centres + sides * deltas[..., :2], sides * deltas[..., 2:4].exp()
+
+
+@operator(
+    f"npu::npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, {_STATISTICS}) -> Tensor",
+    shape=lambda anchor_box: anchor_box,
+    limits="Before the 950 the result has float16's precision whatever its dtype, as in upstream's recorded outputs.",
+    deprecated=True,
+)
+def npu_bounding_box_encode(
+    anchor_box: Tensor,
+    ground_truth_box: Tensor,
+    means0: float,
+    means1: float,
+    means2: float,
+    means3: float,
+    stds0: float,
+    stds1: float,
+    stds2: float,
+    stds3: float,
+) -> Tensor:
+    """Corners are pixel indices, so a side is one more than their difference."""
+    _require_rows("anchor_box", anchor_box, "ground_truth_box", ground_truth_box)
+    anchors, truths = Boxes.from_corners(widen(anchor_box)), Boxes.from_corners(widen(ground_truth_box))
+    family = machine.chip().family
+    growth = (truths.sides + 1) / (anchors.sides + 1)
+    if family in BEFORE_A2:  # these chips have no NaN, and take the logarithm of the magnitude
+        growth = growth.abs()
+    deltas = torch.cat([(truths.centres - anchors.centres) / (anchors.sides + 1), growth.log()], 1)
+    means, stds = deltas.new_tensor([[means0, means1, means2, means3], [stds0, stds1, stds2, stds3]])
+    if family is Family.A5:
+        return ((deltas - means) / stds).to(anchor_box.dtype)
+    return half_precision((half_precision(deltas) - means) / stds).to(anchor_box.dtype)
+
+
+@operator(
+    f"""npu::npu_bounding_box_decode(Tensor rois, Tensor deltas, {_STATISTICS}, int[1] max_shape,
+    float wh_ratio_clip) -> Tensor""",
+    deprecated=True,
+)
+def npu_bounding_box_decode(
+    rois: Tensor,
+    deltas: Tensor,
+    means0: float,
+    means1: float,
+    means2: float,
+    means3: float,
+    stds0: float,
+    stds1: float,
+    stds2: float,
+    stds3: float,
+    max_shape: list[int],
+    wh_ratio_clip: float,
+) -> Tensor:
+    _require_rows("rois", rois, "deltas", deltas)
+    require(len(max_shape) >= 2, f"max_shape must be a height and a width, but is {max_shape}")
+    require(wh_ratio_clip > 0, f"wh_ratio_clip must be positive, but is {wh_ratio_clip}")
+    anchors, deltas = Boxes.from_corners(widen(rois)), widen(deltas)
+    deltas = deltas * deltas.new_tensor([stds0, stds1, stds2, stds3]) + deltas.new_tensor(
+        [means0, means1, means2, means3]
+    )
+    reach = abs(math.log(wh_ratio_clip))
+    deltas[:, 2:].clamp_(-reach, reach)
+    centres, sides = _apply(deltas, anchors.centres, anchors.sides + 1)
+    last_pixel = deltas.new_tensor([max_shape[1], max_shape[0]] * 2) - 1
+    return torch.cat(Boxes.from_centres(centres, sides - 1), 1).clamp(min=0).minimum(last_pixel).to(rois.dtype)
+
+
+@operator(
+    "npu::npu_yolo_boxes_encode(Tensor self, Tensor gt_bboxes, Tensor stride, bool performance_mode=False) -> Tensor",
+    dtypes={"stride": (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)},
+    source=_YOLO_SOURCE,
+    hints=("performance_mode",),
+    deprecated=True,
+)
+def npu_yolo_boxes_encode(self: Tensor, gt_bboxes: Tensor, stride: Tensor) -> Tensor:
+    _require_rows("self", self, "gt_bboxes", gt_bboxes)
+    require_shape("stride", stride, self.shape[0])
+    _YOLO_SIZE.check(self.shape[0] <= 20480, self.shape[0])
+    anchors, truths = Boxes.from_corners(widen(self)), Boxes.from_corners(widen(gt_bboxes))
+    within_cell = ((truths.centres - anchors.centres) / stride[:, None] + 0.5).clamp(_YOLO_EPSILON, 1 - _YOLO_EPSILON)
+    growth = (truths.sides / anchors.sides).clamp(min=_YOLO_EPSILON)
+    return torch.cat([within_cell, growth.log()], 1).to(gt_bboxes.dtype)
+
+
+def _rotated_parts(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Centres, sides of at least one, and slopes, from columns of (x1, y1, x2, y2, degrees)."""
+    rows = widen(boxes).mT
+    upright = Boxes.from_corners(rows)
+    sides = upright.sides.clamp(min=1)
+    return upright.low + sides / 2, sides, rows[..., 4:].deg2rad().tan()
+
+
+def _require_columns(self: Tensor, name: str, other: Tensor, weight: Tensor) -> None:
+    require_shape("self", self, None, 5, None)
+    require_shape(name, other, *self.shape)
+    require_shape("weight", weight, 5)
+
+
+@operator(
+    "npu::npu_rotated_box_encode(Tensor self, Tensor gt_bboxes, Tensor weight) -> Tensor",
+    shape=lambda self: self,
+    on_host=("weight",),
+)
+def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> Tensor:
+    _require_columns(self, "gt_bboxes", gt_bboxes, weight)
+    centres, sides, slopes = _rotated_parts(self)
+    true_centres, true_sides, true_slopes = _rotated_parts(gt_bboxes)
+    deltas = torch.cat([(true_centres - centres) / sides, (true_sides / sides).log(), true_slopes - slopes], -1)
+    return (deltas * weight).mT.to(self.dtype)
+
+
+@operator(
+    "npu::npu_rotated_box_decode(Tensor self, Tensor deltas, Tensor weight) -> Tensor",
+    shape=lambda self: self,
+    on_host=("weight",),
+)
+def npu_rotated_box_decode(self: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
+    _require_columns(self, "deltas", deltas, weight)
+    centres, sides, slopes = _rotated_parts(self)
+    deltas = widen(deltas).mT / weight
+    corners = Boxes.from_centres(*_apply(deltas, centres, sides))
+    return torch.cat([*corners, (slopes + deltas[..., 4:]).atan().rad2deg()], -1).mT.to(self.dtype)

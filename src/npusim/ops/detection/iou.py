@@ -1,0 +1,238 @@
+"""Intersection over union of axis-aligned boxes, and its generalised, distance and complete forms."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import BEFORE_950, ONLY_950, Family
+from npusim.dtypes import widen
+from npusim.ops.gradients import pull_back
+from npusim.ops.preconditions import limit, page, require_choice, require_shape
+from npusim.ops.registry import Arguments, operator
+
+_SIDE_MARGIN = 0.01  # what npu_iou adds to each side, so that no area is zero
+_EPSILON = 1e-9
+
+
+class Boxes(NamedTuple):
+    """Opposite corners, each with x and y in its last dimension."""
+
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def from_corners(cls, boxes: Tensor) -> "Boxes":
+        return cls(boxes[..., :2], boxes[..., 2:4])
+
+    @classmethod
+    def from_centres(cls, centres: Tensor, sides: Tensor) -> "Boxes":
+        return cls(centres - sides / 2, centres + sides / 2)
+
+    @property
+    def sides(self) -> Tensor:
+        return self.high - self.low
+
+    @property
+    def centres(self) -> Tensor:
+        return (self.low + self.high) / 2
+
+    def shared_sides(self, other: "Boxes") -> Tensor:
+        """The sides of the intersection: negative where there is a gap."""
+        return torch.minimum(self.high, other.high) - torch.maximum(self.low, other.low)
+
+    def hull_sides(self, other: "Boxes") -> Tensor:
+        return torch.maximum(self.high, other.high) - torch.minimum(self.low, other.low)
+
+
+def area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
+def half_precision(values: Tensor) -> Tensor:
+    """Round to the 11 significant bits of float16, without its narrow range."""
+    mantissas, exponents = torch.frexp(values)
+    return torch.ldexp(mantissas.half().to(values.dtype), exponents)
+
+
+def _pairwise_shape(bboxes: Tensor, gtboxes: Tensor) -> Tensor:
+    return bboxes.new_empty(gtboxes.shape[0], bboxes.shape[0])
+
+
+_PAIRWISE = "(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor"
+_PAIRWISE_LIMITS = "Before the 950 it has float16's precision, as on the chip, but large areas do not overflow."
+
+
+@operator(f"npu::npu_ptiou{_PAIRWISE}", shape=_pairwise_shape, limits=_PAIRWISE_LIMITS, deprecated=True)
+@operator(f"npu::npu_iou{_PAIRWISE}", shape=_pairwise_shape, limits=_PAIRWISE_LIMITS, deprecated=True)
+def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int) -> Tensor:
+    """One row for each of `gtboxes`. Mode 1 divides by that box's area instead of the union."""
+    require_shape("bboxes", bboxes, None, 4)
+    require_shape("gtboxes", gtboxes, None, 4)
+    require_choice("mode", mode, 0, 1)
+    if machine.chip().family is Family.A5:
+        boxes, truths = Boxes.from_corners(widen(bboxes)), Boxes.from_corners(widen(gtboxes)[:, None])
+        shared = area((boxes.shared_sides(truths) + _SIDE_MARGIN).clamp(min=0))
+        own, true = area(boxes.sides + _SIDE_MARGIN), area(truths.sides + _SIDE_MARGIN)
+        return (shared / (true if mode else own + true - shared)).to(bboxes.dtype)
+    # The older kernel takes float16, and widens the boxes but not their intersection.
+    boxes, truths = Boxes.from_corners(bboxes.half().float()), Boxes.from_corners(gtboxes.half().float()[:, None])
+    shared = area(boxes.shared_sides(truths).clamp(min=0))
+    own, true = (half_precision(area(half_precision(each.sides + _SIDE_MARGIN))) for each in (boxes, truths))
+    return (shared / (true if mode else own + true - shared)).half().to(bboxes.dtype)
+
+
+# Given boxes, truths, their IoU and their union: what a form of IoU subtracts from the plain one.
+Penalty = Callable[[Boxes, Boxes, Tensor, Tensor], Tensor]
+
+
+def _empty_hull(boxes: Boxes, truths: Boxes, iou: Tensor, union: Tensor) -> Tensor:
+    hull = area(boxes.hull_sides(truths)) + _EPSILON
+    return (hull - union) / hull
+
+
+def _distance(boxes: Boxes, truths: Boxes, iou: Tensor, union: Tensor) -> Tensor:
+    return (boxes.centres - truths.centres).square().sum(-1) / (boxes.hull_sides(truths).square().sum(-1) + _EPSILON)
+
+
+def _aspect_gap(boxes: Boxes, truths: Boxes) -> Tensor:
+    own, true = (torch.atan(each.sides[..., 0] / (each.sides[..., 1] + _EPSILON)) for each in (boxes, truths))
+    return true - own
+
+
+def _distance_and_aspect(boxes: Boxes, truths: Boxes, iou: Tensor, union: Tensor) -> Tensor:
+    mismatch = (2 / math.pi * _aspect_gap(boxes, truths)).square()
+    weight = (mismatch / (1 - iou + mismatch).clamp(min=_EPSILON)).detach()  # a constant, as CIoU is defined
+    return _distance(boxes, truths, iou, union) + weight * mismatch
+
+
+def _pair(bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool) -> tuple[Boxes, Boxes]:
+    """Boxes come as columns: (x, y, w, h) if `trans`, else (x1, y1, x2, y2)."""
+    require_shape("the boxes", bboxes, 4, None)
+    require_shape("gtboxes", gtboxes, 4, None if is_cross else bboxes.shape[1])
+    rows = widen(bboxes).T[None], widen(gtboxes).T.unsqueeze(1 if is_cross else 0)
+    boxes, truths = (Boxes.from_centres(*row.split(2, -1)) if trans else Boxes.from_corners(row) for row in rows)
+    return boxes, truths
+
+
+def _result_dtype(bboxes: Tensor, gtboxes: Tensor) -> torch.dtype:
+    return torch.float16 if gtboxes.dtype == torch.float16 else bboxes.dtype
+
+
+def _score(penalty: Penalty, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    require_choice("mode", mode, 0, 1)
+    boxes, truths = _pair(bboxes, gtboxes, trans, is_cross)
+    shared = area(boxes.shared_sides(truths).clamp(min=0))
+    union = area(boxes.sides) + area(truths.sides) - shared + _EPSILON
+    iou = shared / (area(truths.sides) + _EPSILON if mode else union)
+    return (iou - penalty(boxes, truths, iou, union)).to(_result_dtype(bboxes, gtboxes))
+
+
+_PLAIN_SETTINGS = "takes only `trans=True`, `is_cross=False` and `mode=0`"
+_SETTINGS_CURE = "Pass paired boxes as columns of (x, y, w, h), with trans=True."
+_GIOU_SETTINGS = limit(
+    "npu_giou.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source="op-plugin:op_plugin/ops/aclops/GiouKernelNpu.cpp"
+)
+_BACKWARD_SETTINGS = {
+    _empty_hull: _GIOU_SETTINGS,
+    _distance: limit("npu_diou_backward.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source=page("npu_diou", beta=True)),
+    _distance_and_aspect: limit(
+        "npu_ciou_backward.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source=page("npu_ciou", beta=True)
+    ),
+}
+_CIOU_ON_950 = limit(
+    "npu_ciou.size",
+    "needs `is_cross=False` and a multiple of 1024 boxes",
+    "Pad the boxes, and pair them.",
+    ONLY_950,
+    page("npu_ciou", beta=True),
+)
+
+
+def _backward(
+    penalty: Penalty, grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
+) -> tuple[Tensor, ...]:
+    _BACKWARD_SETTINGS[penalty].check(trans and not is_cross and not mode, f"{trans=}, {is_cross=}, {mode=}")
+    score = functools.partial(_score, penalty, trans=trans, is_cross=is_cross, mode=mode)
+    found = pull_back(score, [widen(bboxes), widen(gtboxes)], [widen(grad).reshape(-1, bboxes.shape[1])])
+    return tuple(gradient.to(_result_dtype(bboxes, gtboxes)) for gradient in found)
+
+
+def _backward_shape(bboxes: Tensor, gtboxes: Tensor) -> tuple[Tensor, ...]:
+    return tuple(boxes.to(_result_dtype(bboxes, gtboxes)) for boxes in (bboxes, gtboxes))
+
+
+def _gradient_by(name: str, *atan_sub: None) -> Callable[..., Arguments]:
+    def gradient(
+        grads: tuple[Tensor, ...], self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
+    ) -> Arguments:
+        found = getattr(torch.ops.npu, name)(grads[0], self, gtboxes, *atan_sub, trans, is_cross, mode)
+        return dict(zip(("self", "gtboxes"), found))
+
+    return gradient
+
+
+_FORWARD = "(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, int mode=0) -> Tensor"
+_BACKWARD = """(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False, int mode=0)
+    -> (Tensor, Tensor)"""
+
+
+@operator(f"npu::npu_giou{_FORWARD}", gradient=_gradient_by("npu_giou_backward"), deprecated=True)
+def npu_giou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    """Unlike the other forms, this gives one row for each of `self`."""
+    _GIOU_SETTINGS.check(trans and not is_cross and not mode, f"{trans=}, {is_cross=}, {mode=}")
+    return _score(_empty_hull, self, gtboxes, trans, is_cross, mode).T
+
+
+@operator(f"npu::npu_giou_backward{_BACKWARD}", shape=_backward_shape)
+def npu_giou_backward(
+    grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
+) -> tuple[Tensor, ...]:
+    return _backward(_empty_hull, grad.t(), bboxes, gtboxes, trans, is_cross, mode)
+
+
+@operator(f"npu::npu_diou{_FORWARD}", gradient=_gradient_by("npu_diou_backward"), deprecated=True)
+def npu_diou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    return _score(_distance, self, gtboxes, trans, is_cross, mode)
+
+
+operator(f"npu::npu_diou_backward{_BACKWARD}", shape=_backward_shape)(functools.partial(_backward, _distance))
+
+_CIOU = "(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, int mode=0, bool atan_sub_flag=False)"
+_ciou_gradient = _gradient_by("npu_ciou_backward", None)
+
+
+@operator(f"npu::npu_ciou{_CIOU} -> Tensor", gradient=_ciou_gradient, hints=("atan_sub_flag",), deprecated=True)
+def npu_ciou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    score = _score(_distance_and_aspect, self, gtboxes, trans, is_cross, mode)
+    _CIOU_ON_950.check(not is_cross and self.shape[1] % 1024 == 0, f"{is_cross=} and {self.shape[1]} boxes")
+    return score
+
+
+@operator(
+    f"npu::_npu_ciou{_CIOU} -> (Tensor, Tensor)",
+    gradient=_ciou_gradient,
+    non_differentiable=(1,),
+    hints=("atan_sub_flag",),
+    limits="The difference of arctangents is always returned; the chip writes it only with `atan_sub_flag`.",
+)
+def ciou_with_aspect_gap(
+    self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
+) -> tuple[Tensor, Tensor]:
+    score, gap = npu_ciou(self, gtboxes, trans, is_cross, mode), _aspect_gap(*_pair(self, gtboxes, trans, is_cross))
+    return score, gap.to(score.dtype) if machine.chip().family is Family.A5 else gap
+
+
+operator(
+    """npu::npu_ciou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, Tensor? atan_sub, bool trans=False,
+    bool is_cross=True, int mode=0) -> (Tensor, Tensor)""",
+    shape=_backward_shape,
+    chips=BEFORE_950,
+    source=page("npu_ciou", beta=True),
+    hints=("atan_sub",),
+    limits="`atan_sub` is computed again from the boxes.",
+)(functools.partial(_backward, _distance_and_aspect))

@@ -1,0 +1,177 @@
+"""Pooling over regions of interest. Each bin's weights are a product of one for rows and one for columns."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npusim.dtypes import widen
+from npusim.errors import require
+from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape
+from npusim.ops.registry import Arguments, operator
+
+_GROUP_SIZE = limit(
+    "npu_ps_roi_pooling.group_size",
+    "needs `group_size` below 128",
+    "Use fewer bins.",
+    source=page("npu_ps_roi_pooling", beta=True),
+)
+
+
+class _Region(NamedTuple):
+    """The part of an image that one region reads, and the weight of its rows and columns in each bin."""
+
+    position: int
+    window: tuple[int, slice, slice, slice]
+    rows: Tensor
+    columns: Tensor
+
+
+def _region(position: int, image: float, batch: int, rows: Tensor, columns: Tensor) -> Iterator[_Region]:
+    """The region, unless it lies outside the image."""
+    used_rows, used_columns = (weights.any(0).nonzero().flatten().tolist() for weights in (rows, columns))
+    if used_rows and used_columns:
+        require(0 <= image < batch, f"region {position} is in image {image:g}, but the batch has {batch} images")
+        tall, wide = slice(used_rows[0], used_rows[-1] + 1), slice(used_columns[0], used_columns[-1] + 1)
+        yield _Region(position, (int(image), slice(None), tall, wide), rows[:, tall], columns[:, wide])
+
+
+def _bilinear_weights(start: float, length: float, bins: int, samples: int, size: int) -> Tensor:
+    """Each bin averages evenly spaced samples. One that is over a pixel outside the image counts as zero."""
+    samples = samples if samples > 0 else max(math.ceil(length / bins), 1)
+    points = start + (torch.arange(bins * samples) + 0.5) * (length / (bins * samples))
+    shares = (1 - (points.clamp(0, size - 1)[:, None] - torch.arange(size)).abs()).clamp(min=0)
+    return (shares * ((points >= -1) & (points <= size))[:, None]).view(bins, samples, size).mean(1)
+
+
+def _aligned_regions(
+    rois: Tensor, shape: list[int], bins: tuple[int, int], scale: float, samples: int, mode: int
+) -> Iterator[_Region]:
+    """Mode 1 includes the last pixel; 2 and 3 shift by half a pixel; all but 2 make a region at least one pixel."""
+    require_shape("rois", rois, None, 5)
+    require_choice("roi_end_mode", mode, 0, 1, 2, 3)
+    require(min(bins) > 0, f"pooled_height and pooled_width must be positive, but are {bins}")
+    require(rois.isfinite().all(), "rois must be finite")
+    starts = widen(rois[:, 1:3]) * scale - (0.5 if mode >= 2 else 0)
+    lengths = (widen(rois[:, 3:]) + (mode == 1)) * scale - widen(rois[:, 1:3]) * scale
+    lengths = lengths if mode == 2 else lengths.clamp(min=1)
+    for position, (image, x, y, width, height) in enumerate(torch.cat([rois[:, :1], starts, lengths], 1).tolist()):
+        rows = _bilinear_weights(y, height, bins[0], samples, shape[2])
+        columns = _bilinear_weights(x, width, bins[1], samples, shape[3])
+        yield from _region(position, image, shape[0], rows, columns)
+
+
+def _aligned_result(self: Tensor, rois: Tensor, pooled_height: int, pooled_width: int) -> Tensor:
+    require_rank("self", self, 4)
+    return self.new_zeros(rois.shape[0], self.shape[1], pooled_height, pooled_width)
+
+
+@operator(
+    """npu::npu_roi_align(Tensor self, Tensor rois, float spatial_scale, int pooled_height, int pooled_width,
+    int sample_num, int roi_end_mode) -> Tensor""",
+    shape=_aligned_result,
+)
+def npu_roi_align(
+    self: Tensor,
+    rois: Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    sample_num: int,
+    roi_end_mode: int,
+) -> Tensor:
+    pooled, bins = _aligned_result(self, rois, pooled_height, pooled_width), (pooled_height, pooled_width)
+    for region in _aligned_regions(rois, list(self.shape), bins, spatial_scale, sample_num, roi_end_mode):
+        pooled[region.position] = region.rows @ self[region.window].float() @ region.columns.T
+    return pooled
+
+
+@operator(
+    """npu::npu_roi_alignbk(Tensor self, Tensor rois, int[] xdiff_shape, int pooled_width, int pooled_height,
+    float spatial_scale, int sample_num, int? roi_end_mode=None) -> Tensor""",
+    shape=lambda self, xdiff_shape: self.new_empty(xdiff_shape),
+)
+def npu_roi_alignbk(
+    self: Tensor,
+    rois: Tensor,
+    xdiff_shape: list[int],
+    pooled_width: int,
+    pooled_height: int,
+    spatial_scale: float,
+    sample_num: int,
+    roi_end_mode: int | None,
+) -> Tensor:
+    require(len(xdiff_shape) == 4, f"xdiff_shape must have 4 sizes, but is {xdiff_shape}")
+    bins, mode = (pooled_height, pooled_width), 1 if roi_end_mode is None else roi_end_mode
+    require_shape("self", self, rois.shape[0], xdiff_shape[1], *bins)
+    total = torch.zeros(xdiff_shape, dtype=torch.float32)
+    for region in _aligned_regions(rois, xdiff_shape, bins, spatial_scale, sample_num, mode):
+        total[region.window] += region.rows.T @ self[region.position].float() @ region.columns
+    return total.to(self.dtype)
+
+
+def _average_weights(start: Tensor, stop: Tensor, bins: int, size: int) -> Tensor:
+    """Each bin averages every pixel that it touches."""
+    borders = (torch.arange(bins + 1) * ((stop - start).clamp(min=0.1) / bins) + start)[:, None]
+    touched = (borders[:-1].floor() <= torch.arange(size)) & (torch.arange(size) < borders[1:].ceil())
+    return touched.float() / touched.sum(1, keepdim=True).clamp(min=1)
+
+
+def _position_sensitive_regions(rois: Tensor, shape: list[int], bins: int, scale: float) -> Iterator[_Region]:
+    require(bins > 0, f"group_size must be positive, but is {bins}")
+    _GROUP_SIZE.check(bins < 128, bins)
+    for position, (image, x1, y1, x2, y2) in enumerate(rois.float().mT.flatten(0, 1)):
+        rows = _average_weights(y1.round() * scale, (y2 + 1).round() * scale, bins, shape[2])
+        columns = _average_weights(x1.round() * scale, (x2 + 1).round() * scale, bins, shape[3])
+        yield from _region(position, float(image), shape[0], rows, columns)
+
+
+def _position_sensitive_result(self: Tensor, rois: Tensor, group_size: int, output_dim: int) -> Tensor:
+    require_shape("self", self, None, output_dim * group_size**2, None, None)
+    require_shape("rois", rois, None, 5, None)
+    return self.new_zeros(rois.shape[0] * rois.shape[2], output_dim, group_size, group_size)
+
+
+def _position_sensitive_gradient(
+    grads: tuple[Tensor], self: Tensor, rois: Tensor, spatial_scale: float, group_size: int, output_dim: int
+) -> Arguments:
+    backward = torch.ops.npu.npu_ps_roi_pooling_backward
+    return {"self": backward(grads[0], rois, spatial_scale, group_size, output_dim, self.shape[2:])}
+
+
+@operator(
+    "npu::npu_ps_roi_pooling(Tensor self, Tensor rois, float spatial_scale, int group_size, int output_dim) -> Tensor",
+    shape=_position_sensitive_result,
+    gradient=_position_sensitive_gradient,
+    deprecated=True,
+)
+def npu_ps_roi_pooling(self: Tensor, rois: Tensor, spatial_scale: float, group_size: int, output_dim: int) -> Tensor:
+    """Every bin of every output channel reads an input channel of its own."""
+    pooled = _position_sensitive_result(self, rois, group_size, output_dim)
+    for region in _position_sensitive_regions(rois, list(self.shape), group_size, spatial_scale):
+        maps = self[region.window].float().unflatten(0, pooled.shape[1:])
+        pooled[region.position] = torch.einsum("cijhw,ih,jw->cij", maps, region.rows, region.columns)
+    return pooled
+
+
+def _feature_map(output_grad: Tensor, rois: Tensor, group_size: int, output_dim: int, input_size: list[int]) -> Tensor:
+    require(len(input_size) >= 2, f"input_size must be a height and a width, but is {input_size}")
+    return output_grad.new_zeros(rois.shape[0], output_dim * group_size**2, *input_size[:2])
+
+
+@operator(
+    """npu::npu_ps_roi_pooling_backward(Tensor output_grad, Tensor rois, float spatial_scale, int group_size,
+    int output_dim, SymInt[] input_size) -> Tensor""",
+    shape=_feature_map,
+)
+def npu_ps_roi_pooling_backward(
+    output_grad: Tensor, rois: Tensor, spatial_scale: float, group_size: int, output_dim: int, input_size: list[int]
+) -> Tensor:
+    total = _feature_map(output_grad, rois, group_size, output_dim, input_size).float()
+    require_shape("output_grad", output_grad, *_position_sensitive_result(total, rois, group_size, output_dim).shape)
+    for region in _position_sensitive_regions(rois, list(total.shape), group_size, spatial_scale):
+        spread = torch.einsum("cij,ih,jw->cijhw", output_grad[region.position].float(), region.rows, region.columns)
+        total[region.window] += spread.flatten(0, 2)
+    return total.to(output_grad.dtype)

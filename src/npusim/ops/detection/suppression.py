@@ -1,0 +1,157 @@
+"""Non-maximum suppression."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from npusim.dtypes import widen
+from npusim.errors import require
+from npusim.ops.detection.iou import Boxes, area
+from npusim.ops.detection.rotated import centre_form, overlap_ratio, shared_area
+from npusim.ops.preconditions import require_choice, require_rank, require_shape
+from npusim.ops.registry import operator
+
+
+def _upright_iou(box: Tensor, others: Tensor) -> Tensor:
+    first, second = Boxes.from_corners(box), Boxes.from_corners(others)
+    shared = area(first.shared_sides(second).clamp(min=0))
+    return shared / (area(first.sides) + area(second.sides) - shared).clamp(min=1e-12)
+
+
+def _rotated_iou(box: Tensor, others: Tensor) -> Tensor:
+    return overlap_ratio(box, others, shared_area(box, others))
+
+
+def _ranking(scores: Tensor, threshold: float) -> Tensor:
+    """The positions of the scores above the threshold, best first."""
+    order = scores.argsort(descending=True, stable=True)
+    return order[widen(scores)[order] > threshold]
+
+
+def _suppress(
+    boxes: Tensor, queue: Tensor, threshold: float, most: int, iou: Callable[[Tensor, Tensor], Tensor] = _upright_iou
+) -> Tensor:
+    """Take boxes in the order of `queue`, dropping each that overlaps one already taken."""
+    kept: list[int] = []
+    while len(queue) and len(kept) < most:
+        kept.append(int(queue[0]))
+        queue = queue[1:]
+        queue = queue[~(iou(boxes[kept[-1]], boxes[queue]) > threshold)]
+    return torch.tensor(kept, dtype=torch.int32)
+
+
+def _nms_v4_results(self: Tensor, max_output_size: int) -> tuple[Tensor, Tensor]:
+    require(max_output_size >= 0, f"max_output_size must not be negative, but is {max_output_size}")
+    return self.new_zeros(int(max_output_size), dtype=torch.int32), self.new_zeros((), dtype=torch.int32)
+
+
+@operator(
+    """npu::npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, Tensor iou_threshold,
+    Tensor scores_threshold, bool pad_to_max_output_size=False) -> (Tensor, Tensor)""",
+    shape=_nms_v4_results,
+    hints=("pad_to_max_output_size",),
+    limits="The indices always have `max_output_size` entries, as upstream allocates them, and are padded with zeros.",
+    deprecated=True,
+)
+def npu_nms_v4(
+    self: Tensor, scores: Tensor, max_output_size: int, iou_threshold: Tensor, scores_threshold: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A box may be given by either pair of opposite corners."""
+    require_shape("self", self, None, 4)
+    require_shape("scores", scores, self.shape[0])
+    indices, count = _nms_v4_results(self, max_output_size)
+    boxes = torch.cat(widen(self).unflatten(1, (2, 2)).aminmax(dim=1), 1)
+    kept = _suppress(boxes, _ranking(scores, float(scores_threshold)), float(iou_threshold), len(indices))
+    indices[: len(kept)] = kept
+    return indices, count.fill_(len(kept))
+
+
+def _masked_results(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    require_rank("input", input, 2)
+    require_choice("the number of columns of input", input.shape[1], 5, 8)
+    positions = torch.arange(input.shape[0], dtype=torch.int32, device=input.device)
+    return input[:, :5].clone(), positions, torch.zeros_like(positions, dtype=torch.uint8)
+
+
+@operator(
+    "npu::npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)",
+    shape=_masked_results,
+    deprecated=True,
+)
+def npu_nms_with_mask(input: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows are a box and its score, already sorted by score. They all come back, with a mask of those to keep."""
+    boxes, positions, mask = _masked_results(input)
+    mask[_suppress(widen(boxes), positions, iou_threshold, len(boxes))] = 1
+    return boxes, positions, mask
+
+
+def _rotated_shape(self: Tensor) -> tuple[Tensor, Tensor]:
+    count = torch.library.get_ctx().new_dynamic_size()
+    return self.new_empty(count, dtype=torch.int32), self.new_empty(1, dtype=torch.int32)
+
+
+@operator(
+    """npu::npu_nms_rotated(Tensor self, Tensor scores, float iou_threshold, float scores_threshold=0,
+    int max_output_size=-1, int mode=0) -> (Tensor, Tensor)""",
+    shape=_rotated_shape,
+    deprecated=True,
+)
+def npu_nms_rotated(
+    self: Tensor, scores: Tensor, iou_threshold: float, scores_threshold: float, max_output_size: int, mode: int
+) -> tuple[Tensor, Tensor]:
+    require_shape("self", self, None, 5)
+    require_shape("scores", scores, self.shape[0])
+    require_choice("mode", mode, 0, 1)
+    most = len(self) if max_output_size < 0 else max_output_size
+    kept = _suppress(
+        centre_form(self, mode == 1), _ranking(scores, scores_threshold), iou_threshold, most, _rotated_iou
+    )
+    return kept, kept.new_tensor([len(kept)])
+
+
+def _batch_results(self: Tensor, max_total_size: int) -> tuple[Tensor, ...]:
+    require_rank("self", self, 4)
+    require(max_total_size > 0, f"max_total_size must be positive, but is {max_total_size}")
+    slots = self.shape[0], max_total_size
+    counts = self.new_zeros(self.shape[0], dtype=torch.int32)
+    return self.new_zeros(*slots, 4), self.new_zeros(slots), self.new_zeros(slots), counts
+
+
+@operator(
+    """npu::npu_batch_nms(Tensor self, Tensor scores, float score_threshold, float iou_threshold,
+    int max_size_per_class, int max_total_size, bool change_coordinate_frame=False, bool transpose_box=False)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    shape=_batch_results,
+    deprecated=True,
+)
+def npu_batch_nms(
+    self: Tensor,
+    scores: Tensor,
+    score_threshold: float,
+    iou_threshold: float,
+    max_size_per_class: int,
+    max_total_size: int,
+    transpose_box: bool,
+) -> tuple[Tensor, ...]:
+    """Suppress within each class of each image, then keep the image's best. Classes may share one set of boxes."""
+    require(self.numel() > 0, "The input tensor [self] is an empty tensor.")
+    results = best_boxes, best_scores, best_classes, counts = _batch_results(self, max_total_size)
+    boxes = widen(self.permute(0, 3, 1, 2) if transpose_box else self)
+    require_shape("the boxes", boxes, None, None, None, 4)
+    require_shape("scores", scores, *boxes.shape[:2], None)
+    require(scores.shape[2] > 0, "scores must have at least one class")
+    require_choice("the number of boxes for each anchor", boxes.shape[2], 1, scores.shape[2])
+    for image, (candidates, table) in enumerate(zip(boxes.expand(*scores.shape, 4), scores)):
+        survivors = [
+            _suppress(candidates[:, label], _ranking(column, score_threshold), iou_threshold, max_size_per_class)
+            for label, column in enumerate(table.T)
+        ]
+        anchors = torch.cat(survivors)
+        labels = torch.repeat_interleave(torch.tensor([len(each) for each in survivors]))
+        best = _ranking(table[anchors, labels], score_threshold)[:max_total_size]
+        counts[image] = found = len(best)
+        best_boxes[image, :found] = candidates[anchors[best], labels[best]]
+        best_scores[image, :found] = table[anchors[best], labels[best]]
+        best_classes[image, :found] = labels[best]
+    return results
