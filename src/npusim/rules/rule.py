@@ -1,19 +1,19 @@
 """A rule: one thing that a chip refuses or warns about, and where that is known from."""
 
-import os
 from dataclasses import dataclass
 from typing import Literal
 
-from npusim import machine
+from npusim import check, machine
 from npusim.chips import ALL_CHIPS, Family
 from npusim.errors import Code, suffix, warn_once
+from npusim.rules import switches
 
 RULES: dict[str, "Rule"] = {}
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Creating a rule registers it. `source` is `op-plugin:PATH`, `pytorch:PATH` or `owner/repo#number`."""
+    """Creating a rule registers it. `source` is `REPOSITORY:PATH` (see `sources.py`) or `owner/repo#number`."""
 
     id: str
     summary: str
@@ -22,6 +22,7 @@ class Rule:
     chips: tuple[Family, ...] = ALL_CHIPS
     severity: Literal["error", "warning"] = "error"
     error: type[Exception] = RuntimeError
+    code: tuple[Code, str] = (Code.PARAM, "OPS")  # of the `[ERROR]` line
 
     def __post_init__(self) -> None:
         if RULES.setdefault(self.id, self) != self:
@@ -29,15 +30,21 @@ class Rule:
 
     @property
     def active(self) -> bool:
-        return machine.chip().family in self.chips and os.environ.get("NPUSIM_RULES") != "off"
+        return machine.chip().family in self.chips and not switches.all_off() and self.id not in switches.disabled()
 
-    def broken(self, message: str) -> None:
-        """Raise or warn as the chip does. This returns when the rule is off, so the caller must be able to go on."""
+    def broken(self, message: str, subject: str = "") -> None:
+        """Raise or warn as the chip does. The caller must be able to go on: the rule may be off, or under `check`.
+
+        `subject` tells apart findings of one rule on one line, such as the names of two operators.
+        """
         if not self.active:
+            return
+        if check.journal:
+            check.journal.record(self, message, subject)
             return
         advice = f"\nnpusim: {self.cure} [{self.id}]"
         if self.severity == "error":
-            raise self.error(message + suffix(Code.PARAM, "OPS") + advice)
+            raise self.error(message + suffix(*self.code) + advice)
         warn_once(message + advice)
 
     def require(self, condition: object, message: str) -> None:

@@ -1,0 +1,15 @@
+"""`npusim check`: run a program to its end, and record each thing that the chip would refuse or do badly."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from npusim.check.journal import Journal
+
+DIRECTORY = "NPUSIM_CHECK_DIR"  # each process that finds this variable keeps a journal there
+
+journal: "Journal | None" = None
+
+
+def active() -> bool:
+    """Whether a broken rule is recorded and passed over, not raised."""
+    return journal is not None
