@@ -124,22 +124,31 @@ class NpuOperator(torch.autograd.Function):
         if declared.gradient == "error":
             kept = [None] * len(leaves)
         ctx.save_for_backward(*(value if _is_tensor(value) else None for value in kept))
+        ctx.has_saved = any(map(_is_tensor, kept))  # with nothing to free, backward may run twice
         ctx.constants = [None if _is_tensor(value) else value for value in kept]
         ctx.declared, ctx.structure, ctx.count = declared, structures[0], len(leaves)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        kept = [constant if saved is None else saved for saved, constant in zip(ctx.saved_tensors, ctx.constants)]
+        kept = ctx.constants
+        if ctx.has_saved:
+            kept = [constant if saved is None else saved for saved, constant in zip(ctx.saved_tensors, kept)]
         arguments = tree_unflatten(kept[: ctx.count], ctx.structure)
         needed = [position for position, wanted in enumerate(ctx.needs_input_grad[2:]) if wanted]
         found = _input_gradients(ctx.declared, arguments, kept[ctx.count :], grads, needed)
         return None, None, *map(found.get, range(ctx.count))
 
 
+@functools.cache
+def _named_function(name: str) -> Any:
+    """A subclass, so that `grad_fn` is called `NpuRmsNormBackward` in graphs, traces and errors."""
+    return type(name.title().replace("_", ""), (NpuOperator,), {})
+
+
 def record(declared: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """Run the operator and add it to the autograd graph."""
     leaves, structure = tree_flatten(declared.bind(args, kwargs))
     structures = [structure]  # forward appends the structure of the outputs
-    outputs = NpuOperator.apply(declared, structures, *leaves)
+    outputs = _named_function(declared.name).apply(declared, structures, *leaves)
     return tree_unflatten(list(outputs), structures[1])

@@ -102,7 +102,15 @@ def test_cast_has_a_gradient_that_joins_the_graph():
     x, grad = normal(4).npu().requires_grad_(), normal(4, dtype=torch.float16)
     (found,) = torch.autograd.grad(torch_npu.npu_dtype_cast(x, torch.float16), x, grad.npu(), create_graph=True)
     same(found.detach().cpu(), grad.float())
-    assert found.grad_fn is not None
+    assert found.grad_fn.name() == "NpuDtypeCastBackward"
+
+
+def test_cast_does_not_keep_its_input_for_backward():
+    x = normal(4).npu().requires_grad_()
+    result = torch_npu.npu_dtype_cast(x, torch.float16)
+    x.detach().zero_()
+    for _ in range(2):
+        assert torch.autograd.grad(result.sum(), x)[0].tolist() == [1] * 4
 
 
 def test_cast_packs_four_bit_values(on_950):

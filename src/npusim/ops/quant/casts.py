@@ -16,8 +16,11 @@ def _gradient(grads: tuple[Tensor, ...], self: Tensor) -> Arguments:
     return {"self": torch.ops.npu.npu_dtype_cast(grad, self.dtype)}
 
 
-@operator("npu::_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor", gradient=_gradient)
-@operator("npu::npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor", gradient=_gradient)
+_OPTIONS: Arguments = {"gradient": _gradient, "unsaved": lambda: ("self",)}
+
+
+@operator("npu::_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor", **_OPTIONS)
+@operator("npu::npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor", **_OPTIONS)
 def npu_dtype_cast(self: Tensor, dtype: TypeCode, input_dtype: TypeCode | None = None) -> Tensor:
     """`input_dtype` says what the bytes of `self` hold. Four-bit results are packed two to a uint8."""
     source, target = find_format(self.dtype if input_dtype is None else input_dtype), find_format(dtype)
