@@ -11,10 +11,10 @@ from npusim import backend, compat
 from npusim.dtypes import CANN_TYPES
 from npusim.formats import Format
 from npusim.ops.registry import OPERATORS
-from torch_npu import _wrappers, npu
+from torch_npu import _wrappers, distributed, npu
 
 __version__ = ".".join(map(str, compat.TORCH)) + ".0"  # upstream's releases carry the number of the torch they are for
-__all__ = ["Format", "npu"]
+__all__ = ["Format", "distributed", "npu"]
 
 backend.register(npu)
 

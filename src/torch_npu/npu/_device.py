@@ -14,6 +14,7 @@ from npusim import machine, runtime
 from npusim.chips import MIB
 from npusim.core import native
 from npusim.errors import Code, suffix
+from npusim.hccl.work import wait_for_transfers
 
 Device = torch.device | str | int | None
 
@@ -108,6 +109,7 @@ class device_of(device):
 
 def synchronize(device: Device = None) -> None:
     runtime.start()
+    wait_for_transfers()
     torch.accelerator.synchronize(_get_device_index(device, optional=True))
 
 

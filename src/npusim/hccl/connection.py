@@ -1,0 +1,34 @@
+"""Gloo connections. Like HCCL's communicators, each is made when it is first needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from npusim.errors import Code, suffix
+
+
+def connect(store: dist.Store, key: str, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    # A store can outlive a group (torchrun's does), and Gloo would dial the addresses that the last one left there.
+    generation = store.add(f"{key}/generation/{rank}", 1)
+    return dist.ProcessGroupGloo(dist.PrefixStore(f"{key}/{generation}", store), rank, size, timeout)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a contiguous tensor. Gloo moves these, whatever their dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+@contextmanager
+def explained(call: str, timeout: timedelta) -> Iterator[None]:
+    """Turn Gloo's errors about sockets into one about ranks."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise dist.DistBackendError(
+            f"HCCL {call} failed: another rank has exited, or did not make this call within the group's timeout of "
+            f"{timeout.total_seconds():g} s. Look for that rank's own error first; if it is only slow, raise "
+            f"`timeout` in init_process_group.\nGloo said: {error}{suffix(Code.HCCL, 'DIST')}"
+        ) from None

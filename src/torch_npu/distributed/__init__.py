@@ -1,0 +1,20 @@
+"""The `hccl` backend, and the collectives that only it has."""
+
+import torch.distributed
+from torch.distributed import _make_nccl_premul_sum as _make_hccl_premul_sum  # noqa: F401
+
+from npusim.hccl.backend import create_backend as _create_backend
+from torch_npu._C._distributed_c10d import _is_support_hccl_comm_name  # noqa: F401
+from torch_npu.distributed.distributed_c10d import _all_gather_into_tensor_uneven as all_gather_into_tensor_uneven
+from torch_npu.distributed.distributed_c10d import _reduce_scatter_tensor_uneven as reduce_scatter_tensor_uneven
+from torch_npu.distributed.distributed_c10d import is_hccl_available, reinit_process_group
+
+__all__ = ["all_gather_into_tensor_uneven", "is_hccl_available", "reduce_scatter_tensor_uneven", "reinit_process_group"]
+
+
+def is_available() -> bool:
+    return torch.distributed.is_available()
+
+
+torch.distributed.Backend.register_backend("hccl", _create_backend, extended_api=True, devices=["npu"])
+vars(torch.distributed).update(is_hccl_available=is_hccl_available, reinit_process_group=reinit_process_group)
