@@ -23,7 +23,8 @@ def cann_page(folder: str, name: str) -> str:
 def plain_dtype(name: str, code: TypeCode | None, allowed: Sequence[torch.dtype]) -> torch.dtype:
     """The torch dtype that the argument asks for; the first of `allowed` by default."""
     found = allowed[0] if code is None else named_type(code)
-    require(found in allowed, f"{name} must be one of {list(allowed)}, but is {found}")
+    if found not in allowed:
+        require(False, f"{name} must be one of {list(allowed)}, but is {found}")
     assert isinstance(found, torch.dtype)
     return found
 

@@ -16,7 +16,7 @@ def _gradient(grads: tuple[Tensor, ...], self: Tensor) -> Arguments:
     return {"self": torch.ops.npu.npu_dtype_cast(grad, self.dtype)}
 
 
-_OPTIONS: Arguments = {"gradient": _gradient, "unsaved": lambda: ("self",)}
+_OPTIONS: Arguments = {"gradient": _gradient, "unsaved": lambda: ("self", 0)}
 
 
 @operator("npu::_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor", **_OPTIONS)

@@ -74,7 +74,7 @@ def npu_dynamic_quant(
     kind = number_format(dst_type, (*BYTE_FORMATS, INT4))
     values, dims = _smoothed(input, smooth_scales, group_index, quant_mode)
     codes, scale = quantize_dynamic(values, kind, dims, highest=_highest(kind, dst_type_max))
-    return codes, torch.atleast_1d(scale)
+    return codes, scale if scale.dim() else scale[None]
 
 
 @operator(f"npu::npu_dynamic_quant_asymmetric({_DYNAMIC}) -> (Tensor, Tensor, Tensor)", dtypes=_DYNAMIC_DTYPES)

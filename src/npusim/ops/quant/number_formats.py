@@ -35,16 +35,16 @@ class NumberFormat:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return "int" in self.name
 
-    @property
+    @functools.cached_property
     def code(self) -> "TypeCode":
         """What names the format in an operator call."""
         return next(code for code, kind in _FORMATS.items() if kind is self)
 
-    @property
+    @functools.cached_property
     def lowest(self) -> float:
         if self.name.startswith("uint"):
             return 0
@@ -112,7 +112,8 @@ def number_format(
 ) -> NumberFormat:
     """The format that the argument `name` asks for."""
     found = default if code is None else find_format(code)
-    require(found in allowed, f"{name} must be one of {list(allowed)}, but is {found or named_type(code or 0)}")
+    if found not in allowed:
+        require(False, f"{name} must be one of {list(allowed)}, but is {found or named_type(code or 0)}")
     assert found
     return found
 
@@ -184,6 +185,12 @@ def round_to_integer(values: torch.Tensor, rounding: str = "rint") -> torch.Tens
     return functions[rounding](values)
 
 
+def store_integers_(whole: torch.Tensor, kind: NumberFormat) -> torch.Tensor:
+    """Saturate whole numbers, overwriting them, and store them."""
+    whole.nan_to_num_(0.0).clamp_(kind.lowest, kind.highest)
+    return pack_int4(whole) if kind is INT4 else whole.to(kind.storage)
+
+
 def encode(
     values: torch.Tensor, kind: NumberFormat, rounding: str | None = None, saturate: bool = True
 ) -> torch.Tensor:
@@ -194,8 +201,7 @@ def encode(
     rounding = rounding or ("round" if kind is HIFLOAT8 else "rint")
     values = values.double() if kind is INT32 else values.float()
     if kind.is_integer:
-        whole = round_to_integer(values, rounding).nan_to_num_(0.0).clamp_(kind.lowest, kind.highest)
-        return pack_int4(whole) if kind is INT4 else whole.to(kind.storage)
+        return store_integers_(round_to_integer(values, rounding), kind)
     if kind is E8M0:
         return (values.view(torch.int32) >> 23).to(torch.uint8)
     if kind is HIFLOAT8 and rounding == "hybrid":

@@ -15,6 +15,7 @@ from npusim.ops.quant.number_formats import (
     E8M0,
     FLOAT4,
     INT4,
+    INT8,
     NumberFormat,
     decode,
     find_format,
@@ -55,13 +56,11 @@ def operand(name: str, stored: Tensor, code: int | None = None, depth: int | Non
             _PACKED_LAYOUT.require(
                 stored.stride(-2) == 1, f"The k of x and {name} should be equal, but {name} is not transposed"
             )
-    values = (
-        unpack_int4(stored, dim)
-        if kind is INT4
-        else stored.view(torch.int8)
-        if kind.is_integer
-        else decode(stored, kind, dim)
-    )
+    if kind is INT8:
+        require(stored.itemsize == 1, f"{name} must have one-byte elements to hold int8")
+        values = stored if stored.dtype == torch.int8 else stored.view(torch.int8)
+    else:
+        values = unpack_int4(stored, dim) if kind is INT4 else decode(stored, kind, dim)
     if depth is not None and values.shape[-2] != depth:
         require(False, f"The k of x and {name} should be equal, but they are {depth} and {values.shape[-2]}")
     return Operand(values, kind)
@@ -130,14 +129,17 @@ def scaled_product(
     mx: bool = False,
 ) -> Tensor:
     """The float32 product of unpacked operands, with scales for each tensor, row and column, block, or MX block."""
-    sizes = group_sizes or [0, 0, 0]
-    require(len(sizes) == 3, f"group_sizes only support input with three elements, but got {sizes}")
-    require(all(0 <= size <= 65535 for size in sizes), f"group_sizes must lie in [0, 65535], but are {sizes}")
-    rows, columns, depth = sizes
+    if group_sizes:
+        require(len(group_sizes) == 3, f"group_sizes only support input with three elements, but got {group_sizes}")
+        require(
+            min(group_sizes) >= 0 and max(group_sizes) <= 65535,
+            f"group_sizes must conform to range [0, 65535], but are {group_sizes}",
+        )
+    rows, columns, depth = group_sizes or (0, 0, 0)
     if mx:
         require(
             max(rows, columns) <= 1 and depth in (0, MX_BLOCK),
-            f"group_sizes must be [1, 1, 32] for MX scales, but are {sizes}",
+            f"group_sizes must be [1, 1, 32] for MX scales, but are {group_sizes}",
         )
         left = left if left_scale is None else _mx_scaled("the scale of x1", left, left_scale, -1)
         sums = product(left, _mx_scaled("the scale of x2", right, right_scale, -2))

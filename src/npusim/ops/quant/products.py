@@ -26,17 +26,15 @@ def _has_integer_kernel() -> bool:
 def _dense(matrix: torch.Tensor) -> torch.Tensor:
     """`torch._int_mm` misreads zero strides, and the arbitrary stride of a dimension of size 1."""
     rows, columns = matrix.shape
-    if min(rows, columns) > 1 and matrix.stride() == (1, rows):
+    if matrix.stride() == (columns, 1) or (min(rows, columns) > 1 and matrix.stride() == (1, rows)):
         return matrix
     return matrix.contiguous().as_strided((rows, columns), (columns, 1))
 
 
 def int_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The exact int32 product of int8 matrices, whose batch dimensions broadcast as in `torch.matmul`."""
-    require(
-        a.dim() >= 2 and b.dim() >= 2 and a.shape[-1] == b.shape[-2],
-        f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied",
-    )
+    if a.dim() < 2 or b.dim() < 2 or a.shape[-1] != b.shape[-2]:
+        require(False, f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     if not has_values(a):  # splitting would fix a symbolic size
         return (a.float() @ b.float()).int()
     if b.dim() == 2 and a.dtype == b.dtype == torch.int8 and a.numel() and b.numel() and _has_integer_kernel():

@@ -2,7 +2,7 @@
 
 import torch
 
-from npusim.ops.quant.number_formats import INT8, NumberFormat, encode
+from npusim.ops.quant.number_formats import INT8, NumberFormat, encode, store_integers_
 
 Dims = int | tuple[int, ...]
 
@@ -37,9 +37,11 @@ def quantize_dynamic(
     rounding: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Map the largest magnitude along `dim` to the format's `highest`. Returns codes, and float32 scales less `dim`."""
-    values = x.float()
-    scale = values.abs().amax(dim, keepdim=True) / (highest or kind.highest)
-    return encode(divide_by_scale(values, scale), kind, rounding), scale.squeeze(dim)
+    work = x.to(torch.float32, copy=True)  # the one large temporary
+    scale = work.abs_().amax(dim, keepdim=True).div_(highest or kind.highest)
+    if kind is INT8 and rounding in (None, "rint"):  # a row of zeros gives NaN, which is stored as zero
+        return store_integers_(work.copy_(x).div_(scale).round_(), kind), scale.squeeze(dim)
+    return encode(divide_by_scale(work.copy_(x), scale), kind, rounding), scale.squeeze(dim)
 
 
 def quantize_asymmetric(
