@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from npusim.ops.registry import Arguments, Operator, call_by_name
+from npusim.ops.registry import Arguments, Operator, call_by_name, parameters
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,8 @@ class NpuOperator(torch.autograd.Function):
         ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))
         ctx.mark_non_differentiable(*(outputs[position] for position in declared.non_differentiable))
         kept = [*leaves, *(outputs if callable(declared.gradient) else ())]
+        if callable(declared.gradient) and "outputs" not in parameters(declared.gradient):
+            kept[len(leaves) :] = [None] * len(outputs)  # so that users may change them in place
         for key in call_by_name(declared.unsaved, arguments):
             position = len(leaves) + key if isinstance(key, int) else _position(arguments, key)
             if _is_tensor(kept[position]):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -28,13 +29,13 @@ def library(namespace: str) -> torch.library.Library:
 
 
 @functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
 def call_by_name(function: Callable[..., Any], arguments: Arguments) -> Any:
     """Call `function` with those of the arguments that it names."""
-    return function(**{name: arguments[name] for name in _parameters(function) if name in arguments})
+    return function(**{name: arguments[name] for name in parameters(function) if name in arguments})
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -95,7 +96,7 @@ class Operator:
 
     def _register(self) -> None:
         target = library(self.namespace)
-        target.define(self.schema.partition("::")[2])
+        target.define(self.published(self.schema.partition("::")[2]))
         compat.register_fake(target, self.qualified_name, self.infer)
         if self.on_device:
             is_factory = "Tensor" not in self.schema.rpartition("->")[0]
@@ -107,6 +108,10 @@ class Operator:
         if self.qualified_name.endswith("_") and self.schema.endswith("-> Tensor(a!)") and self.schema.count("!") == 2:
             target.impl(self.overload_name, self._functionalize, "Functionalize")
 
+    def published(self, text: str) -> str:
+        """Upstream's code generator renames `self` to `input` in `torch.ops.npu`, so that it can be a keyword."""
+        return re.sub(r"\bself\b", "input", text) if self.namespace == "npu" else text
+
     @functools.cached_property
     def overload(self) -> torch._ops.OpOverload:
         packet = getattr(getattr(torch.ops, self.namespace), self.name)
@@ -115,22 +120,22 @@ class Operator:
     @functools.cached_property
     def defaults(self) -> Arguments:
         """Every argument in schema order, with its default or None."""
-        return {argument.name: argument.default_value for argument in self.overload._schema.arguments}
+        return {argument.name: argument.default_value for argument in torch._C.parse_schema(self.schema).arguments}
 
     @functools.cached_property
     def written(self) -> tuple[str, ...]:
-        arguments = self.overload._schema.arguments
+        arguments = torch._C.parse_schema(self.schema).arguments
         return (*(a.name for a in arguments if a.alias_info and a.alias_info.is_write), *self.writes)
 
     @functools.cached_property
     def destinations(self) -> tuple[str, ...]:
         """The arguments that receive the body's results."""
-        return tuple(name for name in self.written if self.in_place or name not in _parameters(self.body))
+        return tuple(name for name in self.written if self.in_place or name not in parameters(self.body))
 
     @functools.cached_property
     def uncovered(self) -> tuple[str, ...]:
         """The arguments that are accepted at their defaults only."""
-        covered = {*_parameters(self.body), *self.hints, *self.destinations}
+        covered = {*parameters(self.body), *self.hints, *self.destinations}
         return tuple(name for name in self.defaults if name not in covered)
 
     def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments:
@@ -240,7 +245,7 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
 def _plan_custom_operator(name: str, plan: Plan) -> None:
     if declared := OPERATORS.get(name):
         plan.stand_in = declared.run
-        plan.host_arguments = declared.on_host
+        plan.host_arguments = tuple(map(declared.published, declared.on_host))
         plan.host_results = declared.host_results
-        plan.hidden_writes = declared.writes
+        plan.hidden_writes = tuple(map(declared.published, declared.writes))
         plan.contiguous_results = plan.fresh_results = True

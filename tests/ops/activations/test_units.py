@@ -96,3 +96,12 @@ def test_refusals():
         call("npu_swiglu", torch.ones(2, 4).long())
     with refused("either none or tanh, not 'erf'"):
         call("npu_gelu", half(2), approximate="erf")
+
+
+def test_the_first_argument_is_called_input():
+    x = torch.randn(2, 4)
+    assert_near(torch_npu.npu_swiglu(input=x.npu()), swiglu(x))
+
+
+def test_the_result_may_be_changed_before_backward():
+    check_gradients(lambda x: torch_npu.npu_swiglu(x).mul_(2), lambda x: 2 * swiglu(x), torch.randn(2, 4))
