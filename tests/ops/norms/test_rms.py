@@ -86,3 +86,7 @@ def test_refusals():
         call("npu_add_rms_norm", half(2, 8), half(1, 8), half(8))
     with refused("[npu_gemma_rms_norm.same_dtype]"):
         call("npu_gemma_rms_norm", half(2, 8), bfloat(8))
+
+
+def test_the_result_may_be_changed_before_backward():
+    check_gradients(lambda *t: torch_npu.npu_rms_norm(*t)[0].mul_(2), lambda *t: 2 * rms(*t), half(2, 8), half(8))

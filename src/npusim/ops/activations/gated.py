@@ -45,6 +45,7 @@ def _swiglu_gradient(grads: Tensors, self: Tensor, dim: int) -> Arguments:
     source=page("npu_swiglu", beta=True),
 )
 def npu_swiglu(self: Tensor, dim: int) -> Tensor:
+    """The SiLU of the first half of a dimension, times the second half."""
     def swiglu(block: Tensor) -> Tensor:
         gate, linear = block.chunk(2, dim)
         wide = widen(gate)
@@ -55,6 +56,7 @@ def npu_swiglu(self: Tensor, dim: int) -> Tensor:
 
 @operator("npu::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
+    """The gradient of the input."""
     gate, linear = halves(self, dim)
     require_shape("grad_output", grad_output, *gate.shape)
     grad, gate = widen(grad_output), widen(gate)
@@ -75,6 +77,7 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
 def npu_clipped_swiglu(
     x: Tensor, group_index: Tensor | None, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
 ) -> Tensor:
+    """The SwiGLU of GPT-OSS, which clamps both halves and adds a bias to the linear one."""
     shape = _halved(x, dim)
     # The dimensions from `dim` on count as one, so interleaving alternates along the last of them.
     rows = widen(x).reshape(x.shape[:dim].numel(), x.shape[dim:].numel())
@@ -88,6 +91,7 @@ def npu_clipped_swiglu(
 
 @operator("npu::npu_gelu_mul(Tensor input, *, str approximate='none') -> Tensor", dtypes={"input": FLOATS})
 def npu_gelu_mul(input: Tensor, approximate: str) -> Tensor:
+    """The GELU of the first half of the last dimension, times the second half."""
     gate, linear = halves(input)
     return functional.gelu(widen(gate), approximate=gelu_form(approximate)).mul_(linear).to(input.dtype)
 
@@ -108,11 +112,13 @@ def _geglu_gradient(
 @operator(
     "npu::npu_geglu(Tensor self, int dim=-1, int approximate=1, bool activate_left=False) -> (Tensor, Tensor)",
     gradient=_geglu_gradient,
+    unsaved=lambda: (0,),
     non_differentiable=(1,),
     dtypes={"self": FLOATS},
     source=DOCSTRINGS,
 )
 def npu_geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> tuple[Tensor, Tensor]:
+    """The GELU of one half of a dimension times the other half, and that GELU alone."""
     gate, linear, form = _geglu_parts(self, dim, approximate, activate_left)
     activated = functional.gelu(widen(gate), approximate=form).to(self.dtype)
     return activated * linear, activated
@@ -125,6 +131,7 @@ def npu_geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> 
 def npu_geglu_grad(
     grad_output: Tensor, self: Tensor, gelu: Tensor, dim: int, approximate: int, activate_left: bool
 ) -> Tensor:
+    """The gradient of the input."""
     gate, linear, form = _geglu_parts(self, dim, approximate, activate_left)
     require_shape("grad_output", grad_output, *gate.shape)
     require_shape("gelu", gelu, *gate.shape)

@@ -42,11 +42,13 @@ def _gelu_gradient(grads: Tensors, self: Tensor, approximate: str) -> Arguments:
     "npu::npu_gelu(Tensor self, *, str approximate='none') -> Tensor", gradient=_gelu_gradient, dtypes={"self": FLOATS}
 )
 def npu_gelu(self: Tensor, approximate: str) -> Tensor:
+    """GELU, exact or by tanh."""
     return functional.gelu(widen(self), approximate=gelu_form(approximate)).to(self.dtype)
 
 
 @operator("npu::npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor")
 def npu_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> Tensor:
+    """The gradient of the input."""
     grad, x = torch.broadcast_tensors(widen(grad_output), widen(self))
     found = torch.ops.aten.gelu_backward(grad, x, approximate=gelu_form(approximate))
     return found.to(torch.result_type(grad_output, self))
@@ -62,11 +64,13 @@ _FAST_GELU = {
 @operator("npu::fast_gelu(Tensor self) -> Tensor", **_FAST_GELU)
 @operator("npu::npu_fast_gelu(Tensor self) -> Tensor", **_FAST_GELU)
 def npu_fast_gelu(self: Tensor) -> Tensor:
+    """`x * sigmoid(1.702 * x)`."""
     return swish(widen(self), _FAST_GELU_SCALE).to(self.dtype)
 
 
 @operator("npu::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")
 def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
+    """The gradient of the input."""
     require_shape("grad", grad, *self.shape)
     return (swish_slope(widen(self), _FAST_GELU_SCALE) * grad).to(self.dtype)
 
@@ -78,12 +82,13 @@ def _silu_gradient(grads: Tensors, outputs: Tensors, self: Tensor) -> Arguments:
 @operator("npu::npu_silu_(Tensor(a!) self) -> Tensor(a!)", in_place=True)
 @operator("npu::npu_silu(Tensor self) -> Tensor", gradient=_silu_gradient, deprecated=True)
 def npu_silu(self: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
     return functional.silu(self)
 
 
 @operator("npu::npu_silu_backward(Tensor grad_output, Tensor x0, Tensor x1) -> Tensor")
 def npu_silu_backward(grad_output: Tensor, x0: Tensor, x1: Tensor) -> Tensor:
-    """`x0` is the forward pass's input and `x1` its output."""
+    """The gradient of the input `x0`, given also the output `x1`."""
     require_shape("x0", x0, *grad_output.shape)
     require_shape("x1", x1, *grad_output.shape)
     gate = torch.sigmoid(widen(x0))
@@ -92,10 +97,12 @@ def npu_silu_backward(grad_output: Tensor, x0: Tensor, x1: Tensor) -> Tensor:
 
 @operator("npu::npu_mish(Tensor self) -> Tensor", gradient=_gradient_by("npu_mish_backward"), deprecated=True)
 def npu_mish(self: Tensor) -> Tensor:
+    """`x * tanh(softplus(x))`."""
     return functional.mish(self)
 
 
 @operator("npu::npu_mish_backward(Tensor grad, Tensor input) -> Tensor")
 def npu_mish_backward(grad: Tensor, input: Tensor) -> Tensor:
+    """The gradient of the input."""
     require_shape("grad", grad, *input.shape)
     return torch.ops.aten.mish_backward(widen(grad), widen(input)).to(input.dtype)

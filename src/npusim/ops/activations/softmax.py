@@ -45,9 +45,11 @@ def _gradient(
     "npu::npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor",
     shape=lambda x: x,
     gradient=_gradient,
+    unsaved=lambda: ("x",),
     dtypes={"x": FLOATS, "mask": (torch.bool,)},
 )
 def npu_scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
+    """The softmax of the scaled scores, those under the mask being replaced by -10000."""
     hidden = _hidden(x, mask, fixed_triu_mask)
     height, width = x.shape[-2:]
     _SIZE.check(height % 16 == width % 16 == 0 and 32 <= width <= 4096, list(x.shape))
@@ -61,6 +63,7 @@ def npu_scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_
 def npu_scaled_masked_softmax_backward(
     y_grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
 ) -> Tensor:
+    """The gradient of the scores."""
     require_shape("y_grad", y_grad, *y.shape)
     hidden = _hidden(y, mask, fixed_triu_mask)
     return softmax_backward(y_grad, y).mul_(scale).masked_fill_(hidden, 0).to(y_grad.dtype)
@@ -74,7 +77,10 @@ def npu_scaled_masked_softmax_backward(
 def npu_masked_softmax_with_rel_pos_bias(
     x: Tensor, atten_mask: Tensor | None, relative_pos_bias: Tensor, scale_value: float
 ) -> Tensor:
-    """Swin's window attention. `x` is [B, W, N, S1, S2] or has B and W merged; the mask has one plane a window."""
+    """The softmax of Swin's window attention: scaled scores, plus a mask for each window, plus a bias.
+
+    `x` is [B, W, N, S1, S2] or has B and W merged; the mask has one plane a window.
+    """
     require_rank("x", x, 4, 5)
     require_broadcast("relative_pos_bias", relative_pos_bias, (1, 1, *x.shape[-3:]))
     scores = widen(x) * scale_value
@@ -90,6 +96,7 @@ def npu_masked_softmax_with_rel_pos_bias(
 
 @operator("npu::npu_attn_softmax_(Tensor(a!) self) -> Tensor(a!)", in_place=True)
 def npu_attn_softmax_(self: Tensor) -> Tensor:
+    """Softmax over the last dimension, in place."""
     return self.softmax(-1)
 
 

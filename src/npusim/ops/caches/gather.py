@@ -60,6 +60,7 @@ def npu_gather_pa_kv_cache(
     seq_offset: Tensor | None,
     is_seq_lens_cumsum: bool,
 ) -> None:
+    """Copy each sequence's keys and values out of paged caches, end to end."""
     keys, values = _load(key_cache, value_cache, block_tables, seq_lens, seq_offset, is_seq_lens_cumsum)
     _fill("key", key, keys)
     _fill("value", value, values)
@@ -95,6 +96,7 @@ def npu_paged_cache_load(
     key: Tensor | None = None,
     value: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """Each sequence's keys and values from paged caches, end to end."""
     keys, values = _load(key_cache, value_cache, block_table, context_lens, seq_starts, cumsum)
     if key is not None and value is not None:
         return _fill("key", key, keys), _fill("value", value, values)

@@ -102,6 +102,7 @@ _ARGUMENTS = """Tensor input, Tensor gamma0, Tensor beta0, Tensor wdqkv, Tensor 
 )
 @from_fields(_Preprocess)
 def npu_mla_preprocess(call: _Preprocess) -> tuple[Tensor, ...]:
+    """Latent attention's prologue with int8 projections: the query's two parts, and both caches written."""
     require_choice("cache_mode", call.cache_mode, None, "krope_ctkv", "int8_nzcache", "nzcache")
     require_choice("quant_mode", call.quant_mode, None, "per_tensor_quant_asymm", "per_token_quant_symm")
     require_rank("input", call.input, 2)

@@ -199,7 +199,10 @@ def _update_caches(call: _Prolog, projected: Tensor, cos: Tensor, sin: Tensor) -
 
 
 def _prolog(call: _Prolog) -> tuple[Tensor, ...]:
-    """The matrix unit hands its results on in bfloat16, so the roundings between the steps are the chip's own."""
+    """Latent attention's prologue: the query's two parts and its scale, with both caches written.
+
+    The matrix unit hands its results on in bfloat16, so the roundings between the steps are the chip's own.
+    """
     _check(call)
     tokens, (heads, size, _) = call.token_x.shape[:-1], call.weight_uk.shape
     x = call.token_x.flatten(0, -2)
@@ -245,7 +248,7 @@ _V3_OPTIONS = {"dtypes": _DTYPES, "chips": FROM_A2, "limits": _LIMITS, "source":
 
 
 def _prolog_by_dtypes(call: _Prolog) -> tuple[Tensor, ...]:
-    """The first two versions have no mode arguments: the dtypes tell what is quantised."""
+    """Latent attention's prologue, in which the dtypes tell what is quantised."""
     weights = 2 if call.token_x.dtype == torch.int8 else int(call.weight_uq_qr.dtype == torch.int8)
     cache = 0 if call.kv_cache.dtype != torch.int8 else _PER_TENSOR if weights == 2 else _PER_CHANNEL
     modes = replace(call, weight_quant_mode=weights, kv_cache_quant_mode=cache, query_quant_mode=cache == _PER_TENSOR)
@@ -256,6 +259,7 @@ def _prolog_by_dtypes(call: _Prolog) -> tuple[Tensor, ...]:
 @operator(f"npu::npu_mla_prolog({_V1}) -> (Tensor, Tensor, Tensor, Tensor)", deprecated=True, **_V1_OPTIONS)
 @from_fields(_Prolog)
 def npu_mla_prolog(call: _Prolog) -> tuple[Tensor, ...]:
+    """Latent attention's prologue: the query's two parts, and both caches written."""
     require(call.token_x.dtype != torch.int8, "token_x may be int8 only from npu_mla_prolog_v2 on")
     return _prolog_by_dtypes(call)[:4]
 

@@ -81,6 +81,7 @@ class _Latent:
 
 
 def _write_latent(call: _Latent) -> tuple[Tensor, Tensor]:
+    """Normalise the latent and rotate the key, write both into their caches, and return them."""
     require_rank("kv", call.kv, 4)
     require_rank("gamma", call.gamma, 1)
     require_rank("cos", call.cos, 4)
@@ -120,6 +121,7 @@ _LATENT_OPTIONS = {
 )
 @from_fields(_Latent)
 def npu_kv_rmsnorm_rope_cache(call: _Latent) -> tuple[Tensor, ...]:
+    """Normalise the latent and rotate the key, write both into their caches, and return caches and both."""
     return call.k_cache, call.ckv_cache, *_write_latent(call)
 
 
@@ -163,6 +165,7 @@ def npu_qkv_rms_norm_rope_cache(
     cache_mode: str,
     is_output_qkv: bool,
 ) -> tuple[Tensor | None, ...]:
+    """Split `qkv`, normalise and rotate query and key, and write key and value into NZ caches."""
     require(
         len(qkv_size) == 4 and len(head_nums) == 3 and sum(head_nums) == qkv_size[2],
         f"qkv_size must be [B, S, N, D] and head_nums three counts that sum to N, but are {qkv_size} and {head_nums}",
@@ -249,6 +252,7 @@ def npu_rope_quant_kvcache(
     activation_scale: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
+    """Split `x`, dequantised if it is int32, rotate query and key, and cache key and value as int8."""
     require_rank("x", x, 2, 3)
     require_rank("v_cache", v_cache, 4)
     require_shape("k_cache", k_cache, *v_cache.shape)

@@ -94,6 +94,7 @@ def npu_scatter_pa_kv_cache(
     seq_lens: Tensor | None,
     cache_mode: str | None,
 ) -> None:
+    """Write new keys and values into their slots of paged caches, plain or NZ."""
     require_choice("cache_mode", cache_mode, "PA_NZ", "Norm", None)
     require_shape("value", value, *key.shape[:-1], None)
     for name, tokens, cache in (("key", key, key_cache), ("value", value, value_cache)):
@@ -120,6 +121,7 @@ def npu_scatter_pa_cache(
     seq_lens: Tensor | None,
     key_cache: Tensor,
 ) -> Tensor:
+    """Write new keys into their slots of a paged cache."""
     _update("key", key, key_cache, slot_mapping, False, compress_lens, compress_seq_offsets, seq_lens)
     return key_cache
 
@@ -132,6 +134,7 @@ def npu_scatter_pa_cache(
 def npu_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_indices: Tensor
 ) -> None:
+    """Write new keys and values into their slots; caches tagged FRACTAL_NZ are in strips."""
     in_strips = format_of(key_cache) == format_of(value_cache) == Format.FRACTAL_NZ
     _scatter("key", key, key_cache, slot_indices, in_strips)
     _scatter("value", value, value_cache, slot_indices, in_strips)
@@ -139,4 +142,5 @@ def npu_reshape_and_cache(
 
 @operator("atb::_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
 def npu_reshape_and_cache_siso(key: Tensor, key_cache: Tensor, slot_indices: Tensor) -> None:
+    """Write new keys into their slots of a paged cache."""
     _scatter("key", key, key_cache, slot_indices, in_strips=False)

@@ -19,6 +19,7 @@ def _channels(input: Tensor) -> int:
     limits="Channels are dimension 1, also for a tensor tagged NHWC or NDHWC.",
 )
 def batch_norm_reduce(input: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's sum and sum of squares."""
     _channels(input)
     wide, others = input.float(), [0, *range(2, input.dim())]
     return wide.sum(others), wide.square().sum(others)
@@ -44,7 +45,10 @@ def batch_norm_gather_stats_update(
     eps: float,
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Despite their names, `mean` and `invstd` are each rank's sums and sums of squares."""
+    """The mean and reciprocal deviation over all ranks; also updates the running statistics.
+
+    Despite their names, `mean` and `invstd` are each rank's sums and sums of squares.
+    """
     channels = _channels(input)
     require_shape("mean", mean, None, channels)
     require_shape("invstd", invstd, *mean.shape)

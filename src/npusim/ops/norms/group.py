@@ -48,6 +48,7 @@ def _group_norm_swish(
     dtypes={"input": FLOATS, "weight": FLOATS, "bias": FLOATS},
 )
 def npu_group_norm_silu(input: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float) -> Tensors:
+    """Group normalisation and a SiLU, with each group's mean and reciprocal deviation."""
     _SILU_DTYPES.check(weight, bias)
     affine = bias if weight is None else weight
     dtype = (
@@ -68,12 +69,14 @@ def _gradient(
     """npu::npu_group_norm_swish(Tensor input, int num_groups, Tensor weight, Tensor bias, float? eps=1e-5,
     float? swish_scale=1.0) -> (Tensor, Tensor, Tensor)""",
     gradient=_gradient,
+    unsaved=lambda: (0,),
     dtypes={"input": FLOATS, "weight": FLOATS},
     chips=FROM_A2,
 )
 def npu_group_norm_swish(
     input: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float | None, swish_scale: float | None
 ) -> Tensors:
+    """Group normalisation and a swish, with each group's mean and reciprocal deviation."""
     _SWISH_DTYPES.check(weight, bias)
     scale = 1.0 if swish_scale is None else swish_scale
     return _group_norm_swish(input, num_groups, weight, bias, 1e-5 if eps is None else eps, scale, weight.dtype)
@@ -94,6 +97,7 @@ def npu_group_norm_swish_grad(
     rstd: Tensor,
     swish_scale: float | None,
 ) -> Tensors:
+    """The gradients of the input, the weight and the bias."""
     batch, channels, positions = _sizes(input, num_groups, weight, bias)
     width = channels // num_groups
     _GROUP_WIDTH.check(width <= 4000, width)

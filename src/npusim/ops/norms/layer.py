@@ -52,6 +52,7 @@ def _affine(x: Tensor, shape: list[int], tensor: Tensor | None, neutral: float) 
 def npu_layer_norm_eval(
     input: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
+    """Layer normalisation that keeps nothing for a backward pass."""
     gamma, beta = _affine(input, normalized_shape, weight, 1), _affine(input, normalized_shape, bias, 0)
     return _layer_norm(widen(input), gamma, beta, eps)[0].to(input.dtype)
 
@@ -65,6 +66,7 @@ def npu_layer_norm_eval(
 def npu_layernorm_grad(
     grad_out: Tensor, input: Tensor, normalized_shape: list[int], mean: Tensor, rstd: Tensor, weight: Tensor | None
 ) -> Tensors:
+    """The gradients of layer normalisation's input, weight and bias."""
     gamma = _affine(input, normalized_shape, weight, 1)
     dx, dgamma, dbeta = _layer_norm_backward(grad_out, widen(input), gamma, mean, (widen(rstd) + 1e-5).rsqrt())
     return dx.to(input.dtype), dgamma.to(gamma.dtype), dbeta.to(gamma.dtype)
@@ -79,11 +81,13 @@ def _add_gradient(grads: Tensors, outputs: Tensors, x1: Tensor, x2: Tensor, gamm
     """npu::npu_add_layer_norm(Tensor x1, Tensor x2, Tensor gamma, Tensor beta, float epsilon=1e-05,
     bool additional_output=False) -> (Tensor, Tensor, Tensor, Tensor)""",
     gradient=_add_gradient,
+    unsaved=lambda: (0, 3),
     non_differentiable=(1, 2),
     hints=("additional_output",),
     limits="The sum is always returned; the chip leaves it unwritten unless `additional_output` is set.",
 )
 def npu_add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensors:
+    """Layer normalisation of `x1 + x2`, with its mean, its reciprocal deviation and the sum."""
     require_shape("x2", x2, *x1.shape)
     dtype = x1.dtype if x1.dtype == x2.dtype else torch.float32
     total = widen(x1) + widen(x2)
@@ -98,6 +102,7 @@ def npu_add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsi
 def npu_add_layer_norm_backward(
     dy_opt: Tensor | None, x1: Tensor, x2: Tensor, rstd: Tensor, mean: Tensor, gamma: Tensor, dsum_opt: Tensor | None
 ) -> Tensors:
+    """The gradients of both addends, of gamma and of beta."""
     require_shape("x2", x2, *x1.shape)
     dy = torch.zeros_like(x1) if dy_opt is None else dy_opt
     dx, dgamma, dbeta = _layer_norm_backward(dy, widen(x1) + widen(x2), gamma, mean, rstd)
@@ -121,9 +126,11 @@ def _deep_sum(x: Tensor, gx: Tensor, alpha: float) -> Tensor:
     """npu::npu_deep_norm(Tensor x, Tensor gx, Tensor beta, Tensor gamma, float alpha=0.3, float epsilon=1e-06)
     -> (Tensor, Tensor, Tensor)""",
     gradient=_deep_gradient,
+    unsaved=lambda: (2,),
     non_differentiable=(0, 1),
 )
 def npu_deep_norm(x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float, epsilon: float) -> Tensors:
+    """The mean, the reciprocal deviation and the layer normalisation of `alpha * x + gx`."""
     result, mean, rstd = _layer_norm(_deep_sum(x, gx, alpha), gamma, beta, epsilon)
     return mean, rstd, result.to(x.dtype)
 
@@ -135,5 +142,6 @@ def npu_deep_norm(x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: flo
 def npu_deep_norm_backward(
     dy: Tensor, x: Tensor, gx: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor, alpha: float
 ) -> Tensors:
+    """The gradients of x, gx, beta and gamma."""
     dsum, dgamma, dbeta = _layer_norm_backward(dy, _deep_sum(x, gx, alpha), gamma, mean, rstd)
     return (dsum * alpha).to(x.dtype), dsum.to(gx.dtype), dbeta, dgamma

@@ -46,11 +46,13 @@ def _gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], self: Tens
 @operator(
     "npu::npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     gradient=_gradient,
+    unsaved=lambda: (0,),
     non_differentiable=(1,),
     dtypes={"self": FLOATS, "gamma": FLOATS},
     source=_PAGE,
 )
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The input over its root mean square, times gamma, and the reciprocal of that root."""
     if gamma.dtype != self.dtype:
         _GAMMA_DTYPE.check(gamma.dtype == torch.float32, f"{gamma.dtype} for {self.dtype}")
     result, rstd = rms_normalise(self, gamma, epsilon)
@@ -59,6 +61,7 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, T
 
 @operator("npu::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)")
 def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and, in float32, of gamma."""
     leading = normalised_dims(self, gamma)[0]
     require_shape("dy", dy, *self.shape)
     rows, width = self.shape[:leading].numel(), gamma.numel()
@@ -79,6 +82,7 @@ def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor)
     source=DOCSTRINGS,
 )
 def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """RMS normalisation that scales by `1 + gamma`."""
     _GEMMA_DTYPES.check(self, gamma)
     result, rstd = rms_normalise(self, widen(gamma) + 1, epsilon)
     return result.to(self.dtype), rstd
@@ -88,6 +92,7 @@ def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
     f"npu::npu_add_rms_norm({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", gradient="error", dtypes={"x1": FLOATS}
 )
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """RMS normalisation of `x1 + x2`, with the reciprocal root and the sum."""
     _ADD_DTYPES.check(x1, x2, gamma)
     require_shape("x2", x2, *x1.shape)
     total = (x1 + x2).to(x1.dtype)
@@ -102,18 +107,21 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
     source=DOCSTRINGS,
 )
 def npu_add_rms_norm_cast(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    """`npu_add_rms_norm`, preceded by a float32 copy of its result."""
     result, rstd, total = npu_add_rms_norm(x1, x2, gamma, epsilon)
     return result.to(torch.float32, copy=True), result, rstd, total
 
 
 @operator(f"npu::npu_add_rms_norm_v2_functional({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
 def npu_add_rms_norm_v2_functional(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    """The reciprocal root, the RMS normalisation of `x1 + x2`, and the sum."""
     result, rstd, total = npu_add_rms_norm(x1, x2, gamma, epsilon)
     return rstd, result, total
 
 
 @operator("npu::npu_add_rms_norm_v2(Tensor(a!) x1, Tensor(b!) x2, Tensor gamma, float epsilon=1e-06) -> Tensor")
 def npu_add_rms_norm_v2(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    """`npu_add_rms_norm` in place: `x1` receives the result and `x2` the sum."""
     result, rstd, total = npu_add_rms_norm(x1, x2, gamma, epsilon)
     x1.copy_(result)
     x2.copy_(total)

@@ -70,6 +70,7 @@ def npu_mrope(
     rotary_mode: str | None,
     cache_mode: str | None,
 ) -> tuple[Tensor, Tensor]:
+    """Rotate query and key by their positions, which may have an axis for each section of the features."""
     mode, order = "half" if rotary_mode is None else rotary_mode, "default" if cache_mode is None else cache_mode
     require(mode in ("half", "interleave"), f"rotary_mode only support half or interleave, not {mode!r}")
     require(order in ("default", "interleave"), f"cache_mode only support default or interleave, not {order!r}")
@@ -99,6 +100,7 @@ def npu_mrope(
 def npu_rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool
 ) -> None:
+    """Rotate query and key in place by their positions."""
     cos, sin = _look_up(cos_sin_cache, positions.flatten())
     mode = "half" if is_neox_style else "interleave"
     rotated = [_rotate_heads(name, x, head_size, cos, sin, mode) for name, x in (("query", query), ("key", key))]

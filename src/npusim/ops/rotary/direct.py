@@ -75,6 +75,7 @@ def _gradient(grads: tuple[Tensor], self: Tensor, r1: Tensor, r2: Tensor, rotary
     limits="As upstream, backward follows `rotary_mode` and ignores `rotate`.",
 )
 def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None) -> Tensor:
+    """`x * r1 + turned(x) * r2`, where the mode or a matrix says which features turn together."""
     _check_mode("npu_rotary_mul", rotary_mode)
     cos, sin = r1.to(self.dtype), r2.to(self.dtype)
     if rotate is None:
@@ -104,6 +105,7 @@ def rotary_input_gradient(grad: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
     -> (Tensor, Tensor, Tensor)"""
 )
 def npu_rotary_mul_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> tuple[Tensor, ...]:
+    """The gradients of the input and of both tables."""
     _check_mode("npu_rotary_mul_backward", rotary_mode)
     require_shape("grad", grad, *self.shape)
     grad = grad.to(self.dtype)
@@ -124,6 +126,7 @@ def npu_rotary_mul_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, 
 def npu_apply_rotary_pos_emb(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str, rotary_mode: str
 ) -> tuple[Tensor, Tensor]:
+    """Rotate query and key in place, and return them."""
     require_choice("rotary_mode", rotary_mode, "half", "quarter", "interleave")
     axes = layout if layout in ("BNSD", "SBND", "TND") else "BSND"  # upstream reads any other name as BSND
     require(query.dim() == len(axes), f"query must be {axes}, but has shape {list(query.shape)}")
@@ -146,6 +149,7 @@ def npu_apply_rotary_pos_emb(
     chips=FROM_A2,
 )
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate interleaved pairs, and return them as two halves."""
     _INTERLEAVE_DTYPES.check(x, cos, sin)
     _INTERLEAVE_SHAPE.check(x.dim() == cos.dim() == 4 and x.shape[3] == 64 and cos.shape[1] == 1, (x.shape, cos.shape))
     return core.rotate(x, cos, sin, "interleave-half").to(x.dtype)
