@@ -7,6 +7,7 @@ import sys
 import npusim
 from npusim import launch, machine
 from npusim.chips import GIB
+from npusim.installation import require_sole_owner
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -63,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        require_sole_owner()
         return arguments.command(arguments.parser, arguments)
     except (ValueError, ImportError) as error:  # a bad setting, or a core that cannot be built
         print(f"npusim: {error}", file=sys.stderr)

@@ -12,3 +12,14 @@ def register_fake(library: torch.library.Library, name: str, function: Callable[
     """`torch.library.register_fake` without its look at the caller's source, which is slow for hundreds of operators."""
     entry = torch._library.simple_registry.singleton.find(name)
     entry.fake_impl.register(function, "npusim", library)
+
+
+def has_native_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies matrices of a half dtype with instructions made for it."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    # oneDNN also claims bfloat16 where it only emulates it with AVX-512.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated

@@ -10,6 +10,7 @@ from npusim.errors import Code, suffix, warn_once
 INTERNAL_FORMAT = "ALLOW_INTERNAL_FORMAT"
 JIT_COMPILE = "jitCompile"
 MATMUL_IN_ND = "MM_BMM_ND_ENABLE"
+COMPATIBLE_IMPL = "TORCH_NPU_USE_COMPATIBLE_IMPL"
 
 values: dict[str, str] = {}
 
@@ -38,6 +39,10 @@ def allows_internal_formats() -> bool:
 
 def compiles_just_in_time() -> bool:
     return is_enabled(JIT_COMPILE, machine.chip().default_jit_compile)
+
+
+def uses_compatible_impl() -> bool:
+    return is_enabled(COMPATIBLE_IMPL, os.environ.get(COMPATIBLE_IMPL) == "1")
 
 
 def saturates() -> bool:

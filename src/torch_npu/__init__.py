@@ -18,7 +18,6 @@ __all__ = ["Format", "distributed", "npu"]
 
 backend.register(npu)
 
-
 _operators = {declared.name for declared in OPERATORS.values() if declared.namespace == "npu"}
 for _found in pkgutil.iter_modules(_wrappers.__path__, f"{_wrappers.__name__}."):
     _module = importlib.import_module(_found.name)

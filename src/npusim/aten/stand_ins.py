@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from npusim.core.plans import Plan, planner
+from npusim.ops.registry import write_into
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,5 +25,9 @@ def stand_in(*overloads: str) -> Callable[[Function], Function]:
 
 @planner
 def _plan_stand_in(name: str, plan: Plan) -> None:
+    def run(*args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
+        result = STAND_INS[name](*args, **kwargs)
+        return result if out is None else write_into(out, result)
+
     if name in STAND_INS:
-        plan.stand_in = STAND_INS[name]
+        plan.stand_in = run

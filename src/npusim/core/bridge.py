@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from npusim.core.build import BuildError, build
+from npusim.installation import require_sole_owner
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,6 +40,7 @@ def _answer(name: str, arguments: list[Any]) -> Any:
 
 
 def _load() -> None:
+    require_sole_owner()
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone":
         raise BuildError(

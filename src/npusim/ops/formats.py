@@ -174,7 +174,8 @@ def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int
     begin = index * src.element_size()
     end = begin + storage.nbytes()
     require(end <= src.untyped_storage().nbytes(), f"Offsets overflow: dst does not fit in src from index {index}")
-    storage._swap_data_ptr_(src.untyped_storage()[begin:end])
+    if storage._cdata != src.untyped_storage()._cdata:
+        native.point_storage_at(dst, src, begin)
     native.set_format_tag(dst, *tag)
     return 0
 

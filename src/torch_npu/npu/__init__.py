@@ -5,7 +5,8 @@ import importlib.util
 from typing import Any
 
 from npusim import runtime as _runtime
-from torch_npu.npu import memory, npu_config, random, streams, utils
+from torch_npu.npu import amp, memory, npu_config, random, streams, utils
+from torch_npu.npu._backends import *
 from torch_npu.npu._device import (
     _exchange_device,
     _get_device_index,
@@ -28,7 +29,10 @@ from torch_npu.npu._device import (
     set_device,
     synchronize,
 )
+from torch_npu.npu._legacy_types import *
+from torch_npu.npu._recovery import restart_device, stop_device
 from torch_npu.npu.autocast_utils import *
+from torch_npu.npu.deterministic import *
 from torch_npu.npu.memory import *
 from torch_npu.npu.npu_config import *
 from torch_npu.npu.npu_config import CubeMathType, config, conv, matmul
@@ -44,6 +48,7 @@ from torch_npu.npu.streams import (
     set_sync_debug_mode,
     stream,
 )
+from torch_npu.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag, ipc_collect, set_op_timeout_ms
 
 _lazy_init = init
 _maybe_exchange_device = _exchange_device

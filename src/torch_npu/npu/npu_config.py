@@ -7,7 +7,15 @@ from typing import Any
 from npusim import options
 from npusim.errors import Code, suffix
 
-__all__ = ["get_mm_bmm_format_nd", "is_jit_compile_false", "set_compile_mode", "set_mm_bmm_format_nd", "set_option"]
+__all__ = [
+    "are_compatible_impl_enabled",
+    "get_mm_bmm_format_nd",
+    "is_jit_compile_false",
+    "set_compile_mode",
+    "set_mm_bmm_format_nd",
+    "set_option",
+    "use_compatible_impl",
+]
 
 _SWITCH = ("enable", "disable")
 _ANY_VALUE = ()
@@ -61,6 +69,14 @@ def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
 
 def get_mm_bmm_format_nd() -> bool:
     return options.is_enabled(options.MATMUL_IN_ND, True)
+
+
+def use_compatible_impl(is_enable: bool) -> None:
+    options.switch(options.COMPATIBLE_IMPL, is_enable)
+
+
+def are_compatible_impl_enabled() -> bool:
+    return options.uses_compatible_impl()
 
 
 class _Config:

@@ -1,8 +1,13 @@
 """`torch.npu.utils`: versions and overflow checks, and upstream's second home for the device and stream functions."""
 
+import math
 import re
+import warnings
 
-from npusim import machine
+import torch
+
+from npusim import machine, options
+from npusim.core import native
 from npusim.errors import Code, suffix
 from torch_npu.npu._device import (
     _get_device_index,
@@ -42,3 +47,38 @@ def _release(version: str) -> tuple[int, ...]:
 
 def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
     return module in _MODULES and _release(machine.CANN_VERSION) >= _release(version)
+
+
+def is_support_inf_nan() -> bool:
+    return not options.saturates()
+
+
+def get_npu_overflow_flag() -> bool:
+    if is_support_inf_nan():
+        raise RuntimeError(
+            "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow" + suffix(Code.NOT_SUPPORT)
+        )
+    return native.read_overflow_flag(-1, False)
+
+
+def clear_npu_overflow_flag() -> None:
+    if is_support_inf_nan():
+        warnings.warn("clear_npu_overflow_flag is useless on a chip that keeps infinities.", stacklevel=2)
+    native.read_overflow_flag(-1, True)
+
+
+def npu_check_overflow(grad: torch.Tensor | float) -> bool:
+    if not is_support_inf_nan():
+        return native.read_overflow_flag(-1, True)
+    if not isinstance(grad, (float, torch.Tensor)):
+        raise RuntimeError(f"Unsupported type {type(grad).__name__}: pass a tensor or a float." + suffix(Code.TYPE))
+    return not math.isfinite(grad if isinstance(grad, float) else grad.float().sum().item())
+
+
+def ipc_collect() -> None:
+    """Shared memory is released when its last user lets go of it, so none ever waits to be collected."""
+
+
+def set_op_timeout_ms(timeout: int) -> None:
+    """Stored: no operator is timed."""
+    torch.ops.npu.set_op_timeout_ms(timeout)

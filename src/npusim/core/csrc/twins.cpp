@@ -51,8 +51,13 @@ bool is_unshared(const Tensor& tensor) {
   }
 }
 
+// The status register that a saturating chip sets, as its results show no overflow.
+std::atomic<bool> overflowed[kMaxDevices];
+
 void saturate(const at::Tensor& tensor) {
-  if (tensor.scalar_type() == at::kHalf) tensor.nan_to_num_();
+  if (tensor.scalar_type() != at::kHalf || tensor.isfinite().all().item<bool>()) return;
+  overflowed[kernel_device] = true;
+  tensor.nan_to_num_();
 }
 
 at::Tensor to_device(at::Tensor tensor, c10::DeviceIndex device) {
@@ -216,6 +221,18 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
     TORCH_CHECK(tensor.is_cpu() && tensor.layout() == c10::kStrided, "to_device takes a dense CPU tensor");
     ensure_started();
     return to_device(tensor, checked_device(device));
+  });
+  m.def("follow_host", [](const at::Tensor& tensor) { follow_host(tensor.storage()); });
+  m.def("point_storage_at", [](const at::Tensor& tensor, const at::Tensor& other, int64_t offset) {
+    const auto host = host_storage(other.storage(), true);
+    const auto drop = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+    c10::DataPtr data(static_cast<char*>(host.mutable_data()) + offset, new c10::Storage(other.storage()), drop,
+                      tensor.device());
+    tensor.storage().set_data_ptr(std::move(data));
+  });
+  m.def("read_overflow_flag", [](int64_t device, bool clear) {
+    auto& flag = overflowed[checked_device(device)];
+    return clear ? flag.exchange(false) : flag.load();
   });
   m.def("kernel_generator",
         [](std::optional<at::Generator> generator) { return draw_host_generator(generator, kernel_device); });

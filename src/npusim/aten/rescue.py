@@ -1,0 +1,63 @@
+"""The chip takes dtypes that CPU kernels refuse. When one does, the call is made again with wider dtypes."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from npusim.aten import support
+from npusim.core.plans import Plan, find_overload, find_schema, planner
+from npusim.dtypes import HALVES
+
+_INDEX_ARGUMENTS = ("target", "targets", "index", "indices", "sorter")
+
+
+def _rescue(name: str, *args: Any, **kwargs: Any) -> Any:
+    schema = find_schema(name)
+    given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
+    written = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
+    floats = {leaf.dtype for leaf in tree_leaves(given) if isinstance(leaf, Tensor) and leaf.is_floating_point()}
+    # A mix of float dtypes is a fault of the call, which widening would hide.
+    half = floats.pop() if len(floats) == 1 and floats <= set(HALVES) else None
+
+    def wider(key: str, tensor: Tensor) -> Tensor:
+        if tensor.dtype == torch.int32 and key in _INDEX_ARGUMENTS:
+            return tensor.long()
+        return tensor.float() if tensor.dtype == half else tensor
+
+    wide = {key: tree_map_only(Tensor, functools.partial(wider, key), value) for key, value in given.items()}
+    if half and wide.get("dtype") == half:
+        wide["dtype"] = torch.float32
+    if all(new is old for new, old in zip(tree_leaves(wide), tree_leaves(given))):
+        raise RuntimeError("no argument can be widened")
+    stays_wide = wide.get("half_to_float") or given.get("dtype") == torch.float32
+    if wide.get("half_to_float"):
+        wide["half_to_float"] = False
+    results = find_overload(name)(*(wide[key] for key in given if key not in kwargs), **{key: wide[key] for key in kwargs})
+
+    originals = {}
+    for key in written:
+        for original, copy in zip(tree_leaves(given.get(key)), tree_leaves(wide.get(key))):
+            if copy is not original:
+                originals[id(copy)] = original.resize_(copy.shape).copy_(copy)
+
+    def narrower(tensor: Tensor) -> Tensor:
+        if id(tensor) in originals:
+            return originals[id(tensor)]
+        return tensor.to(half) if half and tensor.dtype == torch.float32 and not stays_wide else tensor
+
+    return tree_map_only(Tensor, narrower, results)
+
+
+def _softmax_backward(name: str, grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    return find_overload(name)(grad, output, dim, grad.dtype).to(input_dtype)
+
+
+@planner
+def _plan_rescue(name: str, plan: Plan) -> None:
+    if name in ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"):
+        plan.rescue = functools.partial(_softmax_backward, name)
+    elif name.startswith("aten::") and "fallback" not in support.traits(name):
+        plan.rescue = functools.partial(_rescue, name)

@@ -1,0 +1,1 @@
+"""Sending device tensors to other processes."""

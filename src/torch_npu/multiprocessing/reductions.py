@@ -1,0 +1,3 @@
+from npusim.sharing import rebuild_npu_tensor
+
+__all__ = ["rebuild_npu_tensor"]

@@ -1,0 +1,60 @@
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from npusim import options
+from npusim.core import native
+from torch_npu.npu import utils
+
+
+class GradScaler(torch.amp.GradScaler):
+    """torch's scaler, plus a fixed scale (`dynamic=False`) and the overflow register of chips that saturate."""
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self._dynamic = dynamic
+        self._in_step = False
+
+    get_npu_overflow_flag = staticmethod(utils.get_npu_overflow_flag)
+    clear_npu_overflow_flag = staticmethod(utils.clear_npu_overflow_flag)
+
+    def scale(self, outputs: Any) -> Any:
+        if self._enabled and not self._in_step:
+            native.read_overflow_flag(-1, True)
+            self._in_step = True
+        return super().scale(outputs)
+
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+    ) -> dict[torch.device, torch.Tensor]:
+        found = super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+        flags = list(found.values())
+        if not self._dynamic:
+            return {device: flag.zero_() for device, flag in found.items()}
+        overflow = found_inf.new_tensor(float(options.saturates() and native.read_overflow_flag(-1, False)))
+        overflow += sum(flag.to(overflow.device).sum() for flag in flags)
+        if dist.is_available() and dist.is_initialized():  # every rank skips the step, or none does
+            dist.all_reduce(overflow)
+        return {device: flag.fill_(float(overflow.item() > 0)) for device, flag in found.items()}
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        self._in_step = False
+        if self._enabled and not self._dynamic and new_scale is None:
+            new_scale = self.get_scale()
+        super().update(new_scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"dynamic": self._dynamic} if self._enabled else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._dynamic = state_dict.get("dynamic", self._dynamic)
