@@ -1,0 +1,1 @@
+"""Attention. `core` computes it; the other modules translate each operator's arguments into calls of the core."""

@@ -1,0 +1,83 @@
+"""Operators of forty arguments, in several spellings, share one record of them."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npusim.core.plans import Judge, Plan, planner
+from npusim.errors import require
+from npusim.ops.registry import Arguments
+
+Lengths = list[int] | torch.Tensor | None
+
+NO_WORKSPACE = "The workspace is empty: the size that the chip asks for is not public."
+
+# Upstream reads these on the host, and checks that they are there.
+_V3_LENGTHS = ("actual_seq_qlen", "actual_seq_kvlen")
+_READ_ON_HOST = {
+    "npu::npu_fusion_attention_v3": _V3_LENGTHS,
+    "npu::npu_fusion_attention_grad_v3": _V3_LENGTHS,
+    "atb::npu_ring_mla": ("seqlen",),
+}
+
+
+def takes(record: Any, **spellings: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function of a dataclass into a body that names the class's fields, and any further parameters of its own.
+
+    `spellings` maps an argument of the schema to the field that receives it.
+    """
+
+    def adapt(function: Callable[..., Any]) -> Callable[..., Any]:
+        own = list(inspect.signature(function).parameters)[1:]
+
+        @functools.wraps(function)
+        def body(**arguments: Any) -> Any:
+            others = {name: arguments.pop(name) for name in own if name in arguments}
+            return function(record(**{spellings.get(name, name): value for name, value in arguments.items()}), **others)
+
+        names = dict.fromkeys([*(field.name for field in dataclasses.fields(record)), *spellings, *own])
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return body
+
+    return adapt
+
+
+def integers(values: Lengths) -> list[int]:
+    return values.flatten().tolist() if isinstance(values, torch.Tensor) else values or []
+
+
+def needed(tensor: torch.Tensor | None, name: str, when: str = "") -> torch.Tensor:
+    """An argument that the schema lets the caller leave out, but the computation does not."""
+    require(tensor is not None, f"{name} is required{when and ' '}{when}, but is None")
+    assert tensor is not None
+    return tensor
+
+
+def fill(out: torch.Tensor, result: torch.Tensor, name: str = "out") -> torch.Tensor:
+    """Write a result as the kernels do: into the caller's memory, whose shape stays."""
+    if out.dtype != result.dtype or out.numel() != result.numel():
+        wanted, found = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (result, out))
+        require(False, f"{name} must hold the result, {wanted}, but is {found}")
+    return out.copy_(result.reshape(out.shape))
+
+
+def workspace_like(query: torch.Tensor) -> torch.Tensor:
+    """The scratch memory that the simulator needs: none."""
+    return query.new_empty(0, dtype=torch.uint8)
+
+
+def _require_on_host(names: tuple[str, ...], arguments: Arguments) -> None:
+    for name in names:
+        if (tensor := arguments[name]) is not None:
+            require(tensor.is_cpu, f"{name}: tensor must be on CPU, but is on {tensor.device}")
+
+
+@planner
+def _plan_host_lengths(name: str, plan: Plan) -> None:
+    if names := _READ_ON_HOST.get(name.removesuffix(".out")):
+        plan.judges.append(Judge(functools.partial(_require_on_host, names), always=True))

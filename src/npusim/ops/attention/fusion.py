@@ -1,0 +1,273 @@
+"""`npu_fusion_attention`, the training operator, in its three versions and with its gradients."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import A2_A3, FROM_A2, Family
+from npusim.dtypes import FLOATS
+from npusim.errors import require
+from npusim.ops.attention.arguments import NO_WORKSPACE, needed, takes, workspace_like
+from npusim.ops.attention.training import Training
+from npusim.ops.attention.training_masks import DOC
+from npusim.ops.dropout import seeded_bit_mask
+from npusim.ops.registry import Arguments, operator
+from npusim.random import next_seed_and_offset
+from npusim.rules.rule import Rule
+
+_NO_PSE_GRADIENT = Rule(
+    "npu_fusion_attention.pse_gradient",
+    "The chip reserves the gradient of `pse` but does not compute it, so a learned `pse` does not train there",
+    "Detach pse, or compute attention with plain operators where the bias must learn.",
+    "ChunnX/ops-transformer:attention/flash_attention_score_grad/docs/aclnnFlashAttentionScoreGrad.md",
+    severity="warning",
+)
+
+_INPUTS = "Tensor query, Tensor key, Tensor value"
+_HEADS = "int head_num, str input_layout"
+_TERMS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
+_ROPE = "Tensor? query_rope=None, Tensor? key_rope=None"
+_SAVED = "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None"
+_BAND = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
+_BAND_V2 = _BAND.replace("tockens", "tokens")
+_LENGTHS = "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None"
+_LENGTHS_V3 = "int[]? prefix=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None"
+_MODE = "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False"
+_POSITIONS = "int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None"
+_SINK = 'str softmax_layout="", Tensor? sink=None'
+_DRAW = "Tensor? dropout_mask=None, int seed=0, int offset=0"
+_DRAWN = "int seed=0, int offset=0, int numels=0"
+_RESULTS = "(Tensor, Tensor, Tensor, Tensor, int, int, int)"
+_GRAD = f"{_INPUTS}, Tensor dy, {_HEADS}, *, {_TERMS}, {_SAVED}"
+_V3 = f"{_INPUTS}, {_HEADS}, {_TERMS}, float scale=1., {_BAND}, {_LENGTHS_V3}, {_MODE}, {_SINK}"
+_GRAD_V3 = f"""{_GRAD}, float scale_value=1., {_BAND}, Tensor? seed=None, Tensor? offset=None, {_LENGTHS_V3},
+    {_MODE}, {_SINK}"""
+
+_takes = takes(Training, scale_value="scale", pre_tockens="pre_tokens", next_tockens="next_tokens")
+_OPTIONS: dict[str, Any] = {
+    "dtypes": {"query": FLOATS, "atten_mask": (torch.bool, torch.uint8), "sink": (torch.float32,)},
+    "chips": FROM_A2,
+    "source": DOC,
+    "hints": ("gen_mask_parallel", "sync", "softmax_in", "numels", "workspace"),
+}
+_OPTIONS_V3 = _OPTIONS | {"chips": A2_A3}
+_HOST = ("actual_seq_qlen", "actual_seq_kvlen")
+_HOST_GRAD = (*_HOST, "seed", "offset")
+_DROPOUT = "Dropout draws other bits than the chip. `pse` gets its true gradient, which the chip does not compute."
+
+
+def _tensors(count: int) -> str:
+    return f"({', '.join(['Tensor'] * count)})"
+
+
+def _kept(call: Training, seed: int, offset: int) -> Tensor | None:
+    return seeded_bit_mask([call.weight_count], 1 - call.keep_prob, seed, offset) if call.keep_prob < 1 else None
+
+
+def _forward(call: Training, given: Tensor | None, seed: int, offset: int, draw: bool = True) -> tuple[Any, ...]:
+    call.check()
+    count = call.weight_count
+    if call.keep_prob == 1:
+        kept = None
+    elif given is not None:
+        require(
+            given.dtype == torch.uint8 and given.numel() * 8 >= count,
+            f"dropout_mask must be uint8 with a bit for each of {count} weights, but is {given.dtype} "
+            f"{list(given.shape)}",
+        )
+        kept = given.contiguous().flatten()
+    else:
+        seed, offset = next_seed_and_offset() if draw else (seed, offset)
+        kept = _kept(call, seed, offset)
+    return *call.forward(kept), seed, offset, count
+
+
+@_takes
+def _forward_shape(call: Training, seed: int, offset: int) -> tuple[Any, ...]:
+    return *call.empty_outputs(), call.query.new_empty(0), seed, offset, 0
+
+
+def _in_order(grads: dict[str, Tensor], with_rope: bool) -> tuple[Tensor | None, ...]:
+    sink = grads.get("sink", grads["query"].new_empty(0, dtype=torch.float32))
+    return *map(grads.get, ("query", "key", "value", "pse", *("query_rope", "key_rope") * with_rope)), sink
+
+
+def _backward_operator(with_rope: bool = False) -> tuple[Any, Any]:
+    """The body and the shape function of a gradient operator."""
+
+    @_takes
+    def body(
+        call: Training,
+        dy: Tensor,
+        attention_in: Tensor | None,
+        softmax_max: Tensor | None,
+        softmax_sum: Tensor | None,
+        seed: Tensor | int | None,
+        offset: Tensor | int | None,
+    ) -> tuple[Tensor | None, ...]:
+        """The gradients, from the output and the softmax maximum and sum of the forward operator."""
+        call.check()
+        kept = None
+        if call.keep_prob < 1:
+            kept = _kept(call, _number(seed, "seed"), _number(offset, "offset"))
+        return _in_order(call.backward(kept, dy, attention_in, softmax_max, softmax_sum), with_rope)
+
+    @_takes
+    def shape(call: Training) -> tuple[Tensor | None, ...]:
+        return _in_order({name: value for name, value in vars(call).items() if isinstance(value, Tensor)}, with_rope)
+
+    return body, shape
+
+
+def _number(value: Tensor | int | None, name: str) -> int:
+    return value if isinstance(value, int) else int(needed(value, name, "when keep_prob is below 1"))
+
+
+def _gradient(backward: str, *results: str) -> Any:
+    """The formula that calls the gradient operator `backward`, whose results belong to these arguments."""
+
+    def formula(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Any, ...]) -> Arguments:
+        if arguments["pse"] is not None and arguments["pse"].requires_grad:
+            _NO_PSE_GRADIENT.broken("pse requires a gradient, which the chip leaves unwritten")
+        saved = ("attention_in", "softmax_max", "softmax_sum", "softmax_in", "seed", "offset", "numels")
+        passed = {name: value for name, value in arguments.items() if name not in ("scale", "dropout_mask")}
+        passed |= dict(zip(saved, outputs), dy=grads[0], scale_value=arguments["scale"])
+        found = getattr(torch.ops.npu, backward).default(**passed)
+        return {name: grad for name, grad in zip(results, found) if arguments[name] is not None}
+
+    return formula
+
+
+@operator(
+    f"""npu::npu_fusion_attention({_INPUTS}, {_HEADS}, {_TERMS}, float scale=1., {_BAND}, {_LENGTHS}, {_MODE},
+    {_SINK}, {_DRAW}) -> {_RESULTS}""",
+    shape=_forward_shape,
+    gradient=_gradient("npu_fusion_attention_grad", "query", "key", "value", "pse", "sink"),
+    limits=_DROPOUT,
+    **_OPTIONS,
+)
+@_takes
+def npu_fusion_attention(call: Training, dropout_mask: Tensor | None, seed: int, offset: int) -> tuple[Any, ...]:
+    """`dropout(softmax(mask(scale * (pse + query @ key.T)))) @ value`, where a set mask element discards."""
+    return _forward(call, dropout_mask, seed, offset)
+
+
+@operator(
+    f"""npu::npu_fusion_attention_v2({_INPUTS}, {_HEADS}, *, {_TERMS}, {_ROPE}, float scale=1., {_BAND_V2},
+    {_LENGTHS}, {_MODE}, {_POSITIONS}, {_SINK}, {_DRAW}) -> {_RESULTS}""",
+    shape=_forward_shape,
+    gradient=_gradient(
+        "npu_fusion_attention_grad_v2", "query", "key", "value", "pse", "query_rope", "key_rope", "sink"
+    ),
+    limits=_DROPOUT,
+    **_OPTIONS,
+)
+@_takes
+def npu_fusion_attention_v2(call: Training, dropout_mask: Tensor | None, seed: int, offset: int) -> tuple[Any, ...]:
+    """`npu_fusion_attention` with separate rotary parts, and with ALiBi from slopes."""
+    return _forward(call, dropout_mask, seed, offset, draw=machine.chip().family != Family.A5)
+
+
+@_takes
+def _v3_shape(call: Training) -> tuple[Tensor, ...]:
+    seed, offset = (torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(2))
+    return *call.empty_outputs(), call.query.new_empty(0), seed, offset
+
+
+@operator(
+    f"npu::npu_fusion_attention_v3.out({_V3}, Tensor? workspace=None, *, Tensor[] out) -> {_tensors(6)}",
+    shape=lambda out: out,
+    writes=("out",),
+    on_host=(*_HOST, "out"),
+    **_OPTIONS_V3,
+)
+@operator(
+    f"npu::npu_fusion_attention_v3({_V3.replace('int[]?', 'SymInt[]?')}) -> {_tensors(6)}",
+    shape=_v3_shape,
+    gradient=_gradient("npu_fusion_attention_grad_v3", "query", "key", "value", "pse", "sink"),
+    host_results=(4, 5),
+    limits=_DROPOUT,
+    on_host=_HOST,
+    **_OPTIONS_V3,
+)
+@_takes
+def npu_fusion_attention_v3(call: Training) -> tuple[Tensor, ...]:
+    """`npu_fusion_attention` with lengths, seed and offset in CPU tensors, so that a graph can hold it."""
+    *results, seed, offset, _ = _forward(call, None, 0, 0)
+    return *results, torch.tensor([seed]), torch.tensor([offset])
+
+
+_backward, _backward_shape = _backward_operator()
+_backward_v2, _backward_v2_shape = _backward_operator(with_rope=True)
+operator(
+    f"""npu::npu_fusion_attention_grad({_GRAD}, float scale_value=1., {_BAND}, {_DRAWN}, {_LENGTHS}, {_MODE},
+    {_SINK}) -> {_tensors(5)}""",
+    shape=_backward_shape,
+    **_OPTIONS,
+)(_backward)
+operator(
+    f"""npu::npu_fusion_attention_grad_v2({_GRAD}, {_ROPE}, float scale_value=1., {_BAND_V2}, {_DRAWN}, {_LENGTHS},
+    {_MODE}, {_POSITIONS}, {_SINK}) -> {_tensors(7)}""",
+    shape=_backward_v2_shape,
+    **_OPTIONS,
+)(_backward_v2)
+operator(
+    f"npu::npu_fusion_attention_grad_v3({_GRAD_V3.replace('int[]?', 'SymInt[]?')}) -> {_tensors(5)}",
+    shape=_backward_shape,
+    on_host=_HOST_GRAD,
+    **_OPTIONS_V3,
+)(_backward)
+
+
+@operator(
+    f"npu::npu_fusion_attention_grad_v3.out({_GRAD_V3}, Tensor? workspace=None, Tensor[] out) -> {_tensors(5)}",
+    shape=lambda out: out,
+    writes=("out",),
+    on_host=_HOST_GRAD,
+    **_OPTIONS_V3,
+)
+@functools.wraps(_backward)
+def _backward_into(**arguments: Any) -> list[Tensor]:
+    return [arguments["query"].new_empty(0) if grad is None else grad for grad in _backward(**arguments)]
+
+
+@operator(f"npu::_npu_fusion_attention_v3_infer_output({_INPUTS}, {_HEADS}) -> {_tensors(3)}")
+@_takes
+def _v3_outputs(call: Training) -> tuple[Tensor, ...]:
+    """Unwritten tensors for the output and the softmax maximum and sum."""
+    return call.empty_outputs()
+
+
+@operator(
+    f"npu::_npu_fusion_attention_grad_v3_infer_output({_INPUTS}, Tensor? pse=None, Tensor? sink=None) -> {_tensors(5)}"
+)
+def _grad_v3_outputs(
+    query: Tensor, key: Tensor, value: Tensor, pse: Tensor | None, sink: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Unwritten tensors for the gradients."""
+    pse_grad = query.new_empty(0) if pse is None else pse.new_empty(pse.shape)
+    sink_grad = query.new_empty(0 if sink is None else sink.shape, dtype=torch.float32)
+    return *(tensor.new_empty(tensor.shape) for tensor in (query, key, value)), pse_grad, sink_grad
+
+
+@operator(
+    f"npu::_npu_fusion_attention_grad_v3_get_max_workspace({_GRAD_V3}) -> Tensor",
+    limits=NO_WORKSPACE,
+    on_host=_HOST_GRAD,
+    **_OPTIONS_V3
+    | {"hints": (*_OPTIONS["hints"], "dy", "softmax_max", "softmax_sum", "attention_in", "seed", "offset")},
+)
+@operator(
+    f"npu::_npu_fusion_attention_v3_get_max_workspace({_V3}) -> Tensor",
+    limits=NO_WORKSPACE,
+    on_host=_HOST,
+    **_OPTIONS_V3,
+)
+@_takes
+def _v3_workspace(call: Training) -> Tensor:
+    """Scratch memory for the `.out` form."""
+    require(call.packed, f"a workspace currently only supports TND layout, but input_layout is {call.input_layout!r}")
+    return workspace_like(call.query)
