@@ -1,5 +1,6 @@
 """Run a test function on several ranks. They fork from one process that has done the slow imports."""
 
+import functools
 import multiprocessing
 import os
 import runpy
@@ -13,8 +14,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support import to_cpu, to_npu
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
-import torch_npu  # noqa: F401
+import torch_npu
 from npusim import machine
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
@@ -75,3 +79,25 @@ def same(found, expected, **tolerances):
     """Exact unless told otherwise. `found` must be on the device."""
     assert found.is_npu
     torch.testing.assert_close(found.cpu(), expected, **(tolerances or {"rtol": 0, "atol": 0}))
+
+
+def hcom(group=None):
+    """The name by which fused operators find a group."""
+    return (group or dist.group.WORLD)._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
+
+
+def run_fused(name, *args, **kwargs):
+    """Run an operator that communicates, check its Meta kernel against it, and return its results on the CPU."""
+    args, kwargs = to_npu((args, kwargs))
+    results = getattr(torch_npu, name)(*args, **kwargs)
+    with FakeTensorMode() as mode:
+        args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
+        inferred = getattr(torch_npu, name)(*args, **kwargs)
+    outline = functools.partial(tree_map_only, torch.Tensor, lambda tensor: (tensor.shape, tensor.dtype, tensor.device))
+    assert outline(inferred) == outline(results), f"Meta gives {outline(inferred)} for {outline(results)}"
+    return to_cpu(results)
+
+
+def refused(pattern, call, *args, error=RuntimeError, **kwargs):
+    with pytest.raises(error, match=f"(?s){pattern}"):
+        call(*args, **kwargs)

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, same
+from ranks import on_ranks, refused, same
 
 import torch_npu
 
@@ -14,11 +14,6 @@ OP = dist.ReduceOp
 
 def ones(*shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype).npu()
-
-
-def refused(pattern, call, *args, error=RuntimeError, **kwargs):
-    with pytest.raises(error, match=f"(?s){pattern}"):
-        call(*args, **kwargs)
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """What HCCL refuses."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -18,52 +19,54 @@ _WIDENED = (torch.bool, torch.uint8)
 _TRANSFER_ONLY = (torch.uint16, torch.uint32, torch.float8_e4m3fn, torch.float8_e5m2)
 _TRANSFERABLE = {*_REDUCIBLE, *_REDUCIBLE_ON_950, *_WIDENED, *_TRANSFER_ONLY}
 
-DTYPE = Rule(
+_rule = functools.partial(Rule, code=(Code.PARAM, "DIST"))
+
+DTYPE = _rule(
     "hccl.dtype",
     "HCCL carries only bool, integers, float16, bfloat16, float32, float64, float8_e4m3fn and float8_e5m2",
     "Send a view of the tensor in one of those dtypes, such as torch.view_as_real(x) or x.view(torch.uint8).",
     "pytorch:torch_npu/csrc/distributed/HCCLUtils.cpp",
 )
-REDUCE_DTYPE = Rule(
+REDUCE_DTYPE = _rule(
     "hccl.reduce_dtype",
     "HCCL does not reduce float8, uint16 or uint32, and `reduce_scatter` takes no bool or uint8",
     "Cast to int32, int64 or float32 before the collective.",
     _GROUP,
 )
-REDUCE_64_BIT = Rule(
+REDUCE_64_BIT = _rule(
     "hccl.reduce_64_bit",
     "HCCL reduces float64 and uint64 only on the 950",
     "Reduce in float32 or int64, or on the CPU in a group with the backend 'cpu:gloo,npu:hccl'.",
     _GROUP,
     BEFORE_950,
 )
-REDUCE_OP = Rule(
+REDUCE_OP = _rule(
     "hccl.reduce_op",
     "HCCL has no `BAND`, `BOR` or `BXOR`, and `PREMUL_SUM` only for floating-point tensors",
     "Use MIN or MAX on flags, or all_gather the values and combine them on each rank.",
     _GROUP,
 )
-CONTIGUOUS = Rule("hccl.contiguous", "HCCL takes only contiguous tensors", "Pass x.contiguous().", _GROUP)
-FORMAT_OFFSET = Rule(
+CONTIGUOUS = _rule("hccl.contiguous", "HCCL takes only contiguous tensors", "Pass x.contiguous().", _GROUP)
+FORMAT_OFFSET = _rule(
     "hccl.format_offset",
     "HCCL takes a tensor in a private format only if it starts where its storage does",
     "Cast the tensor to a base format, or clone the slice.",
     _GROUP,
 )
-GATHER = Rule(
+GATHER = _rule(
     "hccl.gather",
     "HCCL has no `gather`: it runs as an `all_gather`, so every rank receives all the data",
     "Set TORCH_NPU_USE_COMPATIBLE_IMPL=1 on a 910B or 910_93, or call all_gather yourself.",
     "pytorch:torch_npu/distributed/distributed_c10d.py",
     severity="warning",
 )
-MISMATCH = Rule(
+MISMATCH = _rule(
     "hccl.mismatch",
     "The ranks of a group must agree on each collective, its reduction, root, dtype and element counts",
     "Make every rank reach the same calls in the same order, with tensors of matching size and dtype.",
     _GROUP,
 )
-SHAPE_MISMATCH = Rule(
+SHAPE_MISMATCH = _rule(
     "hccl.shape_mismatch",
     "HCCL sees element counts only, so ranks whose shapes differ combine unrelated elements",
     "Give the tensor the same shape on every rank.",

@@ -1,0 +1,1 @@
+"""Operators that compute and communicate in one kernel. Each finds its group by the name of an HCCL communicator."""

@@ -1,0 +1,121 @@
+"""The product of a row-parallel layer, summed over the ranks."""
+
+import torch
+from torch import Tensor
+
+from npusim.chips import Family
+from npusim.dtypes import FLOATS, HALVES
+from npusim.errors import require
+from npusim.hccl.communicator import Communicator
+from npusim.ops.collective.groups import GroupSizes, cann_page, find_group
+from npusim.ops.collective.products import Matrix, multiply
+from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape
+from npusim.ops.quant.arguments import as_rows, plain_dtype, plus
+from npusim.ops.quant.operands import check_bias
+from npusim.ops.quant.quantiser import quantize
+from npusim.ops.quant.weights import npu_weight_quant_batchmatmul
+from npusim.ops.registry import operator
+
+_NAME = "npu_mm_all_reduce_base"
+_SIZES = GroupSizes(f"{_NAME}.world_size", f"`{_NAME}`", (1, 2, 4, 8), page(_NAME), (Family.A2,))
+_ABSENT = limit(
+    f"{_NAME}.chip",
+    "does not exist on the 910_93",
+    "Call torch.matmul and then all_reduce.",
+    (Family.A3,),
+    cann_page("matmul_all_reduce"),
+)
+_DTYPE = limit(f"{_NAME}.dtype", "takes no float32 `x1`", "Cast x1 and x2 to float16 or bfloat16.")
+
+
+def _result_dtype(x1: Tensor, dequant_scale: Tensor | None, y_dtype: int | None, x1_dtype: int | None) -> torch.dtype:
+    if x1.dtype in FLOATS:
+        return x1.dtype
+    if x1.dtype == torch.int8 and x1_dtype is None:
+        return torch.bfloat16 if dequant_scale is not None and dequant_scale.dtype == torch.bfloat16 else torch.float16
+    require(y_dtype is not None, "input dtype is fp8 or fp4, but no input y_dtype")
+    return plain_dtype("y_dtype", y_dtype, FLOATS)
+
+
+def _sum_in_int8(group: Communicator, share: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Each rank's share travels as int8 in units of `first`, and their sum as int8 in units of `second`."""
+    for name, scale in (("comm_quant_scale_1", first), ("comm_quant_scale_2", second)):
+        require(scale.dtype == share.dtype, f"{name} must have the output's dtype {share.dtype}, but has {scale.dtype}")
+        require(scale.numel() == share.shape[1], f"{name} must have shape [{share.shape[1]}], not {list(scale.shape)}")
+    first, second = first.flatten().float(), second.flatten().float()
+    total = group.all_reduce(quantize(share, first, divide=True).int(), collective=_NAME)
+    return quantize(total, first / second) * second
+
+
+@operator(
+    """npu::npu_mm_all_reduce_base(Tensor x1, Tensor x2, str hcom, *, str reduce_op='sum', Tensor? bias=None,
+    Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, Tensor? x3=None, Tensor? dequant_scale=None,
+    Tensor? pertoken_scale=None, Tensor? comm_quant_scale_1=None, Tensor? comm_quant_scale_2=None,
+    int antiquant_group_size=0, int comm_turn=0, int[]? group_sizes=None, int? y_dtype=None, int? x1_dtype=None,
+    int? x2_dtype=None, int? dequant_scale_dtype=None, int? pertoken_scale_dtype=None, int comm_quant_mode=0,
+    str? comm_mode=None) -> Tensor"""
+)
+def npu_mm_all_reduce_base(
+    x1: Tensor,
+    x2: Tensor,
+    hcom: str,
+    reduce_op: str,
+    bias: Tensor | None,
+    antiquant_scale: Tensor | None,
+    antiquant_offset: Tensor | None,
+    x3: Tensor | None,
+    dequant_scale: Tensor | None,
+    pertoken_scale: Tensor | None,
+    comm_quant_scale_1: Tensor | None,
+    comm_quant_scale_2: Tensor | None,
+    antiquant_group_size: int,
+    group_sizes: list[int] | None,
+    y_dtype: int | None,
+    x1_dtype: int | None,
+    x2_dtype: int | None,
+    dequant_scale_dtype: int | None,
+    pertoken_scale_dtype: int | None,
+    comm_mode: str | None,
+) -> Tensor:
+    """The sum over ranks of `x1 @ x2 + bias + x3`: every rank's `bias` and `x3` count."""
+    _ABSENT.check(False, "a call on that chip")
+    _DTYPE.check(x1.dtype != torch.float32, x1.dtype)
+    require_choice("reduce_op", reduce_op, "sum")
+    require_rank("x1", x1, 2, 3)
+    require_rank("x2", x2, 2)
+    dtype, rows = _result_dtype(x1, dequant_scale, y_dtype, x1_dtype), as_rows(x1)
+
+    if x1.dtype in HALVES and x2.dtype not in FLOATS:
+        require(dequant_scale is None and pertoken_scale is None, "when only x2 is quantised, give no dequant_scale")
+        require(antiquant_scale is not None, f"antiquant_scale must be given for an x2 of {x2.dtype}, but is None")
+        assert antiquant_scale is not None
+        share = npu_weight_quant_batchmatmul(
+            rows, x2, antiquant_scale, antiquant_offset, None, None, None, antiquant_group_size, 0, x2_dtype
+        ).float()
+        share = plus(share, check_bias(bias, share))
+    else:
+        require(
+            antiquant_scale is None and antiquant_offset is None and not antiquant_group_size,
+            f"antiquant arguments need a half x1 and a quantised x2, but the dtypes are {x1.dtype} and {x2.dtype}",
+        )
+        if pertoken_scale is not None and x1.dim() == 3 and pertoken_scale.dim() > 2:
+            pertoken_scale = pertoken_scale.flatten(0, 1) if pertoken_scale.shape[0] == x1.shape[0] else pertoken_scale
+        left = Matrix(rows, pertoken_scale, x1_dtype, pertoken_scale_dtype)
+        share = multiply(left, Matrix(x2, dequant_scale, x2_dtype, dequant_scale_dtype), bias, group_sizes)
+
+    shape = (*x1.shape[:-1], share.shape[1])
+    if x3 is not None:
+        require_shape("x3", x3, *shape)
+        require(x3.dtype == dtype, f"x3 with dtype {x3.dtype} doesn't match the output dtype {dtype}")
+        share = share + as_rows(x3)
+    require(
+        (comm_quant_scale_1 is None) == (comm_quant_scale_2 is None),
+        "comm_quant_scale_1 and comm_quant_scale_2 should both be null or not null",
+    )
+    require(comm_quant_scale_1 is None or x1.dtype == torch.int8, f"comm_quant scales need int8 inputs, not {x1.dtype}")
+    group = find_group(hcom, None, x1, comm_mode)
+    _SIZES.check(group.size)
+    share = share.to(dtype)  # shares travel in the result's dtype
+    if comm_quant_scale_1 is not None and comm_quant_scale_2 is not None:
+        return _sum_in_int8(group, share, comm_quant_scale_1, comm_quant_scale_2).to(dtype).view(shape)
+    return group.all_reduce(share.float(), collective=_NAME).to(dtype).view(shape)

@@ -1,0 +1,245 @@
+"""The way back from a dispatch: the experts' rows return to their tokens' ranks, and are weighted and summed there."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npusim.chips import FROM_A2, Family
+from npusim.dtypes import HALVES
+from npusim.errors import require
+from npusim.hccl.communicator import Communicator
+from npusim.ops.bodies import has_values
+from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs, with_deployment
+from npusim.ops.moe.permutation import count_choices, take_rows
+from npusim.ops.norms.rms import rms_normalise
+from npusim.ops.preconditions import page, require_choice, require_shape
+from npusim.ops.quant.microscaling import block_maxima
+from npusim.ops.quant.number_formats import INT8, encode
+from npusim.ops.quant.products import spread
+from npusim.ops.quant.quantiser import divide_by_scale
+from npusim.ops.registry import operator
+
+_INT8_TRAFFIC = 2
+_INT8_BLOCK = 8
+
+
+class _Routes(NamedTuple):
+    """What the dispatch returned about its routes."""
+
+    turns: Tensor
+    counts: Tensor
+    pair_totals: Tensor | None
+
+
+class _AtHome(NamedTuple):
+    """The inputs of the experts that run on the token's own rank."""
+
+    shared_expert_x: Tensor | None = None
+    ori_x: Tensor | None = None
+    const_expert_alpha_1: Tensor | None = None
+    const_expert_alpha_2: Tensor | None = None
+    const_expert_v: Tensor | None = None
+
+
+def _plus_partner(pair: Communicator, rows: Tensor, totals: Tensor | None, own: int, label: str) -> Tensor:
+    """Both ranks of a pair computed part of every row. Sum the parts of this rank's rows."""
+    require(totals is not None and totals.shape == (2,), "tp_world_size=2 needs the dispatch's tp_send_counts")
+    assert totals is not None
+    mine, peer = rows[:own], 1 - pair.rank
+    theirs = mine.new_empty(mine.shape)
+    pair.exchange(label, pair.only(peer, rows[own : int(totals.sum())]), pair.only(peer, theirs))
+    return mine + theirs
+
+
+def _through_int8(rows: Tensor) -> Tensor:
+    scales = spread(block_maxima(rows.float().abs(), _INT8_BLOCK) / INT8.highest, _INT8_BLOCK, rows.shape[1])
+    return (encode(divide_by_scale(rows.float(), scales), INT8) * scales.to(rows.dtype).float()).to(rows.dtype)
+
+
+def _returned(layout: Deployment, expand_x: Tensor, routes: _Routes, wanted: Tensor, comm_quant_mode: int) -> Tensor:
+    """The rows of this rank's tokens, ordered by destination. `wanted` counts them as `[ranks, places]`."""
+    (group, pair), label = layout.groups(), layout.label("combine")
+    runs = layout.local_experts * layout.ep_world_size
+    ends = routes.counts.flatten()[:runs].long()
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    require(
+        len(counts) == runs and counts.min() >= 0 and ends[-1] <= len(expand_x),
+        f"ep_send_counts must be the dispatch's {runs} running totals, up to the {len(expand_x)} rows of expand_x",
+    )
+    counts = counts.view(layout.local_experts, -1)
+    if pair:
+        expand_x = _plus_partner(pair, expand_x, routes.pair_totals, int(ends[-1]), label)
+    rows = take_rows(expand_x, transposed_runs(counts))
+    rows = _through_int8(rows) if comm_quant_mode == _INT8_TRAFFIC else rows
+    return group.all_to_all(rows, counts.sum(0).tolist(), wanted.sum(1).tolist(), label)
+
+
+def _slots(layout: Deployment, destinations: Tensor, turns: Tensor, wanted: Tensor) -> Tensor:
+    """The row that each copy of a token comes back in, or -1."""
+    choices, away = layout.tokens * layout.k, destinations >= 0
+    require(turns.numel() >= choices, f"the dispatch's index must hold {choices} values, but has {turns.numel()}")
+    shared_turns = away[:, layout.k :].cumsum(0) - 1
+    turns = torch.cat((turns.flatten()[:choices].view(-1, layout.k), shared_turns), 1)
+    require(
+        ((turns >= 0) & (turns < wanted[destinations]))[away].all(),
+        "the index does not fit expert_ids: pass the third result of the dispatch that took these expert_ids",
+    )
+    return ((wanted.cumsum(0) - wanted)[destinations] + turns).masked_fill(~away, -1)
+
+
+def _special_experts(layout: Deployment, home: _AtHome, weights: Tensor, hidden: int) -> Tensor:
+    """A zero expert gives nothing, a copy expert x, and a constant one `alpha_1 * x + alpha_2 * v`."""
+    require(home.ori_x is not None, "copy and const experts need ori_x, but it is None")
+    assert home.ori_x is not None
+    require_shape("ori_x", home.ori_x, layout.tokens, hidden)
+    x, count = home.ori_x.float(), layout.const_expert_num
+    constant = layout.expert_ids.long() - (layout.all_experts - count)
+    copied = (constant < 0) & (constant >= -layout.copy_expert_num)
+    total = x * (weights * copied).sum(1, keepdim=True)
+    if count:
+        tables = []
+        for name, table in zip(home._fields[2:], home[2:]):
+            require(table is not None, f"const experts need {name}, but it is None")
+            assert table is not None
+            require_shape(name, table, count, hidden)
+            tables.append(table.float())
+        shares = x.new_zeros(layout.tokens, count).scatter_add_(
+            1, constant.clamp(0, count - 1), weights * (constant >= 0)
+        )
+        total += x * (shares @ tables[0]) + shares @ (tables[1] * tables[2])
+    return total
+
+
+def _combine(
+    layout: Deployment,
+    expand_x: Tensor,
+    routes: _Routes,
+    expert_scales: Tensor,
+    home: _AtHome,
+    comm_quant_mode: int = 0,
+) -> Tensor:
+    """The float32 sums. An inactive token's is zero."""
+    require_shape("expand_x", expand_x, None, None)
+    require_shape("expert_scales", expert_scales, layout.tokens, layout.k)
+    require_choice("comm_quant_mode", comm_quant_mode, 0, _INT8_TRAFFIC)
+    hidden = expand_x.shape[1]
+    total = expand_x.new_zeros(layout.tokens, hidden, dtype=torch.float32)
+    if not has_values(expand_x):
+        return total
+    layout.check_limits(hidden)
+    destinations, active = layout.destinations(), layout.active_choices()
+    wanted = count_choices(destinations, layout.ep_world_size * layout.places)
+    slots = _slots(layout, destinations, routes.turns, wanted)
+    weights = expert_scales.float().masked_fill(~active, 0)
+    if layout.copy_expert_num or layout.const_expert_num:
+        total += _special_experts(layout, home, weights, hidden)
+    if (extra := home.shared_expert_x) is not None:
+        require(extra.numel() == total.numel(), f"shared_expert_x must hold {list(total.shape)}: {list(extra.shape)}")
+        total += extra.reshape(total.shape).masked_fill(~active.any(1, keepdim=True), 0)
+    rows = _returned(layout, expand_x, routes, wanted.view(-1, layout.places), comm_quant_mode)
+    for column, factors in zip(slots.t(), torch.nn.functional.pad(weights, (0, layout.shared), value=1).t()):
+        total += take_rows(rows, column) * factors[:, None]
+    return total
+
+
+_GROUP = "str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *, Tensor? tp_send_counts=None"
+_RESERVED = "Tensor? activation_scale=None, Tensor? weight_scale=None, Tensor? group_list=None"
+_EXTRAS = "Tensor? expand_scales=None, Tensor? shared_expert_x=None"
+_SPECIAL = """Tensor? elastic_info=None, Tensor? ori_x=None, Tensor? const_expert_alpha_1=None,
+    Tensor? const_expert_alpha_2=None, Tensor? const_expert_v=None"""
+_SETTINGS = """str group_tp="", int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
+    int shared_expert_rank_num=0, int global_bs=0"""
+_COUNTS = "int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0"
+_OPTIONS: dict[str, Any] = {
+    "dtypes": {"expand_x": HALVES, "expert_scales": (torch.float32,)},
+    "chips": FROM_A2,
+    "source": CANN_PAGE,
+    "hints": ("expand_scales",),  # the same weights, for summing part of the way on the experts' server
+    "limits": "`comm_quant_mode=2` rounds each run of 8 values to int8, as the 910_93 does, on every chip.",
+}
+
+
+@operator(
+    f"""npu::npu_moe_distribute_combine(Tensor expand_x, Tensor expert_ids, Tensor expand_idx, Tensor ep_send_counts,
+    Tensor expert_scales, {_GROUP}, Tensor? x_active_mask=None, {_RESERVED}, {_EXTRAS}, {_SETTINGS}, int out_dtype=0,
+    int comm_quant_mode=0, int group_list_type=0) -> Tensor""",
+    **_OPTIONS,
+)
+@with_deployment("x_active_mask")
+def npu_moe_distribute_combine(
+    layout: Deployment,
+    expand_x: Tensor,
+    expand_idx: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    tp_send_counts: Tensor | None,
+    comm_quant_mode: int,
+) -> Tensor:
+    """Each token's weighted sum of its experts' rows, plus those of the shared experts."""
+    routes = _Routes(expand_idx, ep_send_counts, tp_send_counts)
+    return _combine(layout, expand_x, routes, expert_scales, _AtHome(), comm_quant_mode).to(expand_x.dtype)
+
+
+@operator(
+    f"""npu::npu_moe_distribute_combine_v2(Tensor expand_x, Tensor expert_ids, Tensor assist_info_for_combine,
+    Tensor ep_send_counts, Tensor expert_scales, {_GROUP}, Tensor? x_active_mask=None, {_EXTRAS}, {_SPECIAL},
+    Tensor? performance_info=None, {_SETTINGS}, int comm_quant_mode=0, str comm_alg="", {_COUNTS}) -> Tensor""",
+    **_OPTIONS,
+)
+@with_deployment()
+def npu_moe_distribute_combine_v2(
+    layout: Deployment,
+    expand_x: Tensor,
+    assist_info_for_combine: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    tp_send_counts: Tensor | None,
+    shared_expert_x: Tensor | None,
+    ori_x: Tensor | None,
+    const_expert_alpha_1: Tensor | None,
+    const_expert_alpha_2: Tensor | None,
+    const_expert_v: Tensor | None,
+    comm_quant_mode: int,
+) -> Tensor:
+    """`npu_moe_distribute_combine` with masks, and with zero, copy and constant experts."""
+    routes = _Routes(assist_info_for_combine, ep_send_counts, tp_send_counts)
+    home = _AtHome(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
+    return _combine(layout, expand_x, routes, expert_scales, home, comm_quant_mode).to(expand_x.dtype)
+
+
+@operator(
+    f"""npu::npu_moe_distribute_combine_add_rms_norm(Tensor expand_x, Tensor expert_ids, Tensor expand_idx,
+    Tensor ep_send_counts, Tensor expert_scales, Tensor residual_x, Tensor gamma, {_GROUP}, Tensor? x_active_mask=None,
+    {_RESERVED}, {_EXTRAS}, {_SPECIAL}, {_SETTINGS}, int out_dtype=0, int comm_quant_mode=0, int group_list_type=0,
+    str comm_alg="", float norm_eps=1e-06, {_COUNTS}) -> (Tensor, Tensor, Tensor)""",
+    dtypes=dict.fromkeys(("expand_x", "residual_x", "gamma"), (torch.bfloat16,)),
+    chips=(Family.A3, Family.A5),
+    source=page("npu_moe_distribute_combine_add_rms_norm"),
+    hints=_OPTIONS["hints"],
+)
+@with_deployment()
+def npu_moe_distribute_combine_add_rms_norm(
+    layout: Deployment,
+    expand_x: Tensor,
+    expand_idx: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    residual_x: Tensor,
+    gamma: Tensor,
+    tp_send_counts: Tensor | None,
+    shared_expert_x: Tensor | None,
+    ori_x: Tensor | None,
+    const_expert_alpha_1: Tensor | None,
+    const_expert_alpha_2: Tensor | None,
+    const_expert_v: Tensor | None,
+    norm_eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`npu_moe_distribute_combine_v2` plus a residual. Returns the normalised sum, its `rstd`, and the sum."""
+    require_shape("residual_x", residual_x, layout.tokens, 1, expand_x.shape[-1])
+    require_shape("gamma", gamma, expand_x.shape[-1])
+    routes = _Routes(expand_idx, ep_send_counts, tp_send_counts)
+    home = _AtHome(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
+    total = _combine(layout, expand_x, routes, expert_scales, home)[:, None] + residual_x
+    normalised, rstd = rms_normalise(total, gamma, norm_eps)
+    return normalised.to(expand_x.dtype), rstd, total.to(expand_x.dtype)

@@ -1,0 +1,206 @@
+"""Where experts live among the ranks, and the limits that dispatch and combine share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim.chips import Family
+from npusim.errors import require
+from npusim.hccl.communicator import Communicator
+from npusim.ops.collective.groups import cann_page, find_group
+from npusim.ops.preconditions import page, require_choice, require_rank, require_shape, require_within
+from npusim.rules.rule import Rule
+
+_PAGE, CANN_PAGE = page("npu_moe_distribute_dispatch_v2"), cann_page("moe_distribute_dispatch_v2")
+_ON_A2, _AFTER_A2 = (Family.A2,), (Family.A3, Family.A5)
+_SPLIT = "Split the batch, or use all_to_all_single."
+
+_HIDDEN_A2 = Rule(
+    "moe_distribute.hidden_size_910b",
+    "On the 910B, MoE dispatch and combine need a hidden size that is a multiple of 32, up to 10240",
+    "Pad the hidden size.",
+    CANN_PAGE,
+    _ON_A2,
+)
+_HIDDEN = Rule(
+    "moe_distribute.hidden_size",
+    "On the 910_93 and the 950, MoE dispatch and combine need a hidden size from 1024 to 8192",
+    "Pad the hidden size, or use all_to_all_single.",
+    CANN_PAGE,
+    _AFTER_A2,
+)
+_TOKENS = Rule("moe_distribute.tokens", "MoE dispatch and combine take 1 to 512 tokens a rank", _SPLIT, _PAGE)
+_FULLMESH_TOKENS = Rule(
+    "moe_distribute.fullmesh_tokens",
+    "On the 910B, MoE dispatch and combine take at most 256 tokens a rank with `comm_alg='fullmesh'`",
+    _SPLIT,
+    _PAGE,
+    _ON_A2,
+)
+_EXPERTS = Rule(
+    "moe_distribute.experts",
+    "MoE dispatch and combine take at most 1024 experts, and 16 for each token",
+    "Use all_to_all_single.",
+    _PAGE,
+)
+_KINDS_A2 = Rule(
+    "moe_distribute.expert_kinds",
+    "On the 910B, MoE dispatch and combine have no shared-expert ranks, constant experts or tensor-parallel group",
+    "Compute those experts outside the operators.",
+    CANN_PAGE,
+    _ON_A2,
+)
+_MASK_ORDER = Rule(
+    "moe_distribute.mask_order",
+    "In a one-dimensional `x_active_mask`, every True must come before the first False",
+    "Move the active tokens to the front, or give a mask of shape [tokens, k].",
+    _PAGE,
+)
+
+
+@dataclass
+class Deployment:
+    """The fields are the operators' arguments.
+
+    The first ranks hold the shared experts, and the rest hold equal runs of the routed ones. Each rank has `places`
+    places for experts, of which a shared-expert rank uses one; `rank * places + place` numbers a destination.
+    """
+
+    expert_ids: Tensor
+    group_ep: str
+    ep_world_size: int
+    ep_rank_id: int
+    moe_expert_num: int
+    group_tp: str
+    tp_world_size: int
+    tp_rank_id: int
+    shared_expert_num: int
+    shared_expert_rank_num: int
+    global_bs: int
+    x_active_mask: Tensor | None = None
+    comm_alg: str = ""
+    zero_expert_num: int = 0
+    copy_expert_num: int = 0
+    const_expert_num: int = 0
+
+    def __post_init__(self) -> None:
+        require_rank("expert_ids", self.expert_ids, 2)
+        require(self.expert_ids.dtype == torch.int32, f"dtype of expert_ids should be int32: {self.expert_ids.dtype}")
+        ranks, shared_ranks, shared = self.ep_world_size, self.shared_expert_rank_num, self.shared_expert_num
+        for name, value in (("ep_rank_id", self.ep_rank_id), ("shared_expert_rank_num", shared_ranks)):
+            require(0 <= value < ranks, f"{name} should be in [0, ep_world_size = {ranks}), but is {value}")
+        require(
+            (shared > 0 and shared_ranks % shared == 0) if shared_ranks else shared in (0, 1),
+            f"shared_expert_num must divide shared_expert_rank_num, or be 0 or 1 when that is 0, "
+            f"but they are {shared} and {shared_ranks}",
+        )
+        require(
+            self.moe_expert_num > 0 and self.moe_expert_num % (ranks - shared_ranks) == 0,
+            f"moe_expert_num must be a multiple of the {ranks - shared_ranks} ranks that hold routed experts, "
+            f"but is {self.moe_expert_num}",
+        )
+        extra = (self.zero_expert_num, self.copy_expert_num, self.const_expert_num)
+        require(min(extra) >= 0, f"the numbers of zero, copy and const experts must not be negative, but are {extra}")
+        require_choice("tp_world_size", self.tp_world_size, 0, 1, 2)
+        require_choice("comm_alg", self.comm_alg, "", "fullmesh", "fullmesh_v1", "fullmesh_v2", "hierarchy")
+
+        self.tokens, self.k = self.expert_ids.shape
+        self.all_experts = self.moe_expert_num + sum(extra)
+        self.places = self.moe_expert_num // (ranks - shared_ranks)
+        self.shared = shared if shared_ranks else 0
+        self.is_shared_rank = self.ep_rank_id < shared_ranks
+        self.local_experts = 1 if self.is_shared_rank else self.places
+        self.paired = self.tp_world_size == 2
+        require(self.places == 1 or not self.paired, f"tp_world_size=2 needs one expert a rank, not {self.places}")
+        self.global_bs = self.global_bs or self.tokens * ranks
+        if self.global_bs % ranks or self.global_bs < self.tokens * ranks:
+            require(
+                False,
+                f"global_bs must be 0, or {ranks} ranks times the largest batch, but is {self.global_bs} "
+                f"for {self.tokens} tokens",
+            )
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that can reach this rank from its expert-parallel group."""
+        if self.is_shared_rank:
+            senders = -(-self.ep_world_size // (self.shared_expert_rank_num // self.shared))
+            return self.global_bs // self.ep_world_size * senders
+        return self.global_bs * min(self.places, self.k)
+
+    def check_limits(self, hidden: int) -> None:
+        _HIDDEN_A2.require(hidden % 32 == 0 and 0 < hidden <= 10240, f"the hidden size {hidden} is not supported")
+        _HIDDEN.require(1024 <= hidden <= 8192, f"the hidden size should be in [1024, 8192], but is {hidden}")
+        _TOKENS.require(0 < self.tokens <= 512, f"the batch size should be in [1, 512], but is {self.tokens}")
+        if self.comm_alg == "fullmesh":
+            _FULLMESH_TOKENS.require(self.tokens <= 256, f"the batch size should be at most 256, but is {self.tokens}")
+        fits = 0 < self.k <= 16 and self.moe_expert_num <= 1024
+        _EXPERTS.require(fits, f"{self.k} of {self.moe_expert_num} experts for each token are not supported")
+        if self.shared or self.const_expert_num or self.paired:
+            _KINDS_A2.broken("shared_expert_rank_num, const_expert_num and tp_world_size are not supported")
+
+    def groups(self) -> tuple[Communicator, Communicator | None]:
+        """The expert-parallel group, and the tensor-parallel pair if there is one."""
+        experts = find_group(self.group_ep, self.ep_world_size, self.expert_ids)
+        pair = find_group(self.group_tp, 2, self.expert_ids) if self.paired else None
+        for name, given, group in (("ep_rank_id", self.ep_rank_id, experts), ("tp_rank_id", self.tp_rank_id, pair)):
+            if group:
+                require(given == group.rank, f"{name} is {given}, but this process is rank {group.rank} of that group")
+        return experts, pair
+
+    def label(self, step: str) -> str:
+        """What every rank must agree on."""
+        shared = f"{self.shared} shared on {self.shared_expert_rank_num} ranks"
+        return f"MoE {step}({self.moe_expert_num} experts, {shared}, k={self.k}, global_bs={self.global_bs})"
+
+    def active_choices(self) -> Tensor:
+        mask = self.x_active_mask
+        if mask is None:
+            return torch.ones_like(self.expert_ids, dtype=torch.bool)
+        require(mask.dtype == torch.bool, f"x_active_mask must be bool, but is {mask.dtype}")
+        require_shape("x_active_mask", mask, *self.expert_ids.shape[: 1 if mask.dim() == 1 else 2])
+        if mask.dim() == 1:
+            _MASK_ORDER.require(not (mask[1:] & ~mask[:-1]).any(), "x_active_mask has a True after a False")
+            mask = mask[:, None]
+        return mask.expand_as(self.expert_ids)
+
+    def destinations(self) -> Tensor:
+        """`[tokens, k + shared experts]`: where each copy of a token goes, or -1 if it stays behind."""
+        active, ids = self.active_choices(), self.expert_ids.long()
+        require_within("expert_ids", ids[active], 0, self.all_experts)
+        routed = (ids + self.shared_expert_rank_num * self.places).masked_fill(ids >= self.moe_expert_num, -1)
+        copies = self.shared_expert_rank_num // max(self.shared, 1)  # ranks that hold each shared expert
+        hosts = torch.arange(self.shared) * copies + self.ep_rank_id % max(copies, 1)
+        shared = torch.where(active.any(1, keepdim=True), hosts * self.places, -1)
+        return torch.cat((routed.masked_fill(~active, -1), shared), 1)
+
+
+def transposed_runs(counts: Tensor) -> Tensor:
+    """For rows in runs of `counts[i, j]`, ordered by i and then j: the order that sorts them by j and then i."""
+    outer, inner = counts.shape
+    return torch.arange(inner).repeat(outer).repeat_interleave(counts.flatten()).argsort(stable=True)
+
+
+def with_deployment(*without: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a body its first argument, a `Deployment` made of the schema's arguments apart from those named."""
+    names = [field.name for field in fields(Deployment) if field.name not in without]
+
+    def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
+        own = list(inspect.signature(body).parameters)[1:]
+
+        @functools.wraps(body)
+        def run(**arguments: Any) -> Any:
+            layout = Deployment(**{name: arguments.pop(name) for name in names if name in arguments})
+            return body(layout, **arguments)
+
+        # The registry passes the arguments that a signature names.
+        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in (*names, *own)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return run
+
+    return decorate

@@ -1,0 +1,220 @@
+"""Sending each token to the ranks of its experts. Rows arrive ordered by expert, then by sender, then by token."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npusim import machine
+from npusim.chips import BEFORE_950, FROM_A2, Family
+from npusim.dtypes import FLOATS, HALVES
+from npusim.errors import require
+from npusim.hccl.communicator import Communicator
+from npusim.ops.bodies import has_values
+from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs, with_deployment
+from npusim.ops.moe.permutation import count_choices, take_rows
+from npusim.ops.preconditions import limit, require_choice, require_shape
+from npusim.ops.quant.arguments import times, vector
+from npusim.ops.quant.microscaling import MX_FORMATS, block_maxima, mx_quantize
+from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT8, encode, named_type, number_format
+from npusim.ops.quant.products import spread
+from npusim.ops.quant.quantiser import divide_by_scale, quantize_dynamic
+from npusim.ops.registry import operator
+
+_NONE, _STATIC, _PER_TOKEN, _PER_TILE, _MX = range(5)
+_TILE = 128
+_ASSIST_WIDTH = 128
+_RANKS_A_SERVER = 8
+_MODES = limit(
+    "npu_moe_distribute_dispatch_v2.quant_mode",
+    "takes only `quant_mode` 0 or 2 before the 950",
+    "Use quant_mode=2, or quantise after the dispatch.",
+    BEFORE_950,
+)
+_FLOAT32 = limit("npu_moe_distribute_dispatch_v2.float32", "takes no float32 `x`", "Cast x to float16 or bfloat16.")
+_LIMITS = "Rows past those received are zero; the chip leaves them unwritten. `HCCL_BUFFSIZE` is not checked."
+
+
+class _Rows(NamedTuple):
+    """What travels for each copy of a token."""
+
+    values: Tensor
+    scales: Tensor | None
+    weights: Tensor | None
+
+
+def _quantised(rows: Tensor, smoothing: Tensor | None, mode: int, y_dtype: int | None) -> tuple[Tensor, Tensor | None]:
+    values = times(rows.float(), smoothing)
+    if mode == _MX:
+        codes, scales = mx_quantize(values, number_format(y_dtype, MX_FORMATS, "y_dtype"))
+        return codes, scales.flatten(1).view(torch.float8_e8m0fnu)
+    kind = number_format(y_dtype, FLOAT8 if mode == _PER_TILE else BYTE_FORMATS, "y_dtype")
+    if mode == _PER_TOKEN:
+        return quantize_dynamic(values, kind)
+    if mode == _STATIC:
+        require(smoothing is not None, "quant_mode=1 needs scales, but they are None")
+        return encode(values, kind), None
+    scales = block_maxima(values.abs(), _TILE) / kind.highest
+    return encode(divide_by_scale(values, spread(scales, _TILE, values.shape[1])), kind), scales
+
+
+def _outgoing(
+    layout: Deployment, x: Tensor, copies: Tensor, scales: Tensor | None, mode: int, y_dtype: int | None
+) -> tuple[Tensor, Tensor | None]:
+    """The values and scales of `copies`, which are positions in the flattened destinations."""
+    width = layout.k + layout.shared
+    rows = take_rows(x, copies // width)
+    if mode == _NONE:
+        if x.dtype in FLOATS:
+            require(scales is None, f"scales need a quant_mode other than 0, or an x that is quantised, not {x.dtype}")
+            require(
+                y_dtype is None or named_type(y_dtype) == x.dtype, f"y_dtype needs a quant_mode, or to be {x.dtype}"
+            )
+            return rows, None
+        require(
+            scales is not None and scales.dim() and scales.shape[0] == x.shape[0], "give scales for each token of x"
+        )
+        assert scales is not None
+        return rows, take_rows(scales, copies // width)
+    require(x.dtype in FLOATS, f"quant_mode must be 0 for an x of {x.dtype}, but is {mode}")
+    if scales is not None and scales.dim() == 2:  # a row for each shared expert, then one for each routed expert
+        require_shape("scales", scales, layout.shared + layout.moe_expert_num, x.shape[1])
+        shared = torch.arange(layout.shared, device=x.device).expand(layout.tokens, -1)
+        experts = torch.cat((layout.expert_ids + layout.shared, shared), 1).flatten()
+        scales = take_rows(scales, take_rows(experts, copies))
+    elif scales is not None:
+        require(mode == _STATIC, f"scales must have a row for each expert, but have shape {list(scales.shape)}")
+        scales = vector("scales", scales, x.shape[1])
+    return _quantised(rows, scales, mode, y_dtype)
+
+
+def _padded(rows: Tensor, length: int) -> Tensor:
+    result = rows.new_zeros(length, *rows.shape[1:])
+    if has_values(rows):
+        result[: len(rows)] = rows
+    return result
+
+
+def _with_partner(pair: Communicator, rows: Tensor, counts: list[int], label: str) -> Tensor:
+    """This rank's rows, then those of the other rank of the pair."""
+    theirs = rows.new_empty(counts[1 - pair.rank], *rows.shape[1:])
+    pair.exchange(label, pair.only(1 - pair.rank, rows), pair.only(1 - pair.rank, theirs))
+    return torch.cat((rows, theirs))
+
+
+def _send(layout: Deployment, outgoing: _Rows, sent: Tensor) -> tuple[_Rows, Tensor, Tensor]:
+    """Returns the rows received, their counts as `[1 or 2, experts, ranks]`, and the pair's totals."""
+    (group, pair), label, ones = layout.groups(), layout.label("dispatch"), [1] * layout.ep_world_size
+    received = group.all_to_all(sent, ones, ones, label)[:, : layout.local_experts]
+    order, sizes = transposed_runs(received), (sent.sum(1).tolist(), received.sum(1).tolist())
+    parts = [None if part is None else take_rows(group.all_to_all(part, *sizes, label), order) for part in outgoing]
+    require(
+        len(order) <= layout.capacity,
+        f"{len(order)} rows reach a rank with room for {layout.capacity}: the experts of a token must all differ",
+    )
+    counts, totals = received.t()[None], torch.full((layout.tp_world_size,), len(order))
+    if pair:
+        both = pair.all_gather(received.t(), label)
+        counts, totals = both.roll(-pair.rank, 0), both.sum((1, 2))
+        parts[:2] = (None if part is None else _with_partner(pair, part, totals.tolist(), label) for part in parts[:2])
+    return _Rows(*parts), counts, totals  # type: ignore[arg-type]
+
+
+def _dispatch(
+    layout: Deployment,
+    x: Tensor,
+    scales: Tensor | None,
+    expert_scales: Tensor | None,
+    quant_mode: int,
+    expert_token_nums_type: int,
+    y_dtype: int | None = None,
+    assist_width: int = 0,
+) -> tuple[Tensor, ...]:
+    require_shape("x", x, layout.tokens, None)
+    require_choice("expert_token_nums_type", expert_token_nums_type, 0, 1)
+    require_choice("quant_mode", quant_mode, _NONE, _STATIC, _PER_TOKEN, _PER_TILE, _MX)
+    _MODES.check(quant_mode in (_NONE, _PER_TOKEN), quant_mode)
+    if expert_scales is not None:
+        require_shape("expert_scales", expert_scales, layout.tokens, layout.k)
+    ranks, pair_size, k = layout.ep_world_size, 1 + layout.paired, layout.k
+
+    if has_values(x):
+        layout.check_limits(x.shape[1])
+        destinations = layout.destinations()
+        sent = count_choices(destinations, ranks * layout.places)
+        copies = destinations.flatten().argsort(stable=True)[destinations.numel() - int(sent.sum()) :]
+        turns = torch.zeros_like(destinations)  # how many earlier tokens of this rank go to the same expert
+        turns.view(-1)[copies] = torch.arange(len(copies)) - (sent.cumsum(0) - sent).repeat_interleave(sent)
+        weights = None
+        if expert_scales is not None:
+            weights = torch.nn.functional.pad(expert_scales.float(), (0, layout.shared), value=1).flatten()[copies]
+        outgoing = _Rows(*_outgoing(layout, x, copies, scales, quant_mode, y_dtype), weights)
+        rows, counts, totals = _send(layout, outgoing, sent.view(ranks, layout.places))
+    else:
+        turns = layout.expert_ids
+        rows = _Rows(*_outgoing(layout, x, turns.flatten(), scales, quant_mode, y_dtype), None)
+        counts = turns.new_empty(pair_size, layout.local_experts, ranks)
+        totals = turns.new_empty(layout.tp_world_size)
+
+    capacity, of_experts = layout.capacity, counts.sum((0, 2))
+    counts_length = counts.numel()
+    if expert_scales is not None and not (assist_width and machine.chip().family is Family.A5):
+        counts_length = ranks * layout.local_experts + 2 * layout.global_bs * k * (ranks // _RANKS_A_SERVER)
+    nothing = x.new_empty(0, dtype=torch.float32)
+    return (
+        _padded(rows.values, capacity * pair_size),
+        _padded(nothing if rows.scales is None else rows.scales, capacity * pair_size),
+        _padded(turns[:, :k].flatten().int(), torch.sym_max(layout.tokens * k, capacity * assist_width)),
+        of_experts if expert_token_nums_type else of_experts.cumsum(0),
+        _padded(counts.flatten(1).cumsum(1).flatten().int()[:counts_length], counts_length),
+        totals.int(),
+        _padded(nothing if rows.weights is None else rows.weights, capacity),
+    )
+
+
+_REQUIRED = "Tensor x, Tensor expert_ids, str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num"
+_TENSORS = "Tensor? scales=None, Tensor? x_active_mask=None, Tensor? expert_scales=None"
+_SETTINGS = """str group_tp="", int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
+    int shared_expert_rank_num=0, int quant_mode=0, int global_bs=0, int expert_token_nums_type=1"""
+_RETURNS = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+_OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": CANN_PAGE, "limits": _LIMITS}
+
+
+@operator(
+    f"npu::npu_moe_distribute_dispatch({_REQUIRED}, *, {_TENSORS}, {_SETTINGS}) -> {_RETURNS}",
+    dtypes={"x": HALVES},
+    **_OPTIONS,
+)
+@with_deployment("x_active_mask")
+def npu_moe_distribute_dispatch(
+    layout: Deployment,
+    x: Tensor,
+    scales: Tensor | None,
+    expert_scales: Tensor | None,
+    quant_mode: int,
+    expert_token_nums_type: int,
+) -> tuple[Tensor, ...]:
+    """Send each token to its experts' ranks, quantised if asked."""
+    return _dispatch(layout, x, scales, expert_scales, quant_mode, expert_token_nums_type)
+
+
+@operator(
+    f"""npu::npu_moe_distribute_dispatch_v2({_REQUIRED}, *, {_TENSORS}, Tensor? elastic_info=None,
+    Tensor? performance_info=None, {_SETTINGS}, str comm_alg="", int zero_expert_num=0, int copy_expert_num=0,
+    int const_expert_num=0, int? y_dtype=None, int? x_dtype=None, int? scales_dtype=None) -> {_RETURNS}""",
+    hints=("x_dtype", "scales_dtype"),  # they name the formats of bytes that travel unread
+    **_OPTIONS,
+)
+@with_deployment()
+def npu_moe_distribute_dispatch_v2(
+    layout: Deployment,
+    x: Tensor,
+    scales: Tensor | None,
+    expert_scales: Tensor | None,
+    quant_mode: int,
+    expert_token_nums_type: int,
+    y_dtype: int | None,
+) -> tuple[Tensor, ...]:
+    """`npu_moe_distribute_dispatch` with masks, and with zero, copy and constant experts, whose tokens stay behind."""
+    _FLOAT32.check(x.dtype != torch.float32, x.dtype)
+    return _dispatch(layout, x, scales, expert_scales, quant_mode, expert_token_nums_type, y_dtype, _ASSIST_WIDTH)

@@ -1,0 +1,222 @@
+"""Products that gather their rows from the ranks first, or sum and scatter them afterwards."""
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2, Family
+from npusim.dtypes import FLOATS
+from npusim.errors import require
+from npusim.hccl.communicator import Communicator
+from npusim.ops.bodies import has_values
+from npusim.ops.collective.groups import GroupSizes, cann_page, find_group, kernel_file
+from npusim.ops.collective.products import Matrix, multiply, require_two_matrices
+from npusim.ops.preconditions import page, require_choice
+from npusim.ops.quant.arguments import plain_dtype
+from npusim.ops.quant.packing import PACKED_SCALES
+from npusim.ops.registry import operator
+from npusim.rules.rule import Rule
+
+_SUBJECT = "the all-gather and reduce-scatter products"
+_PAGE, _V2_PAGE = page("npu_all_gather_base_mm"), cann_page("all_gather_matmul_v2")
+_SIZES = (
+    GroupSizes("sequence_mm.world_size_910b", _SUBJECT, (2, 4, 8), _PAGE, (Family.A2,)),
+    GroupSizes("sequence_mm.world_size_910_93", _SUBJECT, (2, 4, 8, 16, 32), _PAGE, (Family.A3,)),
+    GroupSizes("sequence_mm.world_size_950", _SUBJECT, (2, 4, 8, 16, 32, 64), _V2_PAGE, (Family.A5,)),
+)
+_DEPTH = Rule(
+    "sequence_mm.depth",
+    "The all-gather and reduce-scatter products need an inner dimension from 256 to 65534",
+    "Pad the inner dimension with zeros, or call the product and the collective apart.",
+    _PAGE,
+)
+_DTYPE = Rule(
+    "sequence_mm.dtype",
+    "The all-gather and reduce-scatter products take no float32 matrices",
+    "Cast both matrices to float16 or bfloat16.",
+    _PAGE,
+)
+_QUANT_MODE = Rule(
+    "sequence_mm.comm_mode",
+    "Before the 950, the all-gather and reduce-scatter products take scales only with `comm_mode='aiv'`",
+    "Pass comm_mode='aiv'.",
+    kernel_file("AllGatherBaseMatmulKernelNpuOpApi"),
+    A2_A3,
+)
+_BIAS = Rule(
+    "sequence_mm.bias",
+    "Before the 950, the all-gather and reduce-scatter products support only a `bias` of zeros",
+    "Add the bias to the result.",
+    _PAGE,
+    A2_A3,
+    "warning",
+)
+
+
+def _checked_group(
+    x1: Matrix, x2: Matrix, bias: Tensor | None, hcom: str, world_size: int, comm_mode: str | None
+) -> Communicator:
+    for sizes in _SIZES:
+        sizes.check(world_size)
+    require_two_matrices(x1.values, x2.values)
+    _DTYPE.require(x1.values.dtype != torch.float32, "x1 not implemented for DT_FLOAT")
+    if x2.scale is not None and comm_mode in (None, "ai_cpu"):
+        _QUANT_MODE.broken("When comm_mode is ai_cpu, quantization not supported.")
+    depth = x1.values.shape[1]
+    if has_values(x1.values) and x1.code is None and x1.values.dtype != torch.int32:  # packed values count for more
+        _DEPTH.require(256 <= depth < 65535, f"The k-axis should be in range [256, 65535), but it is {depth}")
+    if bias is not None and has_values(bias) and bias.any():
+        _BIAS.broken("a bias that is not zero is not supported on this chip")
+    return find_group(hcom, world_size, x1.values, comm_mode)
+
+
+def _base_dtype(x1: Tensor, x2_scale: Tensor | None, output_dtype: torch.dtype | None) -> torch.dtype:
+    if x2_scale is None:
+        return x1.dtype
+    if x2_scale.dtype in PACKED_SCALES:
+        return torch.float16
+    return plain_dtype("output_dtype", output_dtype or torch.bfloat16, FLOATS)
+
+
+def _quant_dtype(x1: Tensor, y_dtype: int | None) -> torch.dtype:
+    if x1.dtype not in FLOATS:
+        require(y_dtype is not None, "y_dtype should be provided when input dtype is not bf16 or fp16")
+        return plain_dtype("y_dtype", y_dtype, FLOATS)
+    require(
+        y_dtype is None or plain_dtype("y_dtype", y_dtype, FLOATS) == x1.dtype,
+        f"When input is float16 or bfloat16, output should be the same as input dtype, which is {x1.dtype}",
+    )
+    return x1.dtype
+
+
+def _gathered(group: Communicator, x1: Matrix, name: str) -> Matrix:
+    """Scales travel with their rows, but a float8 matrix's single scale is each rank's own."""
+    single = x1.scale is not None and x1.scale.shape == (1,) and x1.values.dtype not in (torch.int8, torch.int32)
+    return x1.moved(lambda rows: group.all_gather(rows, name).flatten(0, 1), with_scale=not single)
+
+
+def _scattered(group: Communicator, share: Tensor, name: str) -> Tensor:
+    """This rank's rows of the sum of all shares."""
+    rows, columns = share.shape
+    if rows % group.size:
+        require(False, f"The M-axis of x1 should be divisible by world_size {group.size}, but is {rows}")
+    parts = share.float().view(group.size, rows // group.size, columns)
+    return group.reduce_scatter(parts.new_empty(parts.shape[1:]), parts.unbind(), collective=name).to(share.dtype)
+
+
+@operator(
+    """npu::npu_all_gather_base_mm(Tensor self, Tensor x2, str hcom, int world_size, *, Tensor? bias=None,
+    Tensor? x1_scale=None, Tensor? x2_scale=None, int gather_index=0, bool gather_output=True, int comm_turn=0,
+    ScalarType? output_dtype=None, str? comm_mode=None) -> (Tensor, Tensor)""",
+    chips=FROM_A2,
+    source=_V2_PAGE,
+)
+def npu_all_gather_base_mm(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    bias: Tensor | None,
+    x1_scale: Tensor | None,
+    x2_scale: Tensor | None,
+    gather_output: bool,
+    output_dtype: torch.dtype | None,
+    comm_mode: str | None,
+) -> tuple[Tensor, Tensor]:
+    """Every rank's rows times this rank's `x2`, and those rows."""
+    left, right = Matrix(self, x1_scale), Matrix(x2, x2_scale)
+    dtype = _base_dtype(self, x2_scale, output_dtype)
+    left = _gathered(_checked_group(left, right, bias, hcom, world_size, comm_mode), left, "npu_all_gather_base_mm")
+    return multiply(left, right, bias).to(dtype), left.values if gather_output else self.new_empty(0)
+
+
+@operator(
+    """npu::npu_all_gather_quant_mm(Tensor self, Tensor x2, str hcom, int world_size, *, Tensor? bias=None,
+    Tensor? x1_scale=None, Tensor? x2_scale=None, Tensor? quant_scale=None, int block_size=0, int gather_index=0,
+    bool gather_output=True, int comm_turn=0, int[]? group_sizes=None, bool amax_output=False, int? y_dtype=None,
+    int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None,
+    str? comm_mode=None) -> (Tensor, Tensor, Tensor)""",
+    chips=FROM_A2,
+    source=_V2_PAGE,
+)
+def npu_all_gather_quant_mm(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    bias: Tensor | None,
+    x1_scale: Tensor | None,
+    x2_scale: Tensor | None,
+    gather_output: bool,
+    group_sizes: list[int] | None,
+    y_dtype: int | None,
+    x1_dtype: int | None,
+    x2_dtype: int | None,
+    x1_scale_dtype: int | None,
+    x2_scale_dtype: int | None,
+    comm_mode: str | None,
+) -> tuple[Tensor, Tensor, None]:
+    """`npu_all_gather_base_mm` that also takes float8 and float4, with scales for the tensor, blocks or MX blocks."""
+    left, right = Matrix(self, x1_scale, x1_dtype, x1_scale_dtype), Matrix(x2, x2_scale, x2_dtype, x2_scale_dtype)
+    dtype = _quant_dtype(self, y_dtype)
+    left = _gathered(_checked_group(left, right, bias, hcom, world_size, comm_mode), left, "npu_all_gather_quant_mm")
+    return multiply(left, right, bias, group_sizes).to(dtype), left.values if gather_output else self.new_empty(0), None
+
+
+@operator(
+    """npu::npu_mm_reduce_scatter_base(Tensor self, Tensor x2, str hcom, int world_size, *, str reduce_op='sum',
+    Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, int comm_turn=0, ScalarType? output_dtype=None,
+    str? comm_mode=None) -> Tensor""",
+    chips=FROM_A2,
+)
+def npu_mm_reduce_scatter_base(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    reduce_op: str,
+    bias: Tensor | None,
+    x1_scale: Tensor | None,
+    x2_scale: Tensor | None,
+    output_dtype: torch.dtype | None,
+    comm_mode: str | None,
+) -> Tensor:
+    """This rank's rows of the sum of all ranks' products."""
+    require_choice("reduce_op", reduce_op, "sum")
+    left, right = Matrix(self, x1_scale), Matrix(x2, x2_scale)
+    group = _checked_group(left, right, bias, hcom, world_size, comm_mode)
+    share = multiply(left, right, bias).to(_base_dtype(self, x2_scale, output_dtype))
+    return _scattered(group, share, "npu_mm_reduce_scatter_base")
+
+
+@operator(
+    """npu::npu_quant_mm_reduce_scatter(Tensor self, Tensor x2, str hcom, int world_size, *, str reduce_op='sum',
+    Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, Tensor? quant_scale=None, int block_size=0,
+    int comm_turn=0, int[]? group_sizes=None, bool amax_output=False, int? y_dtype=None, int? x1_dtype=None,
+    int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None,
+    str? comm_mode=None) -> (Tensor, Tensor)""",
+    chips=FROM_A2,
+    source=page("npu_mm_reduce_scatter_base"),
+)
+def npu_quant_mm_reduce_scatter(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    reduce_op: str,
+    bias: Tensor | None,
+    x1_scale: Tensor | None,
+    x2_scale: Tensor | None,
+    group_sizes: list[int] | None,
+    y_dtype: int | None,
+    x1_dtype: int | None,
+    x2_dtype: int | None,
+    x1_scale_dtype: int | None,
+    x2_scale_dtype: int | None,
+    comm_mode: str | None,
+) -> tuple[Tensor, None]:
+    """`npu_mm_reduce_scatter_base` that also takes float8 and float4, with scales for tensors, blocks or MX blocks."""
+    require_choice("reduce_op", reduce_op, "sum")
+    left, right = Matrix(self, x1_scale, x1_dtype, x1_scale_dtype), Matrix(x2, x2_scale, x2_dtype, x2_scale_dtype)
+    group = _checked_group(left, right, bias, hcom, world_size, comm_mode or "aiv")
+    share = multiply(left, right, bias, group_sizes).to(_quant_dtype(self, y_dtype))
+    return _scattered(group, share, "npu_quant_mm_reduce_scatter"), None
