@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -15,22 +16,30 @@ def has_values(tensor: Tensor) -> bool:
     return tensor.untyped_storage().device.type != "meta"
 
 
-def blockwise(function: Callable[..., Tensor], shape: Sequence[int], dim: int, x: Tensor, *others: Tensor) -> Tensor:
-    """`function(x, *others).to(x.dtype)`, which has this shape and mixes values only along `dim`, a block at a time.
+def blocks(dim: int, x: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
+    """Matching parts of tensors that broadcast to `x` except along `dim`, which is left whole.
 
-    Widening a large half-precision tensor whole costs more in memory traffic than the arithmetic does.
+    Temporaries the size of a large tensor cost more in memory traffic than the arithmetic does.
     """
     budget = _BLOCK_PER_THREAD * torch.get_num_threads()
-    if x.itemsize > 2 or not has_values(x) or x.numel() <= 2 * budget or x.dim() == 1:
+    if not has_values(x) or x.numel() <= 2 * budget or x.dim() == 1:
+        return [(x, *others)]
+    axis = max((axis for axis in range(-x.dim(), 0) if axis != dim % x.dim() - x.dim()), key=x.size)
+    parts = x.split(max(1, budget * x.shape[axis] // x.numel()), axis)
+    matching = (
+        other.split(parts[0].shape[axis], axis) if other.dim() >= -axis and other.shape[axis] > 1 else repeat(other)
+        for other in others
+    )
+    return list(zip(parts, *matching))
+
+
+def blockwise(function: Callable[..., Tensor], shape: Sequence[int], dim: int, x: Tensor, *others: Tensor) -> Tensor:
+    """`function(x, *others).to(x.dtype)`, which has this shape and mixes values only along `dim`, a block at a time."""
+    if x.itemsize > 2 or len(parts := blocks(dim, x, *others)) == 1:
         return function(x, *others).to(x.dtype)
-    axis = max((axis for axis in range(x.dim()) if axis != dim % x.dim()), key=x.size)
-    step = max(1, budget * x.shape[axis] // x.numel())
     result = x.new_empty(shape)
-    blocks = (tensor.split(step, axis) for tensor in (result, x, *(other.expand_as(x) for other in others)))
-    for target, *parts in zip(*blocks):
-        # Undo the expansion, so that a table is widened once and not once a head.
-        tables = (part[tuple(slice(None if stride else 1) for stride in part.stride()[:-1])] for part in parts[1:])
-        target.copy_(function(parts[0], *tables))
+    for (_, target), part in zip(blocks(dim, x, result), parts):
+        target.copy_(function(*part))
     return result
 
 

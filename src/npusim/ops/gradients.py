@@ -1,13 +1,13 @@
 """Autograd for custom operators."""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from npusim.ops.registry import Arguments, Operator, call_by_name, parameters
 
@@ -20,18 +20,40 @@ class _Outline:
     dtype: torch.dtype
 
 
+def _leaves(tree: Any) -> list[Any]:
+    """The values in nested lists, tuples and dicts. PyTorch's pytrees would cost more than a small operator does."""
+    found: list[Any] = []
+    for item in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, (list, tuple)) else [tree]:
+        found += _leaves(item) if isinstance(item, (list, tuple)) else [item]
+    return found
+
+
+def _refill(tree: Any, leaves: Iterator[Any]) -> Any:
+    """`tree` with other leaves."""
+    if isinstance(tree, dict):
+        return {name: _refill(value, leaves) for name, value in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        return (list if isinstance(tree, list) else tuple)([_refill(item, leaves) for item in tree])
+    return next(leaves)
+
+
 def _position(arguments: Arguments, name: str) -> int:
     """Where an argument starts among the flattened ones."""
-    return len(tree_leaves(list(arguments.values())[: list(arguments).index(name)]))
+    return len(_leaves(list(arguments.values())[: list(arguments).index(name)]))
 
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
+@functools.cache
+def _keywords(declared: Operator) -> frozenset[str]:
+    return frozenset(argument.name for argument in declared.overload._schema.arguments if argument.kwarg_only)
+
+
 def _call(declared: Operator, arguments: Arguments, *leading: Any) -> Any:
     """Call through the dispatcher. Arguments go by position where they can: `self` cannot be a keyword."""
-    keywords = {argument.name for argument in declared.overload._schema.arguments if argument.kwarg_only}
+    keywords = _keywords(declared)
     positional = [value for name, value in arguments.items() if name not in keywords]
     return declared.overload(*leading, *positional, **{name: arguments[name] for name in keywords})
 
@@ -47,7 +69,7 @@ def pull_back(
         torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved),
     ):
         inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-        outputs = tree_leaves(function(*inputs))
+        outputs = _leaves(function(*inputs))
         pairs = [(out, grad) for out, grad in zip(outputs, grads) if grad is not None and out.requires_grad]
         if not pairs:
             return [torch.zeros_like(tensor) for tensor in inputs]
@@ -61,12 +83,12 @@ def _vjp_operator(forward: Operator) -> Operator:
     """An operator that differentiates `forward`'s body, so that backward is one traceable call."""
 
     def differentiate(arguments: Arguments, grads: list[torch.Tensor | None], needed: list[int]) -> list[torch.Tensor]:
-        leaves, structure = tree_flatten(arguments)
+        leaves = _leaves(arguments)
 
         def body(*inputs: torch.Tensor) -> Any:
             for position, tensor in zip(needed, inputs):
                 leaves[position] = tensor
-            return call_by_name(forward.body, tree_unflatten(leaves, structure))
+            return call_by_name(forward.body, _refill(arguments, iter(leaves)))
 
         return pull_back(body, [leaves[position] for position in needed], grads)
 
@@ -75,7 +97,7 @@ def _vjp_operator(forward: Operator) -> Operator:
             return differentiate(forward.bind(args[2:], kwargs), *args[:2])
 
         def infer(self, *args: Any, **kwargs: Any) -> Any:
-            leaves = tree_leaves(forward.bind(args[2:], kwargs))
+            leaves = _leaves(forward.bind(args[2:], kwargs))
             return [leaves[position].new_empty(leaves[position].shape) for position in args[1]]
 
     signature = re.sub(r"\([a-z]!?\)", "", forward.schema.partition("(")[2].rpartition(") ->")[0])
@@ -102,19 +124,19 @@ def _input_gradients(
     flat: list[torch.Tensor | None] = []
     for name, value in arguments.items():
         found = by_name.get(name)
-        flat += [None] * len(tree_leaves(value)) if found is None else tree_leaves(found)
+        flat += [None] * len(_leaves(value)) if found is None else _leaves(found)
     return {position: flat[position] for position in needed}
 
 
 class NpuOperator(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, declared: Operator, structures: list[Any], *leaves: Any) -> tuple[Any, ...]:
-        arguments = tree_unflatten(list(leaves), structures[0])
+        arguments = _refill(structures[0], iter(leaves))
         with torch._C._AutoDispatchBelowAutograd():
-            outputs, output_structure = tree_flatten(_call(declared, arguments))
-        structures.append(output_structure)
-        written = {id(leaf) for name in declared.written for leaf in tree_leaves(arguments[name])}
-        ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))
+            structures.append(_call(declared, arguments))
+        outputs = _leaves(structures[1])
+        if written := {id(leaf) for name in declared.written for leaf in _leaves(arguments[name])}:
+            ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))
         ctx.mark_non_differentiable(*(outputs[position] for position in declared.non_differentiable))
         kept = [*leaves, *(outputs if callable(declared.gradient) else ())]
         if callable(declared.gradient) and "outputs" not in parameters(declared.gradient):
@@ -136,7 +158,7 @@ class NpuOperator(torch.autograd.Function):
         kept = ctx.constants
         if ctx.has_saved:
             kept = [constant if saved is None else saved for saved, constant in zip(ctx.saved_tensors, kept)]
-        arguments = tree_unflatten(kept[: ctx.count], ctx.structure)
+        arguments = _refill(ctx.structure, iter(kept))
         needed = [position for position, wanted in enumerate(ctx.needs_input_grad[2:]) if wanted]
         found = _input_gradients(ctx.declared, arguments, kept[ctx.count :], grads, needed)
         return None, None, *map(found.get, range(ctx.count))
@@ -150,7 +172,7 @@ def _named_function(name: str) -> Any:
 
 def record(declared: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """Run the operator and add it to the autograd graph."""
-    leaves, structure = tree_flatten(declared.bind(args, kwargs))
-    structures = [structure]  # forward appends the structure of the outputs
-    outputs = _named_function(declared.name).apply(declared, structures, *leaves)
-    return tree_unflatten(list(outputs), structures[1])
+    arguments = declared.bind(args, kwargs)
+    structures = [_refill(arguments, itertools.repeat(None))]  # forward appends the outputs as they are nested
+    outputs = _named_function(declared.name).apply(declared, structures, *_leaves(arguments))
+    return _refill(structures[1], iter(outputs))

@@ -8,7 +8,7 @@ from npusim.chips import FROM_A2
 from npusim.dtypes import FLOATS, widen
 from npusim.errors import require
 from npusim.ops.activations.pointwise import gelu_form, swish
-from npusim.ops.bodies import blockwise
+from npusim.ops.bodies import blocks, blockwise
 from npusim.ops.preconditions import DOCSTRINGS, page, require_choice, require_rank, require_shape
 from npusim.ops.registry import Arguments, operator
 
@@ -57,13 +57,15 @@ def npu_swiglu(self: Tensor, dim: int) -> Tensor:
 @operator("npu::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
     """The gradient of the input."""
-    gate, linear = halves(self, dim)
-    require_shape("grad_output", grad_output, *gate.shape)
-    grad, gate = widen(grad_output), widen(gate)
+    require_shape("grad_output", grad_output, *_halved(self, dim))
     result = self.new_empty(self.shape)
-    dgate, dlinear = halves(result, dim)
-    dgate.copy_(torch.ops.aten.silu_backward(grad * linear, gate))
-    dlinear.copy_(functional.silu(gate).mul_(grad))
+    for block, grad, target in blocks(dim, self, grad_output, result):
+        (gate, linear), (dgate, dlinear) = block.chunk(2, dim), target.chunk(2, dim)
+        gate = widen(gate)
+        share = torch.sigmoid(gate)
+        rest = torch.addcmul(gate, gate, share, value=-1)
+        torch.mul(share.mul_(grad), gate, out=dlinear)
+        torch.addcmul(share.mul_(linear), share, rest, out=dgate)
     return result
 
 
