@@ -1,0 +1,111 @@
+"""Attention over sequences of different lengths, whose keys may lie in the pages of a cache."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from npusim.errors import require
+from npusim.ops.attention.core import Attended, Scoring, attend
+from npusim.ops.attention.layouts import Span
+from npusim.ops.preconditions import require_rank, require_within
+
+Entries = slice | list[int]
+Reader = Callable[[Entries, slice], Tensor]
+"""Gives some tokens of some sequences as [sequences, heads, tokens, size]."""
+
+_STEP = 64  # decoding sequences whose lengths round up to the same multiple of this run together
+_TOKENS_AT_ONCE = 2048
+
+
+def dense(tensor: Tensor) -> Reader:
+    return lambda entries, tokens: tensor[entries, :, tokens]
+
+
+def joined(*readers: Reader, dim: int = 3) -> Reader:
+    return lambda entries, tokens: torch.cat([read(entries, tokens).float() for read in readers], dim)
+
+
+class Pages:
+    """A reader of a cache. `layout` is that of one block: "SH", "SND", "NSD", or in strips "NHSW" or "HSW"."""
+
+    def __init__(self, name: str, cache: Tensor, table: Tensor, layout: str, heads: int) -> None:
+        require_rank("the block table", table, 2)
+        require_rank(name, cache, len(layout) + 1)
+        self.name, self.table, shape = name, table, list(cache.shape)
+        if "N" not in layout:
+            axis = layout.index("H") + 1
+            require(heads > 0 and shape[axis] % heads == 0, f"{name}, {shape}, does not divide into {heads} heads")
+            cache, layout = cache.unflatten(axis, (heads, shape[axis] // heads)), layout.replace("H", "ND")
+        self.blocks = cache.movedim(layout.index("S") + 1, 1)  # [blocks, tokens, heads, size or strips and width]
+        self.block_size, self.size = self.blocks.shape[1], self.blocks.shape[3:].numel()
+        require(self.blocks.shape[2] == heads, f"{name}, {shape}, must have {heads} heads, not {self.blocks.shape[2]}")
+        require(self.block_size > 0, f"the blocks of {name}, {shape}, hold no token")
+
+    def check(self, lengths: Sequence[int], name: str) -> None:
+        rows, columns = self.table.shape
+        require(rows >= len(lengths), f"the block table has {rows} rows, but there are {len(lengths)} sequences")
+        room = columns * self.block_size
+        if not 0 <= min(lengths, default=0) <= max(lengths, default=0) <= room:
+            require(False, f"{name} must lie between 0 and the {room} tokens that the block table covers: {lengths}")
+        used = torch.arange(columns) * self.block_size < torch.tensor(lengths, dtype=torch.int64)[:, None]
+        require_within("the entries of the block table", self.table[: len(lengths)][used], 0, len(self.blocks))
+
+    def __call__(self, entries: Entries, tokens: slice) -> Tensor:
+        # Entries past the end of a sequence may hold anything.
+        numbers = self.table[entries, : -(-tokens.stop // self.block_size)].long().clamp(0, len(self.blocks) - 1)
+        pages = self.blocks.index_select(0, numbers.flatten())
+        return pages.view(len(numbers), -1, self.blocks.shape[2], self.size)[:, tokens].transpose(1, 2)
+
+
+def _sees_everything(span: Span, scoring: Scoring) -> bool:
+    window = scoring.window
+    plain = scoring.bias is None and scoring.discard is None
+    return plain and span.sizes[0] == 1 and window.low <= 0 and window.high >= span.sizes[1] - 1
+
+
+def _decode(query: Tensor, key: Reader, value: Reader, parts: list[tuple[Span, Scoring]], into: Attended) -> None:
+    """One query each of several sequences of a cache, as one batch."""
+    spans, scoring = [span for span, _ in parts], parts[0][1]
+    numbers, lengths = [span.number for span in spans], [span.sizes[1] for span in spans]
+    rows = (
+        torch.tensor([span.batch.start for span in spans]),
+        slice(None),
+        torch.tensor([s.queries.start for s in spans]),
+    )
+    shortest, tokens = min(lengths), slice(0, max(lengths))
+    keys, values = key(numbers, tokens), value(numbers, tokens)
+    scoring = Scoring(scoring.scale, sink=scoring.sink, round_weights=scoring.round_weights)
+    if shortest < tokens.stop:
+        past_end = torch.arange(tokens.stop) >= torch.tensor(lengths)[:, None]
+        scoring.discard = past_end[:, None, None]
+        values[:, :, shortest:].masked_fill_(past_end[:, None, shortest:, None], 0)  # unused slots may hold NaN
+    for whole, part in zip(into, attend(query[rows][:, :, None], keys, values, scoring)):
+        whole[rows] = part[:, :, 0]
+
+
+def attend_sequences(
+    query: Tensor, key: Reader, value: Reader, parts: Sequence[tuple[Span, Scoring]], value_size: int, paged: bool
+) -> Attended:
+    """Attention for each span. If `paged`, the readers go by the number of a sequence and not by its batch entry.
+
+    The scorings may differ only in window, mask and bias. Queries that no span covers give zeros.
+    """
+    result = Attended.of_nothing(query, value_size)
+    decoding: dict[int, list[tuple[Span, Scoring]]] = defaultdict(list)
+    for span, scoring in parts:
+        if not all(span.sizes):
+            continue
+        if paged and _sees_everything(span, scoring):
+            decoding[-(-span.sizes[1] // _STEP) * _STEP].append((span, scoring))
+            continue
+        entries = slice(span.number, span.number + 1) if paged else span.batch
+        found = attend(span.of_queries(query), key(entries, span.keys), value(entries, span.keys), scoring)
+        for whole, part in zip(result, found):
+            span.of_queries(whole).copy_(part)
+    for tokens, alike in decoding.items():
+        count = max(1, _TOKENS_AT_ONCE // tokens)
+        for start in range(0, len(alike), count):
+            _decode(query, key, value, alike[start : start + count], result)
+    return result
