@@ -1,0 +1,1 @@
+"""The attention operators of ATB, the transformer library that vLLM and SGLang call as `torch.ops.atb`."""
