@@ -1,0 +1,139 @@
+"""Floyd attention: the pair (i, k) attends over each j, through the edges (i, j) and (j, k)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3
+from npusim.dtypes import HALVES
+from npusim.ops.attention.arguments import takes
+from npusim.ops.attention.core import LOWEST
+from npusim.ops.attention.training import COPIES
+from npusim.ops.preconditions import SameDtype, limit, page, require_rank, require_shape
+from npusim.ops.registry import Arguments, operator
+
+_NAME = "npu_fused_floyd_attention"
+_OPERANDS = ("query_ik", "key_ij", "value_ij", "key_jk", "value_jk")
+_SCORES_AT_ONCE = 1 << 22
+
+_SAME_DTYPE = SameDtype(_NAME, *_OPERANDS)
+_SIZES = limit(
+    f"{_NAME}.size",
+    "takes N in multiples of 16, M and K in multiples of 128, and heads of 32, 64 or 128",
+    "Pad the inputs, and mask the padding.",
+)
+
+
+def _scores(rows: Tensor, by_i: Tensor, by_k: Tensor) -> Tensor:
+    return rows @ by_i.mT + torch.einsum("bhikd,bhjkd->bhikj", rows, by_k)
+
+
+def _mix(weights: Tensor, by_i: Tensor, by_k: Tensor) -> Tensor:
+    return weights @ by_i + torch.einsum("bhikj,bhjkd->bhikd", weights, by_k)
+
+
+@dataclass
+class _Floyd:
+    query_ik: Tensor
+    key_ij: Tensor
+    value_ij: Tensor
+    key_jk: Tensor
+    value_jk: Tensor
+    atten_mask: Tensor | None
+    scale_value: float
+
+    def __post_init__(self) -> None:
+        require_rank("query_ik", self.query_ik, 5)
+        batch, heads, count_i, count_k, size = self.query_ik.shape
+        require_shape("key_ij", self.key_ij, batch, heads, count_i, None, size)
+        count_j = self.key_ij.shape[3]
+        require_shape("value_ij", self.value_ij, *self.key_ij.shape)
+        for name in ("key_jk", "value_jk"):
+            require_shape(name, getattr(self, name), batch, heads, count_j, count_k, size)
+        if self.atten_mask is not None:
+            require_shape("atten_mask", self.atten_mask, batch, 1, count_i, 1, count_j)
+        _SAME_DTYPE.check(*self.operands)
+        aligned = count_i % 16 == count_j % 128 == count_k % 128 == 0 and size in (32, 64, 128)
+        _SIZES.check(aligned, f"N={count_i}, M={count_k}, K={count_j} and D={size}")
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return tuple(getattr(self, name) for name in _OPERANDS)
+
+    def blocks(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+        """The index of some values of i, and their masked scores."""
+        key_jk = self.key_jk.float()
+        step = max(1, _SCORES_AT_ONCE // max(1, key_jk.shape[:4].numel()))
+        for start in range(0, self.query_ik.shape[2], step):
+            part = slice(None), slice(None), slice(start, start + step)
+            scores = _scores(self.query_ik[part].float(), self.key_ij[part].float(), key_jk).mul_(self.scale_value)
+            yield part, scores if self.atten_mask is None else scores.masked_fill_(self.atten_mask[part].bool(), LOWEST)
+
+
+def _empty_outputs(query_ik: Tensor) -> tuple[Tensor, ...]:
+    maximum, total = (query_ik.new_empty(*query_ik.shape[:4], COPIES, dtype=torch.float32) for _ in range(2))
+    return maximum, total, query_ik.new_empty(query_ik.shape)
+
+
+def _gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Arguments:
+    saved = dict(zip(("softmax_max", "softmax_sum", "attention_out"), outputs))
+    return dict(zip(_OPERANDS, torch.ops.npu.npu_fused_floyd_attention_backward(grads[2], **arguments, **saved)))
+
+
+_TENSORS = ", ".join(f"Tensor {name}" for name in _OPERANDS)
+_KEYWORDS = "*, Tensor? atten_mask=None, float scale_value=1."
+_OPTIONS: dict[str, Any] = {
+    "dtypes": {"query_ik": HALVES, "atten_mask": (torch.bool, torch.uint8)},
+    "chips": A2_A3,
+    "source": page(_NAME),
+}
+
+
+@operator(
+    f"npu::{_NAME}({_TENSORS}, {_KEYWORDS}) -> (Tensor, Tensor, Tensor)",
+    shape=_empty_outputs,
+    gradient=_gradient,
+    non_differentiable=(0, 1),
+    **_OPTIONS,
+)
+@takes(_Floyd)
+def npu_fused_floyd_attention(call: _Floyd) -> tuple[Tensor, ...]:
+    """The softmax's maximum and sum, and attention with keys `key_ij + key_jk` and values `value_ij + value_jk`."""
+    (maximum, total, out), value_jk = _empty_outputs(call.query_ik), call.value_jk.float()
+    for part, scores in call.blocks():
+        maximum[part] = largest = scores.amax(4, keepdim=True)
+        total[part] = summed = scores.sub_(largest).exp_().sum(4, keepdim=True)
+        out[part] = _mix(scores, call.value_ij[part].float(), value_jk) / summed
+    return maximum, total, out
+
+
+@operator(
+    f"""npu::{_NAME}_backward(Tensor grad_output, {_TENSORS}, Tensor attention_out, Tensor softmax_max,
+    Tensor softmax_sum, {_KEYWORDS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    shape=takes(_Floyd)(lambda call: call.operands),
+    **_OPTIONS,
+)
+@takes(_Floyd)
+def npu_fused_floyd_attention_backward(
+    call: _Floyd, grad_output: Tensor, attention_out: Tensor, softmax_max: Tensor, softmax_sum: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of the five operands."""
+    for name, tensor in (("grad_output", grad_output), ("attention_out", attention_out)):
+        require_shape(name, tensor, *call.query_ik.shape)
+    for name, tensor in (("softmax_max", softmax_max), ("softmax_sum", softmax_sum)):
+        require_shape(name, tensor, *call.query_ik.shape[:4], COPIES)
+    found = [torch.zeros(tensor.shape, dtype=torch.float32) for tensor in call.operands]
+    key_jk, value_jk = call.key_jk.float(), call.value_jk.float()
+    for part, scores in call.blocks():
+        query, grad = call.query_ik[part].float(), grad_output[part].float()
+        weights = scores.sub_(softmax_max[part][..., :1]).exp_().div_(softmax_sum[part][..., :1])
+        slopes = _scores(grad, call.value_ij[part].float(), value_jk)
+        slopes.sub_((grad * attention_out[part]).sum(4, keepdim=True)).mul_(weights).mul_(call.scale_value)
+        found[0][part] = _mix(slopes, call.key_ij[part].float(), key_jk)
+        for position, (factors, rows) in enumerate(((slopes, query), (weights, grad)), 1):
+            found[position][part] = factors.mT @ rows
+            found[position + 2] += torch.einsum("bhikj,bhikd->bhjkd", factors, rows)
+    return tuple(grad.to(operand.dtype) for grad, operand in zip(found, call.operands))
