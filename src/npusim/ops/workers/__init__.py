@@ -1,0 +1,1 @@
+"""Attention and experts on separate workers, which pass tokens through windows of device memory."""
