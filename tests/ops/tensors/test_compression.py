@@ -21,9 +21,8 @@ def test_sign_bits_refusals():
 
 
 def encode(x, fixed=1024, var=400_000):
-    sizes = {"mantissa": x.numel() * (x.element_size() - 1), "fixed": fixed, "var": var}
-    buffers = {name: torch.zeros(size, dtype=torch.uint8).npu() for name, size in sizes.items()}
-    return torch.ops.npu.npu_hans_encode.out(x, True, False, pdf=torch.zeros(256).int().npu(), **buffers)
+    buffers = [torch.zeros(size, dtype=torch.uint8).npu() for size in (x.nbytes - x.numel(), fixed, var)]
+    return torch_npu.npu_hans_encode(x, True, False, out=(torch.zeros(256).int().npu(), *buffers))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -31,7 +30,7 @@ def test_hans_round_trip_is_exact(dtype):
     x = torch.randn(128, 256).to(dtype).npu()
     pdf, *buffers = encode(x)
     assert pdf[128:].sum() == (x < 0).sum() and pdf.sum() == x.numel()
-    assert torch.equal(torch.ops.npu.npu_hans_decode.out(*buffers, pdf, out=torch.empty_like(x)), x)
+    assert torch.equal(torch_npu.npu_hans_decode(*buffers, pdf, out=torch.empty_like(x)), x)
 
 
 def test_hans_refuses_a_small_tensor_and_small_buffers():

@@ -1,0 +1,21 @@
+"""`npu_prefetch`: a hint to the chip's L2 cache."""
+
+from torch import Tensor
+
+from npusim.errors import require
+from npusim.formats import format_of, is_private
+from npusim.ops.registry import operator
+
+
+@operator(
+    "npu::npu_prefetch(Tensor self, Tensor? dependency, int max_size, int offset=0) -> ()",
+    shape=lambda: None,
+    hints=("dependency",),
+    on_device=True,
+    limits="The arguments are checked. There is no cache to fill.",
+)
+def npu_prefetch(self: Tensor, max_size: int, offset: int) -> None:
+    size = self.untyped_storage().nbytes() if is_private(format_of(self)) else self.nbytes
+    require(max_size > 0, f"max_size should be greater than zero, but got {max_size}")
+    require(offset >= 0, f"offset should not be smaller than zero, but got {offset}")
+    require(offset < size, f"offset out of range of tensor size, tensor size: {size}, offset: {offset}")

@@ -1,0 +1,13 @@
+import pytest
+import torch
+from support import run_op
+
+import torch_npu
+
+
+def test_prefetch_checks_its_range_and_changes_nothing():
+    weight = torch.ones(10)
+    assert run_op("npu_prefetch", weight, None, 1 << 30, 39) is None
+    for max_size, offset, message in [(0, 0, "max_size"), (1, -1, "smaller than zero"), (1, 40, "tensor size: 40")]:
+        with pytest.raises(RuntimeError, match=message):
+            torch_npu.npu_prefetch(weight.npu(), None, max_size, offset)
