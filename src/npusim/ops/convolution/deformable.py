@@ -1,6 +1,5 @@
 """Deformable convolution: sample the input at shifted taps, then convolve the samples."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
@@ -68,13 +67,19 @@ class _Sampler(NamedTuple):
         gain = (y > -1) & (y < height) & (x > -1) & (x < width)
         gain = gain * modulation[0] if modulation else gain
         pixels = input.flatten(2).unflatten(1, (self.groups, -1))
-        samples = input.new_zeros(())
-        for down, right in itertools.product((0, 1), repeat=2):
-            row, column = y.floor().long() + down, x.floor().long() + right
+        top, left = y.detach().floor(), x.detach().floor()
+
+        def spread(plane: Tensor) -> Tensor:
+            return plane.flatten(2)[:, :, None]
+
+        def corner(row: Tensor, column: Tensor) -> Tensor:
             inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-            share = (y - row + 1 if down else row + 1 - y) * (x - column + 1 if right else column + 1 - x)
-            places = ((row * width + column) * inside).flatten(2)[:, :, None].expand(*pixels.shape[:3], -1)
-            samples = samples + pixels.gather(3, places) * (share * gain * inside).flatten(2)[:, :, None]
+            places = spread((row.long() * width + column.long()) * inside).expand(*pixels.shape[:3], -1)
+            return pixels.gather(3, places).where(spread(inside), 0)
+
+        # lerp's gradient subtracts neighbours before the sum over channels, where the other order would cancel.
+        upper, lower = (corner(row, left).lerp(corner(row, left + 1), spread(x - left)) for row in (top, top + 1))
+        samples = upper.lerp(lower, spread(y - top)) * spread(gain)
         return samples.reshape(batch, channels, rows.numel(), columns.numel())
 
 
