@@ -8,7 +8,8 @@ from npusim.core import callback, native
 from npusim.core.plans import Arguments, Judge, Plan, planner, replan
 
 # (action, device, stream, subject). The actions are record_event, wait_event, query_event, synchronize_event,
-# query_stream, synchronize_stream, synchronize_device and record_stream; the subject is an event or an address.
+# query_stream, synchronize_stream, synchronize_device, record_stream and erase_stream; the subject is an event or an
+# address.
 StreamWatcher = Callable[[str, int, int, int], None]
 # (cause, device). The cause is a synchronize action, or an operator whose result the host must wait for.
 SyncWatcher = Callable[[str, int], None]

@@ -28,3 +28,7 @@ def _construct_NPU_Tensor_From_Storage_And_Metadata(
     if "npu_format" in metadata:
         native.set_format_tag(tensor, formats.parse(metadata["npu_format"]), tensor.element_size(), list(tensor.shape))
     return tensor
+
+
+def _npu_releasePool(device: int, mempool_id: tuple[int, int]) -> None:
+    native.release_pool(mempool_id[1])

@@ -7,6 +7,7 @@ from typing import Any
 from npusim import runtime as _runtime
 from torch_npu.npu import amp, memory, npu_config, random, streams, utils
 from torch_npu.npu._backends import *
+from torch_npu.npu._core_limits import *
 from torch_npu.npu._device import (
     _exchange_device,
     _get_device_index,

@@ -1,10 +1,21 @@
-"""Switch deterministic algorithms for a stretch of the forward pass, and for the same stretch of backward."""
+"""Switch deterministic algorithms: for the process, or for a stretch of forward and the same stretch of backward."""
 
 from typing import Any
 
 import torch
 
-__all__ = ["disable_deterministic_with_backward", "enable_deterministic_with_backward"]
+from npusim import options
+from npusim.errors import Code, suffix
+
+__all__ = ["disable_deterministic_with_backward", "enable_deterministic_with_backward", "set_deterministic_level"]
+
+
+def set_deterministic_level(level: int) -> None:
+    """Any level above 0 turns torch's deterministic algorithms on. The level itself picks CANN kernels; it is stored."""
+    if level not in range(3):
+        raise RuntimeError(f"level must be 0, 1 or 2 (3 needs CANN 9.2.0), but is {level!r}" + suffix(Code.VALUE))
+    torch.use_deterministic_algorithms(level > 0)
+    options.store("DETERMINISTIC_LEVEL", str(level))
 
 
 class _Boundary(torch.autograd.Function):

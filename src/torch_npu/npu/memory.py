@@ -23,6 +23,7 @@ __all__ = [
     "caching_allocator_alloc",
     "caching_allocator_delete",
     "empty_cache",
+    "empty_virt_addr_cache",
     "get_allocator_backend",
     "get_per_process_memory_fraction",
     "host_empty_cache",
@@ -120,6 +121,11 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
+    native.empty_cache()
+
+
+def empty_virt_addr_cache() -> None:
+    """As `empty_cache`: the physical pages that the chip would keep are not simulated."""
     native.empty_cache()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from npusim import options
 from npusim.errors import Code, suffix
+from torch_npu.npu._core_limits import *  # noqa: F403
 
 __all__ = [
     "are_compatible_impl_enabled",
