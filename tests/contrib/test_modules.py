@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from torch_npu.contrib import module
+from torch_npu.contrib.module import channel_shuffle
 from torch_npu.contrib.module.multihead_attention import _MHAConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -28,7 +29,11 @@ def test_channel_shuffle(split):
     def plain(*branches):
         return functional.channel_shuffle(torch.cat(branches, 1), 2).chunk(1 + split, 1)
 
-    assert_same_gradients(module.ChannelShuffle(8, 2, split), plain, *torch.randn(2, 1, 4, 2, 2))
+    branches = torch.randn(2, 1, 4, 2, 2)
+    assert_same_gradients(module.ChannelShuffle(8, 2, split), plain, *branches)
+    kind = channel_shuffle.IndexSelectHalfImplementation if split else channel_shuffle.IndexSelectFullImplementation
+    order, inverse = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7]).npu(), torch.tensor([[0, 2, 4, 6], [1, 3, 5, 7]]).npu()
+    assert_same_gradients(lambda *x: kind.apply(*x, *order.chunk(1 + split), *inverse), plain, *branches)
 
 
 def test_label_smoothing():
@@ -61,7 +66,7 @@ def test_deformable_convolution_starts_as_half_a_plain_one():
 
 
 def test_deformable_offsets_are_y_then_x():
-    conv = module.DCNv2(1, 1, 1, pack=False).npu()
+    conv = module.ModulatedDeformConv(1, 1, 1, pack=False).npu()
     nn.init.ones_(conv.weight)
     ramp = (10 * torch.arange(3.0)[:, None] + torch.arange(3)).expand(1, 1, 3, 3).npu()
     offset = torch.tensor([0.5, 0.25]).view(1, 2, 1, 1).repeat(1, 1, 3, 3).npu().requires_grad_()
@@ -72,7 +77,11 @@ def test_deformable_offsets_are_y_then_x():
 
 @pytest.mark.parametrize(
     ("kind", "enable"),
-    [(module.NpuCachedDropout, "enable_dropout_ensemble"), (module.NpuDropPath, "enable_droppath_ensemble")],
+    [
+        (module.NpuCachedDropout, "enable_dropout_ensemble"),
+        (module.NpuFairseqDropout, "enable_dropout_ensemble"),
+        (module.NpuDropPath, "enable_droppath_ensemble"),
+    ],
 )
 def test_stocked_dropout_starts_in_the_second_pass(kind, enable, monkeypatch):
     monkeypatch.setattr(kind, "task_dict", {})
@@ -111,6 +120,12 @@ def test_multihead_attention_loads_a_torch_checkpoint_and_agrees(monkeypatch):
     assert_close(ours.half().npu()(*arguments)[0].cpu().float(), theirs(x, x, x)[0], atol=2e-3, rtol=0)
 
 
+def test_transpose_for_scores_splits_the_heads():
+    attention, x = module.MultiheadAttention(8, 2), torch.randn(6, 8)
+    vars(attention).update(batch_size=2, squence_length=3, num_attention_heads=2, attention_head_size=4)
+    assert_close(attention.transpose_for_scores(x.npu()).cpu(), x.view(2, 3, 2, 4).transpose(1, 2))
+
+
 def test_prefetcher_ends_with_nones():
     batches = [(torch.tensor(1), torch.tensor(2)), (torch.tensor(3), torch.tensor(4))]
     prefetcher = module.Prefetcher(batches)
@@ -127,8 +142,16 @@ def test_colour_jitter():
         module.FusedColorJitter(hue=(0, 1))
 
 
-@pytest.mark.parametrize("kind", [module.FastBatchNorm2d, module.FastSyncBatchNorm])
-def test_fast_batch_norm_counts_in_int32(kind):
+@pytest.mark.parametrize(
+    ("kind", "dims"),
+    [
+        (module.FastBatchNorm1d, 1),
+        (module.FastBatchNorm2d, 2),
+        (module.FastBatchNorm3d, 3),
+        (module.FastSyncBatchNorm, 2),
+    ],
+)
+def test_fast_batch_norm_counts_in_int32(kind, dims):
     norm = kind(3).npu()
-    assert_same_gradients(norm, nn.BatchNorm2d(3), torch.randn(4, 3, 2, 2))
+    assert_same_gradients(norm, getattr(nn, f"BatchNorm{dims}d")(3), torch.randn(4, 3, *[2] * dims))
     assert_close(norm.num_batches_tracked.cpu(), torch.tensor(1, dtype=torch.int32))

@@ -1,9 +1,54 @@
 """ShuffleNet's mixing of the channels of two branches."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from torch_npu.contrib._checks import expect
+
+
+def indexselect_full_implementation_forward(x1: Tensor, x2: Tensor, fp_index: Tensor) -> Tensor:
+    """The listed channels of two joined branches."""
+    return torch.cat([x1, x2], 1).index_select(1, fp_index)
+
+
+def indexselect_half_implementation_forward(
+    x1: Tensor, x2: Tensor, fp_index1: Tensor, fp_index2: Tensor
+) -> tuple[Tensor, ...]:
+    return _pick(torch.cat([x1, x2], 1), fp_index1, fp_index2)
+
+
+def _pick(x: Tensor, *lists: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.index_select(1, channels) for channels in lists)
+
+
+class IndexSelectFullImplementation(torch.autograd.Function):
+    """A shuffle whose caller supplies the inverse: `bp_index1` says where the channels of `x1` went, and so on."""
+
+    @staticmethod
+    def forward(ctx: Any, x1: Tensor, x2: Tensor, fp_index: Tensor, bp_index1: Tensor, bp_index2: Tensor) -> Tensor:
+        ctx.save_for_backward(bp_index1, bp_index2)
+        return indexselect_full_implementation_forward(x1, x2, fp_index)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        return *_pick(grad_output, *ctx.saved_tensors), *[None] * 3
+
+
+class IndexSelectHalfImplementation(torch.autograd.Function):
+    """The same, with the result in two parts."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x1: Tensor, x2: Tensor, fp_index1: Tensor, fp_index2: Tensor, bp_index1: Tensor, bp_index2: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(bp_index1, bp_index2)
+        return indexselect_half_implementation_forward(x1, x2, fp_index1, fp_index2)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output1: Tensor, grad_output2: Tensor) -> tuple[Tensor | None, ...]:
+        return *indexselect_half_implementation_forward(grad_output1, grad_output2, *ctx.saved_tensors), *[None] * 4
 
 
 class ChannelShuffle(nn.Module):
@@ -21,7 +66,6 @@ class ChannelShuffle(nn.Module):
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor | tuple[Tensor, ...]:
         self.check_self(x1)
-        both = torch.cat([x1, x2], 1)
-        if not self.split_shuffle:
-            return both.index_select(1, self.order)
-        return tuple(both.index_select(1, part) for part in self.order.tensor_split([self.group_len]))
+        if self.split_shuffle:
+            return indexselect_half_implementation_forward(x1, x2, *self.order.tensor_split([self.group_len]))
+        return indexselect_full_implementation_forward(x1, x2, self.order)

@@ -10,6 +10,8 @@ from torch_npu.contrib._checks import expect
 from torch_npu.contrib.function import matmul_transpose
 from torch_npu.contrib.module.ensemble_dropout import NpuCachedDropout
 
+_SCORE_SIZES = "batch_size", "squence_length", "num_attention_heads", "attention_head_size"  # upstream's spelling
+
 
 class _MHAConfig:
     use_fussion_mha = False
@@ -81,6 +83,11 @@ class MultiheadAttention(nn.Module):
         for extra in (self.bias_k, self.bias_v):
             if extra is not None:
                 nn.init.xavier_normal_(extra)
+
+    def transpose_for_scores(self, x: Tensor) -> Tensor:
+        """Tokens as `[batch, heads, length, size]`. As upstream, the caller must first set the four attributes."""
+        sizes = [getattr(self, name) for name in _SCORE_SIZES]
+        return torch.ops.npu.npu_confusion_transpose(x, (0, 2, 1, 3), sizes, False)
 
     def forward(
         self,
