@@ -30,13 +30,33 @@ def add_machine_options(parser: argparse.ArgumentParser, *, chip_action: str = "
     add("--memory", type=checked(machine.parse_size), metavar="SIZE", help="memory on each card, such as 2GiB")
 
 
+def _rank_count(text: str) -> int:
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks. Give a whole number from 1 up.")
+
+
 def add_program(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", type=_rank_count, metavar="N", help="start N ranks on this machine, with torchrun")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARGS]: run a module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="SCRIPT [ARGS]")
 
 
 def program(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     """What follows `python` on the command line."""
+    named = _named_program(parser, arguments)
+    if not arguments.nproc:
+        return named
+    cards = machine.parse_device_count(arguments.devices) if arguments.devices else machine.installed_devices()
+    if arguments.nproc > cards:
+        parser.error(f"each of {arguments.nproc} ranks needs a card, but there are {cards}; raise --devices")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    options, rest = (named[:1], named[1:]) if arguments.module else ([], named)
+    # Without the `--`, torchrun would take some of the program's options for abbreviations of its own.
+    return [*torchrun, f"--nproc-per-node={arguments.nproc}", *options, "--", *rest]
+
+
+def _named_program(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     if arguments.module:
         return ["-m", *arguments.module, *arguments.script]
     script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script

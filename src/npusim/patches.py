@@ -1,7 +1,4 @@
-"""Every change to torch itself, each where torch has no hook, with the reason.
-
-Those that only a process group needs wait for the first one, in `npusim.hccl.patches`.
-"""
+"""Every change to torch itself, each where torch has no hook, with the reason."""
 
 import functools
 import weakref
@@ -10,12 +7,15 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.multiprocessing import reductions
 
 from npusim import formats, sharing, weights
 from npusim.core import native
+from npusim.hccl import bypass
+from npusim.hccl.backend import backend_of
 
 _wrappers: list[tuple[Any, str, Callable[..., Any]]] = []
 
@@ -104,6 +104,15 @@ def _cast_weights_on_npu(original: Callable[..., nn.Module], module: nn.Module, 
     return original(module, device)
 
 
+@_wraps(torch.amp.GradScaler, "__init__")
+def _shard_scaler_on_npu(
+    original: Callable[..., None], scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any
+) -> None:
+    """FSDP's scaler defaults to `cuda`, and without it switches itself off. FSDP is too slow to import unasked."""
+    is_sharded = any(kind.__name__ == "ShardedGradScaler" for kind in type(scaler).__mro__)
+    original(scaler, "npu" if is_sharded and device == "cuda" else device, *args, **kwargs)
+
+
 def apply() -> None:
     for owner, name, wrapper in _wrappers:
         setattr(owner, name, _bound(wrapper, getattr(owner, name)))
@@ -111,3 +120,58 @@ def apply() -> None:
     for kind in (Tensor, nn.Parameter):
         ForkingPickler.register(kind, reductions.reduce_tensor)
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
+
+
+_COLLECTIVES = (
+    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "barrier", "send", "recv"),
+    *("allgather", "_allgather_base", "allgather_into_tensor_coalesced"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced", "alltoall", "alltoall_base"),
+    # Newer names, where torch has them.
+    *("all_gather_single", "all_gather_single_coalesced", "all_to_all_single"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+)
+
+
+def _for_npu_device(original: Callable[..., Any], group: dist.ProcessGroup, device: torch.device) -> Any:
+    """C++ would call the Gloo base class, which cannot coalesce."""
+    hccl = backend_of(group) if torch.device(device).type == "npu" else None
+    return getattr(hccl, original.__name__)() if hccl else original(group, device)
+
+
+def _also_on_backend(original: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    """C++ does not call a Python backend's overrides."""
+    if hccl := backend_of(group):
+        getattr(hccl, original.__name__)(*args, **kwargs)
+    return original(group, *args, **kwargs)
+
+
+def _from_backend(original: Callable[..., Any], group: dist.ProcessGroup) -> Any:
+    """C++ answers only for the backends built into torch."""
+    hccl = backend_of(group)
+    return getattr(hccl, original.__name__)() if hccl else original(group)
+
+
+def _all_gather_backward(original: Callable[..., Any], ctx: Any, grad: Tensor) -> Any:
+    """torch's backward refuses every backend that it does not list."""
+    if not (hccl := backend_of(ctx.group or dist.group.WORLD)):
+        return original(ctx, grad)
+    share = grad.new_empty(len(grad) // hccl.size(), *grad.shape[1:])
+    dist.reduce_scatter(share, list(grad.contiguous().chunk(hccl.size())), group=ctx.group)
+    return None, share, None
+
+
+def apply_for_hccl() -> None:
+    """These wait for the first `hccl` group, so that other backends' calls pay nothing for them."""
+    from torch.distributed.nn.functional import _AllGatherBase
+
+    _AllGatherBase.backward = staticmethod(_bound(_all_gather_backward, _AllGatherBase.backward))  # type: ignore[method-assign]
+    wrappers: dict[tuple[str, ...], Callable[..., Any]] = {
+        _COLLECTIVES: bypass.call,
+        ("_start_coalescing", "_end_coalescing"): _for_npu_device,
+        ("shutdown", "abort", "set_timeout"): _also_on_backend,
+        ("_get_sequence_number_for_group",): _from_backend,
+    }
+    for names, wrapper in wrappers.items():
+        for name in names:
+            if original := getattr(dist.ProcessGroup, name, None):
+                setattr(dist.ProcessGroup, name, _bound(wrapper, original))

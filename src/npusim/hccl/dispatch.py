@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npusim import machine
+from npusim import machine, patches
 from npusim.chips import A2_A3
 from npusim.errors import Code
-from npusim.hccl import collectives, patches
+from npusim.hccl import bypass, collectives
 from npusim.hccl.backend import ProcessGroupHCCL, backend_of
 from npusim.hccl.reduction import Reduction
 from npusim.hccl.rules import require
@@ -167,7 +167,7 @@ def allgather_coalesced_() -> Tensors:
 
 def _reduction(boxed: Any) -> Reduction:
     name = dist.ReduceOp.RedOpType(boxed.op()).name  # type: ignore[call-arg]
-    return Reduction.of(patches.current_reduce_op()) if name == "PREMUL_SUM" else Reduction(name)
+    return Reduction.of(bypass.current_reduce_op()) if name == "PREMUL_SUM" else Reduction(name)
 
 
 def _kernel(name: str, handler: Handler) -> Callable[..., Any]:
@@ -186,7 +186,7 @@ def _kernel(name: str, handler: Handler) -> Callable[..., Any]:
         with torch._C.DisableTorchFunction():  # a default device must not reach the CPU buffers
             result = call_by_name(handler, arguments)
         work = hccl.issued(result if isinstance(result, Work) else Work(result))
-        patches.hand_back(work)
+        bypass.hand_back(work)
         return (args[0], work.for_dispatcher()) if returns_first_argument else work.for_dispatcher()
 
     return kernel
@@ -200,5 +200,5 @@ def install() -> torch.library.Library:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, handler in _HANDLERS.items():
             library.impl(name, _kernel(name, handler), "PrivateUse1", with_keyset=True)
-    patches.install()
+    patches.apply_for_hccl()
     return library
