@@ -70,7 +70,9 @@ def _named_program(parser: argparse.ArgumentParser, arguments: argparse.Namespac
 def environment(chip: str | None, devices: str | None, memory: str | None) -> dict[str, str]:
     """The environment of a program on that machine, in which `import torch` is enough to get the device."""
     settings = {"NPUSIM_CHIP": chip, "NPUSIM_DEVICES": devices, "NPUSIM_MEMORY": memory, "NPUSIM_AUTOLOAD": "1"}
-    return os.environ | {name: value for name, value in settings.items() if value is not None}
+    path = os.pathsep.join([str(Path(__file__).with_name("bin")), *os.get_exec_path()])  # for npu-smi
+    tools = {"PATH": path, "NPUSIM_PYTHON": sys.executable}
+    return os.environ | tools | {name: value for name, value in settings.items() if value is not None}
 
 
 def python(arguments: list[str]) -> list[str]:

@@ -126,7 +126,9 @@ def configure(changes: dict[str, Any]) -> None:
 def configure_from_environment() -> None:
     texts = [os.environ[name] for name in ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if os.environ.get(name)]
     if len(texts) > 1:
-        raise RuntimeError("Both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF are set. Unset one." + suffix(Code.VALUE))
+        raise RuntimeError(
+            "Both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC_CONF are set. Unset one." + suffix(Code.VALUE)
+        )
     configure(parse_settings("".join(texts)))
 
 

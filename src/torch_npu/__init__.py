@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import pkgutil
 from typing import Any
 
@@ -40,3 +41,9 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_operators, *CANN_TYPES})
+
+
+if (_transfer := os.environ.get("TORCH_TRANSFER_TO_NPU", "0")) == "1":
+    importlib.import_module("torch_npu.contrib.transfer_to_npu")
+elif _transfer != "0":
+    raise ValueError(f"Invalid value for TORCH_TRANSFER_TO_NPU: {_transfer!r}. Set it to 0 or 1.")

@@ -31,7 +31,9 @@ def _depthwise(input: Tensor, weight: Tensor, kernel_size: list[int], bias: Tens
     require(list(weight.shape[2:]) == kernel_size, f"kernel_size is {kernel_size}, but weight is {list(weight.shape)}")
     stride, padding, dilation = geometry
     wide_bias = None if bias is None else widen(bias)
-    return torch.conv2d(widen(input), widen(weight), wide_bias, stride, padding, dilation, input.shape[1]).to(input.dtype)
+    return torch.conv2d(widen(input), widen(weight), wide_bias, stride, padding, dilation, input.shape[1]).to(
+        input.dtype
+    )
 
 
 def _with_out_dtype(product: Callable[..., Tensor]) -> Callable[..., Tensor]:

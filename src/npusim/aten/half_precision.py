@@ -89,7 +89,9 @@ def _convolution_backward(grad: Tensor, input: Tensor, weight: Tensor, *options:
         first, *rest = aten.convolution_backward(grad[span].float(), input[span].float(), filters, *options)
         to_input += [first.to(input.dtype)] if wanted[0] else []
         sums = [total + part if needed else None for total, part, needed in zip(sums, rest, wanted[1:])]
-    return _joined(to_input) if wanted[0] else None, *(None if total is None else total.to(input.dtype) for total in sums)
+    return _joined(to_input) if wanted[0] else None, *(
+        None if total is None else total.to(input.dtype) for total in sums
+    )
 
 
 def _by_heads(name: str, *args: Any, attn_mask: Tensor | None = None, **options: Any) -> tuple[Tensor, ...]:

@@ -19,7 +19,9 @@ def _lstm_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    enter, forget, candidate, leave = (_biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)).chunk(4, 1)
+    enter, forget, candidate, leave = (_biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)).chunk(
+        4, 1
+    )
     enter, forget, candidate, leave = enter.sigmoid(), forget.sigmoid(), candidate.tanh(), leave.sigmoid()
     cy = forget * cx + enter * candidate
     workspace = torch.cat([enter, forget, candidate, leave], 1)
@@ -52,7 +54,10 @@ def _gru_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    from_input, from_hidden = _biased(input_gates, input_bias).chunk(3, 1), _biased(hidden_gates, hidden_bias).chunk(3, 1)
+    from_input, from_hidden = (
+        _biased(input_gates, input_bias).chunk(3, 1),
+        _biased(hidden_gates, hidden_bias).chunk(3, 1),
+    )
     reset, update = (from_input[0] + from_hidden[0]).sigmoid(), (from_input[1] + from_hidden[1]).sigmoid()
     candidate = (from_input[2] + reset * from_hidden[2]).tanh()
     workspace = torch.cat([reset, update, candidate, widen(hx), from_hidden[2]], 1)

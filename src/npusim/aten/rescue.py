@@ -35,7 +35,9 @@ def _rescue(name: str, *args: Any, **kwargs: Any) -> Any:
     stays_wide = wide.get("half_to_float") or given.get("dtype") == torch.float32
     if wide.get("half_to_float"):
         wide["half_to_float"] = False
-    results = find_overload(name)(*(wide[key] for key in given if key not in kwargs), **{key: wide[key] for key in kwargs})
+    results = find_overload(name)(
+        *(wide[key] for key in given if key not in kwargs), **{key: wide[key] for key in kwargs}
+    )
 
     originals = {}
     for key in written:

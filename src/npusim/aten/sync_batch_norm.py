@@ -44,7 +44,9 @@ def _gather_stats(
 
 
 @stand_in("batch_norm_elemt", "batch_norm_elemt.out")
-def _normalise(input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float) -> Tensor:
+def _normalise(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float
+) -> Tensor:
     """`eps` is already in `invstd`."""
     result = (input - _spread(mean, input)) * _spread(invstd if weight is None else widen(invstd) * weight, input)
     return (result if bias is None else result + _spread(bias, input)).to(input.dtype)

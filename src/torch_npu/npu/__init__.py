@@ -30,11 +30,15 @@ from torch_npu.npu._device import (
     set_device,
     synchronize,
 )
+from torch_npu.npu._graph_handlers import NpuGraphOpHandler, register_npu_graph_handler
+from torch_npu.npu._graph_tasks import ExternalEvent, _launch_host_func, _subscribe_report, _unsubscribe_report
 from torch_npu.npu._legacy_types import *
 from torch_npu.npu._recovery import restart_device, stop_device
 from torch_npu.npu.autocast_utils import *
 from torch_npu.npu.deterministic import *
+from torch_npu.npu.graphs import *
 from torch_npu.npu.memory import *
+from torch_npu.npu.mstx import mstx
 from torch_npu.npu.npu_config import *
 from torch_npu.npu.npu_config import CubeMathType, config, conv, matmul
 from torch_npu.npu.random import *

@@ -30,7 +30,9 @@ __all__ = [
 
 
 @contextlib.contextmanager
-def sdp_kernel(enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True) -> Iterator[dict]:
+def sdp_kernel(
+    enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True
+) -> Iterator[dict]:
     with contextlib.ExitStack() as restore:
         for read, write, value in (
             (flash_sdp_enabled, enable_flash_sdp, enable_flash),

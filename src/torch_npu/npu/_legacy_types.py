@@ -54,7 +54,9 @@ class _NPULegacyStorage(_LegacyStorage):
 for _prefix, _dtype in _DTYPES.items():
     # `Tensor.type(cls)` reads the class's name, so the name has to be the dotted one.
     globals()[f"{_prefix}Tensor"] = _TensorType(
-        f"torch.npu.{_prefix}Tensor", (), {"dtype": _dtype, "__qualname__": f"{_prefix}Tensor", "__module__": "torch.npu"}
+        f"torch.npu.{_prefix}Tensor",
+        (),
+        {"dtype": _dtype, "__qualname__": f"{_prefix}Tensor", "__module__": "torch.npu"},
     )
     globals()[f"{_prefix}Storage"] = type(
         f"{_prefix}Storage", (_NPULegacyStorage,), {"dtype": _dtype, "_dtype": _dtype, "__module__": "torch_npu.npu"}

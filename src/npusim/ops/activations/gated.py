@@ -46,6 +46,7 @@ def _swiglu_gradient(grads: Tensors, self: Tensor, dim: int) -> Arguments:
 )
 def npu_swiglu(self: Tensor, dim: int) -> Tensor:
     """The SiLU of the first half of a dimension, times the second half."""
+
     def swiglu(block: Tensor) -> Tensor:
         gate, linear = block.chunk(2, dim)
         wide = widen(gate)

@@ -1,5 +1,6 @@
 """`torch.npu.amp`."""
 
+from torch_npu.npu.amp import common  # noqa: F401
 from torch_npu.npu.amp.autocast_mode import autocast, custom_bwd, custom_fwd
 from torch_npu.npu.amp.grad_scaler import GradScaler
 

@@ -1,0 +1,226 @@
+"""Captures in progress: which streams they cover, and what they forbid."""
+
+import collections
+import os
+import threading
+
+import torch
+
+from npusim import formats, machine, memory, options, streams
+from npusim.aten import support
+from npusim.chips import Family
+from npusim.core import native
+from npusim.core.plans import Arguments, Judge, Plan, planner
+from npusim.errors import Code, suffix
+from npusim.graphs.recorder import Recorder
+from npusim.graphs.replay import Program, Stream, current_stream
+from npusim.graphs.tasks import Group, Task, tensors
+from npusim.ops.registry import OPERATORS
+from npusim.rules import capture as rules
+
+ERROR_MODES = ("global", "thread_local", "relaxed")
+_CANNOT_WAIT = "error code is 107027\nEE9999: Not allow to synchronize captured-stream"
+_HOST_SEEDED = ("aten::bernoulli", "aten::randperm", "aten::rrelu_with_noise")
+
+Clock = collections.Counter[Stream]  # how many tasks of each stream come before
+
+_captures: list["Capture"] = []
+_updates: dict[Stream, tuple[Recorder, Group]] = {}
+
+
+def _check(condition: object, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message + suffix())
+
+
+class Capture:
+    def __init__(self, pool: int, error_mode: str) -> None:
+        stream = current_stream()
+        _check(stream not in streams.capturing, "The stream is already being captured. End that capture first.")
+        rules.SETTINGS.require(
+            os.environ.get("TASK_QUEUE_ENABLE") != "2", "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture."
+        )
+        rules.SETTINGS.require(
+            not memory.settings.get("pin_memory_expandable_segments"),
+            "ACLGraph capture is not supported when pin_memory_expandable_segments=True.",
+        )
+        rules.DEFAULT_STREAM.require(stream[1], "NPU graphs must be captured on a non-default stream.")
+        self.error_mode, self.thread = error_mode, threading.current_thread()
+        self.recorder = Recorder(stream)
+        self.awaited: dict[Stream, Clock] = collections.defaultdict(collections.Counter)
+        self.events: dict[int, Clock] = {}
+        self.group_starts: dict[Stream, int] = {}
+        self._outer_pool = native.exchange_pool(stream[0], pool)
+        streams.capturing.add(stream)
+        _captures.append(self)
+        _watch()
+        self.recorder.__enter__()
+
+    def clock(self, stream: Stream) -> Clock:
+        return self.awaited[stream] | collections.Counter({stream: self.recorder.issued[stream]})
+
+    def end(self) -> Program:
+        recorder = self.recorder
+        recorder.__exit__(None, None, None)
+        _captures.remove(self)
+        _watch()
+        recorder.wipe_results()
+        streams.capturing.difference_update(recorder.issued)
+        native.exchange_pool(recorder.origin[0], self._outer_pool)
+        _check(not self.group_starts, "The capture ended inside a task group. Call graph_task_group_end first.")
+        rules.UNJOINED_STREAM.require(
+            not recorder.issued - self.clock(recorder.origin),
+            "capture_end: error code is 107025\n"
+            "EE9999: capture model contains a stream that was not joined to the original stream",
+        )
+        return Program(recorder.tasks)
+
+
+def _capture_of(stream: Stream) -> Capture | None:
+    return next((capture for capture in _captures if stream in capture.recorder.issued), None)
+
+
+def is_capturing() -> bool:
+    return bool(_captures) and current_stream() in streams.capturing
+
+
+def submit(task: Task, stream: Stream) -> None:
+    """Add the task to the stream's capture or, if there is none, run it."""
+    if capture := _capture_of(stream):
+        capture.recorder.add(task, stream)
+    else:
+        Program([task]).launch(stream)
+
+
+def replay(program: Program, device: int) -> None:
+    stream = current_stream(device)
+    if stream not in streams.capturing:
+        program.launch(stream)
+        return
+    rules.NESTED_REPLAY.broken("Cannot prepare for replay during capturing stage.")
+    for task in program.tasks:
+        submit(task, stream)
+
+
+def begin_group(stream: Stream) -> None:
+    capture = _capture_of(stream)
+    if capture is None or stream in capture.group_starts:
+        raise RuntimeError("graph_task_group_begin needs a capturing stream with no group open." + suffix())
+    capture.group_starts[stream] = len(capture.recorder.tasks)
+
+
+def end_group(stream: Stream) -> Group:
+    capture = _capture_of(stream)
+    if capture is None or stream not in capture.group_starts:
+        raise RuntimeError("graph_task_group_end needs a graph_task_group_begin on the same stream." + suffix())
+    start, tasks = capture.group_starts.pop(stream), capture.recorder.tasks
+    group = Group(tasks[start:])
+    tasks[start:] = [group]
+    return group
+
+
+def begin_update(stream: Stream, group: Group) -> None:
+    _check(isinstance(group, Group), f"handle must come from graph_task_group_end, but is {group!r}.")
+    _check(
+        stream not in _updates and stream not in streams.capturing,
+        "graph_task_update_begin needs a stream that is neither capturing nor updating.",
+    )
+    _updates[stream] = Recorder(stream).__enter__(), group
+    streams.capturing.add(stream)
+
+
+def end_update(stream: Stream) -> None:
+    _check(stream in _updates, "graph_task_update_end needs a graph_task_update_begin on the same stream.")
+    recorder, group = _updates.pop(stream)
+    recorder.__exit__(None, None, None)
+    recorder.wipe_results()
+    streams.capturing.discard(stream)
+    group.tasks = recorder.tasks
+
+
+def check_generator_use(call: str) -> None:
+    if is_capturing():
+        rules.GENERATOR_STATE.broken(f"Cannot call {call} during NPU graph capture.")
+
+
+def check_seed(generator: torch.Generator, seed: int) -> None:
+    if is_capturing() and generator.initial_seed() != seed % 2**64:
+        rules.GENERATOR_STATE.broken("During a capture, a new seed must be the same as the original seed.")
+
+
+def _watch() -> None:
+    streams.watch_streams(_on_stream_action, bool(_captures))
+    streams.watch_host_syncs(_on_host_wait, bool(_captures))  # this also has every operator planned again
+
+
+def _on_stream_action(action: str, device: int, stream_id: int, event: int) -> None:
+    stream = (device, stream_id)
+    capture = _capture_of(stream)
+    owner = next((other for other in _captures if event in other.events), None)
+    if action == "record_event":
+        if owner:
+            del owner.events[event]
+        if capture:
+            capture.events[event] = capture.clock(stream)
+    elif action == "wait_event" and owner:  # the waiting stream joins the capture
+        owner.recorder.issued[stream] += 0
+        owner.awaited[stream] |= owner.events[event]
+        streams.capturing.add(stream)
+    elif action == "synchronize_stream" and capture:
+        rules.HOST_WAIT.broken(f"Stream.synchronize(): {_CANNOT_WAIT}")
+    elif (
+        (action == "query_stream" and capture)
+        or (action in ("query_event", "synchronize_event") and owner)
+        or (action == "synchronize_device" and any(other.recorder.origin[0] == device for other in _captures))
+    ):
+        rules.SYNCHRONIZE.broken(f"{action}: operation not permitted when a stream is capturing")
+
+
+def _is_ours(capture: Capture) -> bool:
+    """Whether a custom operator is running: what npusim does inside it, the chip does not."""
+    return capture.recorder.rehearsing in OPERATORS
+
+
+def _on_host_wait(cause: str, device: int) -> None:
+    capture = _capture_of(current_stream(device))
+    if cause.startswith("synchronize") or (capture and _is_ours(capture)):
+        return
+    if not cause.startswith("a copy"):
+        if capture:
+            rules.HOST_WAIT.broken(f"{cause} makes the host wait: {_CANNOT_WAIT}")
+    elif capture or any(map(_forbids_copies, _captures)):
+        rules.BLOCKING_COPY.broken(
+            f"{cause}: aclrtMemcpy, error code is 107030\n"
+            "EE9999: the current capture mode does not support this operation"
+        )
+
+
+def _forbids_copies(capture: Capture) -> bool:
+    is_own_thread = capture.thread is threading.current_thread()
+    return capture.error_mode == "global" or (capture.error_mode == "thread_local" and is_own_thread)
+
+
+def _judge(name: str, arguments: Arguments) -> None:
+    given = tensors(arguments)
+    on_device = [tensor for tensor in given if not tensor.is_cpu]
+    capture = _capture_of(current_stream(on_device[0].get_device() if on_device else -1))
+    if capture is None or _is_ours(capture):
+        return
+    traits = support.traits(name)
+    if name == "aten::copy_":
+        if arguments["non_blocking"] and any(tensor.is_cpu and not tensor.is_pinned() for tensor in given):
+            rules.PAGEABLE_COPY.broken(f"a copy with host memory that is not pinned: {_CANNOT_WAIT}")
+    elif "fallback" in traits or not (name.startswith("aten::") or name in OPERATORS):
+        rules.CPU_FALLBACK.broken(f"{name} falls back to the CPU: aclrtMemcpy, error code is 107030", name)
+    elif "aclop-only" in traits or (
+        "private-by-aclop" in traits and (options.compiles_just_in_time() or any(map(formats.is_private, on_device)))
+    ):
+        rules.ACLOP.broken(f"Cannot run aclop operators during NPU graph capture. This one is {name}.", name)
+    elif name.startswith(_HOST_SEEDED) or (name == "aten::exponential_" and machine.chip().family == Family.A5):
+        rules.RANDOM.broken(f"{name}: Cannot call philox_engine_inputs during NPU graph capture.", name)
+
+
+@planner
+def _plan_capture(name: str, plan: Plan) -> None:
+    if _captures:
+        plan.judges.append(Judge(lambda arguments: _judge(name, arguments), always=True))

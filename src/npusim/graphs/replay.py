@@ -1,0 +1,120 @@
+"""Runs tasks on a stream. At an external event that is not yet recorded they pause, and its record resumes them."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from npusim import streams
+from npusim.core import native
+from npusim.core.plans import Arguments, Judge, Plan, planner
+from npusim.errors import Code, suffix
+from npusim.graphs.tasks import Run, Signal, Slot, Task, tensors
+
+Stream = tuple[int, int]  # device, id
+
+_lock = threading.RLock()
+_queues: dict[Stream, collections.deque[Iterator[Signal]]] = {}  # only streams with unfinished work
+_running: set[Stream] = set()
+_guarded = False
+
+
+def current_stream(device: int = -1) -> Stream:
+    device = native.current_device() if device < 0 else device
+    return device, native.current_stream(device)
+
+
+class Program:
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks = tasks
+        self._released: list[list[Slot]] = [[] for _ in tasks]
+        for slot, last in {slot: place for place, task in enumerate(tasks) for slot in task.slots}.items():
+            self._released[last].append(slot)
+
+    def _steps(self) -> Iterator[Signal]:
+        run = Run()
+        for task, released in zip(self.tasks, self._released):
+            yield from task.run(run) or ()
+            for slot in released:
+                run.temporaries.pop(slot, None)
+        run.finish_transfers()
+
+    def launch(self, stream: Stream) -> None:
+        with _lock:
+            _queues.setdefault(stream, collections.deque()).append(self._steps())
+            if _running:  # from a host function; the loop below is already going
+                return
+            try:
+                while any([_advance(waiting) for waiting in list(_queues)]):  # noqa: C419  one may release another
+                    pass
+            finally:
+                _guard(bool(_queues))
+
+
+@contextlib.contextmanager
+def _as_the_chip(stream: Stream) -> Iterator[None]:
+    """Run on `stream`, out of reach of the caller's autocast, autograd and default device."""
+    device, outer_device, outer = stream[0], native.current_device(), current_stream(stream[0])
+    native.set_device(device)
+    native.set_stream(*stream)
+    _running.add(stream)
+    try:
+        with torch.inference_mode(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            yield
+    finally:
+        _running.discard(stream)
+        native.set_stream(*outer)
+        native.set_device(outer_device)
+
+
+def _advance(stream: Stream) -> bool:
+    """Run the stream's oldest work as far as it goes. True if that may let other work go on."""
+    queue, recorded = _queues[stream], Signal.records
+    paused = False
+    try:
+        with _as_the_chip(stream):
+            paused = next(queue[0], None) is not None
+    finally:
+        if not paused:
+            queue.popleft()
+        if not queue:
+            del _queues[stream]
+    return not paused or Signal.records != recorded
+
+
+def _guard(enabled: bool) -> None:
+    global _guarded
+    if enabled != _guarded:
+        _guarded = enabled
+        streams.watch_streams(_on_stream_action, enabled)
+        streams.watch_host_syncs(_on_host_wait, enabled)
+
+
+def _refuse_if_paused(what: str, is_paused: bool) -> None:
+    if is_paused and not _running:
+        raise RuntimeError(
+            f"{what} comes after a wait for an ExternalEvent that has not been recorded, and npusim cannot hold it "
+            "back. Record the event first, or call NPUGraph.update. If nothing ever does, the chip hangs here."
+            + suffix(Code.TIMEOUT)
+        )
+
+
+def _on_stream_action(action: str, device: int, stream: int, subject: int) -> None:
+    if action in ("synchronize_stream", "record_event"):
+        _refuse_if_paused(action, (device, stream) in _queues)
+
+
+def _on_host_wait(cause: str, device: int) -> None:
+    _refuse_if_paused(cause, cause == "synchronize_device" and any(stream[0] == device for stream in _queues))
+
+
+@planner
+def _plan_guard(name: str, plan: Plan) -> None:
+    def inspect(arguments: Arguments) -> None:
+        device = max((tensor.get_device() for tensor in tensors(arguments)), default=-1)
+        _refuse_if_paused(name, current_stream(device) in _queues)
+
+    if _guarded:
+        plan.judges.append(Judge(inspect, always=True, inside_composites=True))

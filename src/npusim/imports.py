@@ -1,0 +1,72 @@
+"""Import hooks, so that slow or optional packages are touched only in programs that use them."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Action = Callable[[ModuleType], object]
+
+_actions: dict[str, list[Action]] = {}
+_aliases: dict[str, str] = {}
+
+
+class _ThenAct:
+    """A module's own loader, followed by the actions that wait for that module."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__name__
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for action in _actions.pop(name, ()):
+            action(sys.modules[name])
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] in _aliases:
+            real = importlib.util.find_spec(_real_name(name))
+            return real and ModuleSpec(name, self)  # type: ignore[arg-type]
+        if name not in _actions:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec and spec.loader:
+            spec.loader = _ThenAct(spec.loader)  # type: ignore[assignment]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_real_name(module.__name__))
+
+
+def _real_name(name: str) -> str:
+    package, dot, rest = name.partition(".")
+    return _aliases[package] + dot + rest
+
+
+def when_imported(name: str, action: Action) -> None:
+    """Call `action` with the module once it is loaded, which may be now."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _actions.setdefault(name, []).append(action)
+
+
+def alias(name: str, package: str) -> None:
+    """Let `import name` give `package`, and likewise for its submodules."""
+    _aliases[name] = package
+
+
+sys.meta_path.insert(0, _Finder())
