@@ -114,6 +114,8 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       stands_in || plan.has_cpu_kernel || op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "The operator '",
       plan.name, "' is not currently supported on the NPU backend, and has ", "no CPU kernel to fall back to.");
+  std::unique_ptr<Observation> seen;
+  if (C10_UNLIKELY(observing)) seen = std::make_unique<Observation>(plan, found.device, stack.data() + base);
   Twins twins(plan, found.device, !stands_in && plan.name.starts_with("aten::"));
   for (const auto& argument : plan.arguments) {
     auto& value = stack[base + argument.position];
@@ -139,6 +141,7 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   for (size_t index = 0; index < plan.return_count; ++index) {
     if (!(plan.host_results >> index & 1)) twins.adopt(stack[base + index]);
   }
+  if (seen) seen->report(stack.data() + base);
 }
 
 struct BoxedKernel final : c10::OperatorKernel {

@@ -83,6 +83,8 @@ class Books {
     std::map<std::tuple<int64_t, c10::StreamId, bool, bool>, Pool> pools;
     std::set<int64_t> held_pools;  // private pools whose cache must stay
     std::deque<std::tuple<const char*, size_t, size_t, c10::StreamId, int64_t, int64_t>> trace;
+    int64_t peak = 0, peak_reserved = 0, recent_peak = 0;  // kept for Python's timeline; a program cannot reset them
+    std::chrono::steady_clock::time_point next_sample;
   };
 
   std::mutex mutex;
@@ -90,9 +92,11 @@ class Books {
   Device devices[kMaxDevices];
   size_t trace_limit = 0;
   std::atomic<bool> wants_stacks{false};
+  std::atomic<bool> watched{false};
+  size_t overdraft = 0;  // how much a full device may hold while it is watched
 
   // Returns nullptr if the device is full.
-  Block* book(c10::DeviceIndex index, size_t bytes, int64_t stack) {
+  Block* book(c10::DeviceIndex index, size_t bytes, int64_t stack, size_t ceiling) {
     auto& device = devices[index];
     const size_t size = rounded(bytes);
     const std::tuple key{device.active_pool, current_stream(index), size <= kSmallLimit, settings.expandable};
@@ -105,12 +109,12 @@ class Books {
     Block* block = best_fit(pool, size);
     if (!block) {
       if (settings.collect_above > 0 && reserved(device) > settings.collect_above * limit(device)) trim(device);
-      block = grow(pool, size, stack);
+      block = grow(pool, size, stack, ceiling);
     }
     if (!block) {
       ++device.stats.num_alloc_retries;
       trim(device);
-      block = grow(pool, size, stack);
+      block = grow(pool, size, stack, ceiling);
     }
     if (!block) return nullptr;
     take(block);
@@ -278,14 +282,14 @@ class Books {
   size_t page_size(const Pool& pool) const { return pool.small ? kSmallSegment : settings.large_segment; }
 
   // Reserves more of the device and returns a free block of at least `size`.
-  Block* grow(Pool& pool, size_t size, int64_t stack) {
+  Block* grow(Pool& pool, size_t size, int64_t stack, size_t ceiling) {
     auto& device = devices[pool.device];
     Block* last = pool.expandable && !pool.segments.empty() ? pool.segments.rbegin()->second : nullptr;
     while (last && last->next) last = last->next;
     if (last && last->address + last->size != pool.end) last = nullptr;
     const size_t at_hand = last && !last->requested ? std::min(last->size, size - 1) : 0;
     const size_t extra = pool.expandable ? round_up(size - at_hand, page_size(pool)) : segment_size(size);
-    if (reserved(device) + extra > limit(device)) return nullptr;
+    if (reserved(device) + extra > ceiling) return nullptr;
     if (!pool.expandable || !pool.end) {
       pool.end = round_up(device.next_address, page_size(pool));
       device.next_address = pool.end + (pool.expandable ? kExpandableRange : extra);
@@ -350,6 +354,32 @@ const int books_survive_fork =
 
 int64_t calling_stack() { return books.wants_stacks ? call_python("allocation_stack").toInt() : -1; }
 
+// Tells Python of each new peak, and otherwise every few milliseconds of the highest use since it last did.
+void sample(c10::DeviceIndex index) {
+  const auto now = std::chrono::steady_clock::now();
+  std::unique_lock lock(books.mutex);
+  auto& device = books.devices[index];
+  const int64_t allocated = device.stats.allocated_bytes[0].current, reserved = Books::reserved(device);
+  device.recent_peak = std::max(device.recent_peak, allocated);
+  if (allocated <= device.peak && reserved <= device.peak_reserved && now < device.next_sample) return;
+  device.peak = std::max(device.peak, allocated);
+  device.peak_reserved = std::max(device.peak_reserved, reserved);
+  device.next_sample = now + std::chrono::milliseconds(2);
+  const int64_t recent_peak = std::exchange(device.recent_peak, 0);
+  lock.unlock();
+  call_python("memory_sample", {int64_t{index}, recent_peak, allocated, reserved});
+}
+
+void report_full(c10::DeviceIndex index, size_t bytes) {
+  call_python("memory_full", {int64_t{index}, int64_t(std::min<size_t>(bytes, INT64_MAX))});
+}
+
+Block* try_to_book(c10::DeviceIndex index, size_t bytes, int64_t stack, bool overdraw) {
+  if (bytes >= size_t{1} << 60) return nullptr;
+  std::lock_guard lock(books.mutex);
+  return books.book(index, bytes, stack, overdraw ? books.overdraft : books.limit(books.devices[index]));
+}
+
 // For each segment: device, stream, private pool, small, expandable, block count; then each block's address, size,
 // requested size and stack.
 std::vector<int64_t> flat_segments() {
@@ -406,11 +436,22 @@ std::vector<int64_t> flat_stats(int64_t device) {
 Block* book_block(c10::DeviceIndex device, size_t bytes) {
   if (!bytes) return nullptr;
   const int64_t stack = calling_stack();
-  if (bytes < size_t{1} << 60) {
-    std::lock_guard lock(books.mutex);
-    if (Block* block = books.book(device, bytes, stack)) return block;
+  Block* block = try_to_book(device, bytes, stack, false);
+  if (C10_UNLIKELY(books.watched)) {
+    if (!block) {
+      report_full(device, bytes);
+      block = try_to_book(device, bytes, stack, true);
+    }
+    std::unique_ptr<Block, decltype(&release_block)> held(block, release_block);  // Python may raise
+    sample(device);
+    held.release();
   }
-  raise_out_of_memory(device, bytes, stack);
+  if (!block) raise_out_of_memory(device, bytes, stack);
+  return block;
+}
+
+std::tuple<c10::StreamId, size_t, size_t> describe_block(const Block* block) {
+  return {block->pool->stream, block->address, block->size};
 }
 
 void release_block(Block* block) {
@@ -423,8 +464,9 @@ void ensure_room(c10::DeviceIndex index, size_t bytes) {
   {
     std::lock_guard lock(books.mutex);
     const auto& device = books.devices[index];
-    if (bytes + device.stats.allocated_bytes[0].current <= books.limit(device)) return;
+    if (bytes + device.stats.allocated_bytes[0].current <= std::max(books.limit(device), books.overdraft)) return;
   }
+  if (books.watched) report_full(index, bytes);
   raise_out_of_memory(index, bytes, calling_stack());
 }
 
@@ -492,6 +534,11 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
     for (auto& device : books.devices) {
       if (clear) device.trace.clear();
     }
+  });
+  m.def("watch_memory", [](int64_t overdraft) {
+    std::lock_guard lock(books.mutex);
+    books.watched = true;
+    books.overdraft = overdraft;
   });
   m.def("empty_cache", empty_cache);
   m.def("reset_memory_stats", [](int64_t device, bool peaks) { reset_memory_stats(checked_device(device), peaks); });

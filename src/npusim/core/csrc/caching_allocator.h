@@ -13,6 +13,9 @@ struct Block;
 Block* book_block(c10::DeviceIndex device, size_t bytes);
 void release_block(Block* block);
 
+// The stream whose pool holds a booked block, its address and its size.
+std::tuple<c10::StreamId, size_t, size_t> describe_block(const Block* block);
+
 // Raises OutOfMemoryError if `bytes` could not fit even with an empty cache.
 void ensure_room(c10::DeviceIndex device, size_t bytes);
 

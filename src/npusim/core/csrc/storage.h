@@ -2,6 +2,7 @@
 #pragma once
 
 #include "caching_allocator.h"
+#include "observer.h"
 
 namespace npusim {
 
@@ -26,8 +27,12 @@ struct Memory {
   c10::Storage host;
   Block* block = nullptr;
   FormatTag tag;
+  int64_t number = 0;  // given by the first Observation that sees it
 
-  ~Memory() { release_block(block); }
+  ~Memory() {
+    if (number) observe_release(number);
+    release_block(block);
+  }
 };
 
 void delete_memory(void* memory);
