@@ -1,7 +1,7 @@
 """How the boxed kernel treats each operator. The core asks once an operator, so its hot path never enters Python."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -27,6 +27,8 @@ class Judge:
     inspect: Callable[[Arguments], None]
     always: bool = False
     dtypes: Iterable[torch.dtype] = ()  # of a tensor (not a wrapped Python number) or of a dtype argument
+    dtypes_of: Container[str] | None = None  # the arguments that `dtypes` is about, if not all
+    channels_last: bool = False  # as the `memory_format` argument
     above_rank: int | None = None
     private_formats: bool = False
     inside_composites: bool = False  # also see the parts of an operator that the chip runs whole
@@ -55,11 +57,10 @@ Planner = Callable[[str, Plan], None]
 _planners: list[Planner] = []
 _plans: dict[str, Plan] = {}
 _NO_RANK_LIMIT = 1 << 20
+_CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 _ENUMS: dict[str, Mapping[int, Any]] = {
     "ScalarType": SCALAR_TYPES,
-    "MemoryFormat": dict(
-        enumerate((torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d))
-    ),
+    "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format, **_CHANNELS_LAST},
 }
 _DTYPE_BITS = {dtype: 1 << number for number, dtype in SCALAR_TYPES.items()}
 
@@ -100,6 +101,14 @@ def _mask(dtypes: Iterable[torch.dtype]) -> int:
     return sum({_DTYPE_BITS[dtype] for dtype in dtypes})
 
 
+def _judged(judges: list[Judge], argument: str) -> int:
+    """The dtypes, or memory formats, of one argument that send a call to the judges, as a mask."""
+    if argument == "memory_format":
+        return sum(1 << number for number in _CHANNELS_LAST) * any(judge.channels_last for judge in judges)
+    watching = (judge for judge in judges if judge.dtypes_of is None or argument in judge.dtypes_of)
+    return _mask(dtype for judge in watching for dtype in judge.dtypes)
+
+
 @functools.cache
 def _proxy(name: str, role: str) -> str:
     """Declare an operator with `name`'s signature that calls the plan's Python function for `role`."""
@@ -131,7 +140,7 @@ def _make_plan(name: str) -> tuple[tuple[str, Any], ...]:
         "fresh_results": plan.fresh_results,
         "saturate": plan.saturate,
         "judge_always": any(judge.always for judge in plan.judges),
-        "judge_dtypes": _mask(dtype for judge in plan.judges for dtype in judge.dtypes),
+        "judged": tuple(_judged(plan.judges, argument.name) for argument in find_schema(name).arguments),
         "judge_above_rank": min(ranks, default=_NO_RANK_LIMIT),
         "judge_private_formats": any(judge.private_formats for judge in plan.judges),
         "stand_in": _proxy(name, "stand_in") if plan.stand_in else None,
@@ -157,6 +166,7 @@ def _judge(name: str, inside_composite: bool, dtypes: int, rank: int, has_privat
             judge.always
             or dtypes & _mask(judge.dtypes)
             or (judge.above_rank is not None and rank > judge.above_rank)
+            or (judge.channels_last and arguments.get("memory_format") in _CHANNELS_LAST.values())
             or (judge.private_formats and has_private_format)
         ):
             judge.inspect(arguments)

@@ -13,6 +13,7 @@ thread_local int inside_composite = 0;
 struct Survey {
   c10::DeviceIndex device = -1;
   uint64_t dtypes = 0;
+  uint64_t judged = 0;
   int64_t rank = 0;
   int64_t min_extent = INT64_MAX;
   bool private_format = false;
@@ -42,7 +43,9 @@ void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const Argume
   } else if (check == DeviceCheck::kStrict || (check == DeviceCheck::kScalars && (rank > 0 || argument.written))) {
     raise_mixed_devices(op, argument.position, impl.device());
   }
-  found.dtypes |= uint64_t{1} << static_cast<int>(tensor.scalar_type());
+  const uint64_t dtype = uint64_t{1} << static_cast<int>(tensor.scalar_type());
+  found.dtypes |= dtype;
+  found.judged |= dtype & argument.judged;
   found.rank = std::max(found.rank, rank);
   if (plan.stand_in_min_extent && rank >= 2 && check_devices) {
     found.min_extent = std::min({found.min_extent, impl.size(-1), impl.size(-2)});
@@ -61,8 +64,10 @@ Survey survey(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue
       }
     } else if (value.isDevice() && value.toDevice().type() == kNpu) {
       found.device = checked_device(value.toDevice().index());
-    } else if (argument.kind == Argument::kDtype && value.isInt()) {
-      found.dtypes |= uint64_t{1} << value.toInt();
+    } else if (value.isInt()) {  // a dtype or a memory format
+      const uint64_t bit = uint64_t{1} << value.toInt();
+      if (argument.kind == Argument::kDtype) found.dtypes |= bit;
+      found.judged |= bit & argument.judged;
     }
   }
   if (found.device < 0) found.device = current_device();
@@ -70,8 +75,7 @@ Survey survey(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue
 }
 
 void judge(const Plan& plan, const Survey& found, const c10::IValue* values) {
-  if (C10_LIKELY(!plan.judge_always && !(found.dtypes & plan.judge_dtypes) && found.rank <= plan.judge_above_rank &&
-                 !found.private_format)) {
+  if (C10_LIKELY(!plan.judge_always && !found.judged && found.rank <= plan.judge_above_rank && !found.private_format)) {
     return;
   }
   std::vector<c10::IValue> arguments{plan.name, inside_composite > 0, int64_t(found.dtypes), found.rank,
@@ -123,7 +127,7 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
       value = draw_host_generator(value.toOptional<at::Generator>(), found.device);
     } else if (argument.kind == Argument::kDevice) {
       value = c10::Device(c10::kCPU);
-    } else if (argument.kind != Argument::kDtype) {
+    } else if (argument.kind == Argument::kTensor || argument.kind == Argument::kTensorList) {
       twins.lend(value, argument.written);
     }
   }

@@ -20,6 +20,8 @@ std::optional<Argument::Kind> kind_of(c10::TypePtr type) {
       return Argument::kDevice;
     case c10::TypeKind::ScalarTypeType:
       return Argument::kDtype;
+    case c10::TypeKind::MemoryFormatType:
+      return Argument::kMemoryFormat;
     default:
       return std::nullopt;
   }
@@ -50,8 +52,9 @@ const Plan& PlanSlot::remake(const c10::OperatorHandle& op) {
     if (const auto kind = kind_of(argument.real_type())) {
       const bool declared = argument.alias_info() && argument.alias_info()->isWrite();
       const auto check = static_cast<DeviceCheck>(answer.at("device_check").toInt());
+      const uint64_t judged = answer.at("judged").toTupleRef().elements()[position].toInt();
       plan->arguments.push_back({position, *kind, declared || lists("hidden_writes", argument.name()),
-                                 lists("host_arguments", argument.name()) ? DeviceCheck::kNone : check});
+                                 lists("host_arguments", argument.name()) ? DeviceCheck::kNone : check, judged});
     }
   }
   plan->host_results = answer.at("host_results").toInt();
@@ -62,7 +65,6 @@ const Plan& PlanSlot::remake(const c10::OperatorHandle& op) {
   plan->has_rescue = answer.at("has_rescue").toBool();
   plan->judge_always = answer.at("judge_always").toBool();
   plan->judge_private_formats = answer.at("judge_private_formats").toBool();
-  plan->judge_dtypes = answer.at("judge_dtypes").toInt();
   plan->judge_above_rank = answer.at("judge_above_rank").toInt();
   if (const auto& stand_in = answer.at("stand_in"); !stand_in.isNone()) {
     plan->stand_in = find_operator(stand_in.toStringRef());

@@ -9,12 +9,13 @@ enum class DeviceCheck : int8_t { kNone, kScalars, kStrict };
 
 // An argument that the boxed kernel must look at.
 struct Argument {
-  enum Kind : int8_t { kTensor, kTensorList, kGenerator, kDevice, kDtype };
+  enum Kind : int8_t { kTensor, kTensorList, kGenerator, kDevice, kDtype, kMemoryFormat };
 
   size_t position;
   Kind kind;
   bool written;
   DeviceCheck check;
+  uint64_t judged;  // a bit for each dtype, or memory format, that a judge wants to see here
 };
 
 struct Plan {
@@ -26,7 +27,6 @@ struct Plan {
   bool contiguous_results, fresh_results, saturate, bumps_versions, has_rescue, has_cpu_kernel;
 
   bool judge_always, judge_private_formats;
-  uint64_t judge_dtypes;
   int64_t judge_above_rank;
 
   std::optional<c10::OperatorHandle> stand_in;

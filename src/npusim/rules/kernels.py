@@ -1,0 +1,143 @@
+"""The dtypes and ranks that CANN's kernels accept, from the table in kernels.tsv."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from npusim import formats, machine, options
+from npusim.aten import support
+from npusim.chips import Family
+from npusim.core.plans import Arguments, Judge, Plan, planner
+from npusim.dtypes import short_name
+from npusim.rules import cann
+from npusim.rules.rule import Rule
+
+_WORDS = {
+    "f32": (torch.float32,),
+    "f16": (torch.float16,),
+    "bf16": (torch.bfloat16,),
+    "f64": (torch.float64,),
+    "u8": (torch.uint8,),
+    "i8": (torch.int8,),
+    "i16": (torch.int16,),
+    "i32": (torch.int32,),
+    "i64": (torch.int64,),
+    "u16": (torch.uint16,),
+    "u32": (torch.uint32,),
+    "u64": (torch.uint64,),
+    "bool": (torch.bool,),
+    "c32": (torch.complex32,),
+    "c64": (torch.complex64,),
+    "c128": (torch.complex128,),
+    "e4m3": (torch.float8_e4m3fn,),
+    "e5m2": (torch.float8_e5m2,),
+}
+JUDGED = tuple(dtype for (dtype,) in _WORDS.values())  # the table says nothing about any other dtype
+_GROUPS = {
+    "floats": "f32 f16 bf16",
+    "ints": "u8 i8 i16 i32 i64",
+    "uints": "u16 u32 u64",
+    "complex": "c64 c128",
+    "f8": "e4m3 e5m2",
+}
+_COLUMNS = {Family.A2: 0, Family.A3: 0, Family.GEN1: 1, Family.P310: 2, Family.A5: 3}
+_UNKNOWN = "?"
+
+
+@functools.cache
+def parse_dtypes(words: str) -> tuple[torch.dtype, ...]:
+    """Each word adds a dtype or a group of them, or with a leading minus takes it away."""
+    found: set[torch.dtype] = set()
+    for word in words.split():
+        name = word.lstrip("+-")
+        dtypes = {_WORDS[member][0] for member in _GROUPS.get(name, name).split()}
+        found = found - dtypes if word.startswith("-") else found | dtypes
+    return tuple(dtype for dtype in JUDGED if dtype in found)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One row of the table."""
+
+    rule: Rule
+    name: str
+    operators: tuple[str, ...]
+    arguments: tuple[str, ...]
+    limits_rank: bool
+    columns: tuple[str, ...]
+
+    def accepted(self, family: Family) -> tuple[torch.dtype, ...]:
+        if family not in self.rule.chips:
+            return JUDGED
+        own = self.columns[_COLUMNS[family]]
+        return parse_dtypes(f"{self.columns[0]} {own.lstrip('=')}")
+
+    def _tensors(self, arguments: Arguments) -> list[tuple[str, Tensor]]:
+        values = [(key, arguments.get(key)) for key in self.arguments]
+        pairs = [(key, item) for key, value in values for item in (value if isinstance(value, list) else [value])]
+        return [(key, item) for key, item in pairs if isinstance(item, Tensor)]
+
+    def check(self, arguments: Arguments) -> None:
+        tensors = self._tensors(arguments)
+        on_device = [(key, tensor) for key, tensor in tensors if not tensor.is_cpu]
+        if not on_device or not all(tensor.numel() for _, tensor in on_device):
+            return  # many operators return before they reach the kernel
+        if any(formats.is_private(formats.format_of(tensor)) for _, tensor in on_device):
+            return  # an older kernel takes the call
+        if self.limits_rank:
+            for key, tensor in on_device:
+                cann.check_rank(self.name, key, tensor)
+        accepted = self.accepted(machine.chip().family)
+        if any(tensor.dtype in accepted for _, tensor in tensors) and _promoted(tensors) in accepted:
+            return
+        for key, tensor in on_device:
+            if tensor.dtype in JUDGED and tensor.dtype not in accepted:
+                message = cann.wrong_dtype(self.name, key, tensor.dtype, accepted)
+                return self.rule.broken(message, short_name(tensor.dtype))
+
+
+def _promoted(tensors: list[tuple[str, Tensor]]) -> torch.dtype | None:
+    """The dtype that the operands meet in. A mix may be cast to it before the kernel checks anything."""
+    first, *rest = sorted((tensor for _, tensor in tensors), key=Tensor.dim, reverse=True)
+    dtype = first.dtype
+    try:
+        for tensor in rest:
+            dtype = torch.result_type(torch.empty([1] * min(first.dim(), 1), dtype=dtype, device="meta"), tensor)
+    except RuntimeError:  # float8 and the wide unsigned types promote to nothing
+        return None
+    return dtype
+
+
+def _read() -> list[Kernel]:
+    lines = Path(__file__).with_suffix(".tsv").read_text().splitlines()
+    kernels = []
+    for line in (line for line in lines if not line.startswith("#")):
+        label, name, operators, arguments, rank, *columns, source = line.split("\t")
+        rule = Rule(
+            f"{label}.dtype",
+            f"`{label}` takes only the dtypes that `{name}` lists",
+            "Cast to a dtype in that list, or do this step on the CPU.",
+            source,
+            tuple(family for family in Family if family in _COLUMNS and columns[_COLUMNS[family]] != _UNKNOWN),
+            code=cann.CALL_FAILED,
+        )
+        overloads = tuple(f"aten::{operator}" for operator in operators.split())
+        kernels.append(Kernel(rule, name, overloads, tuple(arguments.split()), rank == "8", tuple(columns)))
+    return kernels
+
+
+KERNELS = _read()
+
+
+@planner
+def _plan_kernel(name: str, plan: Plan) -> None:
+    if options.compiles_just_in_time() and "aclnn-only" not in support.traits(name):
+        return  # the older kernels serve the call, and their limits are not public
+    for kernel in (kernel for kernel in KERNELS if name in kernel.operators):
+        accepted = kernel.accepted(machine.chip().family) if kernel.rule.active else JUDGED
+        refused = [dtype for dtype in JUDGED if dtype not in accepted]
+        rank = cann.MAX_RANK if kernel.limits_rank and cann.RANK_LIMIT.active else None
+        plan.judges.append(Judge(kernel.check, dtypes=refused, dtypes_of=kernel.arguments, above_rank=rank))
