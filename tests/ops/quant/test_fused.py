@@ -48,7 +48,7 @@ def test_rms_norm_quant_v2_keeps_its_statistic_for_training(on_950):
     rounds_to(codes, norm(X) * 32)
     assert rstd.numel() == 0
     _, rstd = run_op("npu_rms_norm_quant_v2", X.clone().requires_grad_(), GAMMA, SCALE, opcheck=())
-    assert_close(rstd, (X.float().square().mean(1, keepdim=True) + 1e-6).rsqrt())
+    same(rstd, (X.double().square().mean(1, keepdim=True) + 1e-6).rsqrt().float())
 
 
 def test_add_rms_norm_quant():

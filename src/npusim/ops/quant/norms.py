@@ -47,6 +47,12 @@ def _normalise(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) ->
     return plus(values, _like("beta", beta, _trimmed(gamma))), rstd
 
 
+def _normalise_precisely(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The 950 refines its reciprocal square root, which float32's `rsqrt` can miss by a unit in the last place."""
+    values, rstd = _normalise(x.double(), gamma, beta, epsilon)
+    return values.float(), rstd.float()
+
+
 def _quantize(
     values: Tensor, gamma: Tensor, scale: Tensor, offset: Tensor | None, kind: NumberFormat, divide: bool
 ) -> Tensor:
@@ -101,7 +107,7 @@ def npu_rms_norm_quant_v2(
     dst_dtype: int | None,
 ) -> tuple[Tensor, Tensor]:
     kind = number_format(dst_dtype, (*BYTE_FORMATS, INT4), "dst_dtype")
-    values, rstd = _normalise(x, gamma, beta, epsilon)
+    values, rstd = _normalise_precisely(x, gamma, beta, epsilon)
     return _quantize(values, gamma, scale, offset, kind, div_mode), rstd
 
 
@@ -187,7 +193,7 @@ def npu_rms_norm_dynamic_mx_quant(
     x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, scale_alg: int, round_mode: str, dst_type: int
 ) -> tuple[Tensor, ...]:
     kind = number_format(dst_type, MX_FORMATS)
-    values, rstd = _normalise(x, gamma, beta, epsilon)
+    values, rstd = _normalise_precisely(x, gamma, beta, epsilon)
     return *mx_quantize(values.to(x.dtype), kind, rounding=round_mode, scale_alg=scale_alg), rstd
 
 
@@ -215,7 +221,7 @@ def npu_add_rms_norm_dynamic_mx_quant(
     dst_type: int,
 ) -> tuple[Tensor, ...]:
     kind, total = number_format(dst_type, MX_FORMATS), _sum(x1, x2)
-    values, rstd = _normalise(total, gamma, beta, epsilon)
+    values, rstd = _normalise_precisely(total, gamma, beta, epsilon)
     codes, scales = mx_quantize(values.to(x1.dtype), kind, rounding=round_mode, scale_alg=scale_alg)
     return codes, total.to(x1.dtype), scales, rstd
 
