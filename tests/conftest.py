@@ -52,3 +52,13 @@ def run_python():
         return done
 
     return run
+
+
+@pytest.fixture
+def rules_off(monkeypatch):
+    """For tests of what the device computes, whether or not the chip would take the call."""
+    monkeypatch.setenv("NPUSIM_RULES", "off")
+    replan()
+    yield
+    monkeypatch.undo()
+    replan()
