@@ -4,7 +4,7 @@ from types import ModuleType
 
 import torch
 
-from npusim import aten, machine, ops, patches, runtime
+from npusim import aten, check, machine, ops, patches, runtime
 from npusim.rules import copies, fallbacks, kernels, private_formats, saturation, situations  # noqa: F401
 
 
@@ -21,3 +21,4 @@ def register(device_module: ModuleType) -> None:
     aten.register_all()
     ops.register_all()
     patches.apply()
+    check.start_if_asked()

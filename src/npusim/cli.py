@@ -6,13 +6,14 @@ import sys
 
 import npusim
 from npusim import launch, machine
+from npusim.check import command as check_command
 from npusim.chips import GIB
 from npusim.installation import require_sole_owner
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     command = launch.python(launch.program(parser, arguments))
-    os.execve(command[0], command, launch.environment(arguments.chip, arguments.devices, arguments.memory))
+    os.execve(command[0], command, launch.environment(arguments, arguments.chip))
 
 
 def _build(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -51,6 +52,17 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_machine_options(run)
     launch.add_program(run)
     run.set_defaults(command=_run, parser=run)
+
+    check = commands.add_parser(
+        "check",
+        help="run a program, and report all that the chip would refuse or do badly",
+        description="Run a program past each thing that the chip would refuse, and report them all by line. "
+        "Repeat --chip to compare chips.",
+        epilog="Exit status: 0 if clean, 1 if errors were found, 2 for bad usage or if the program itself failed.",
+        allow_abbrev=False,
+    )
+    check_command.add_options(check)
+    check.set_defaults(command=check_command.run, parser=check)
 
     for name, command, summary in (
         ("build", _build, "compile the core now, not at the first import"),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from npusim import machine
 from npusim.chips import find_chip
+from npusim.rules import catalogue, switches
 
 
 def checked(parse: Callable[[str], object]) -> Callable[[str], str]:
@@ -28,6 +29,10 @@ def add_machine_options(parser: argparse.ArgumentParser, *, chip_action: str = "
     add("--chip", type=checked(find_chip), action=chip_action, help="such as 910B, 910_93, 310P or 950")
     add("--devices", type=checked(machine.parse_device_count), metavar="N", help="how many cards (default 8)")
     add("--memory", type=checked(machine.parse_size), metavar="SIZE", help="memory on each card, such as 2GiB")
+    add("--disable", action="append", default=[], metavar="RULE", help="turn a rule off by its id; may be repeated")
+    add(
+        "--from-cuda", action="store_true", help="redirect the program's CUDA calls to the NPU, as transfer_to_npu does"
+    )
 
 
 def _rank_count(text: str) -> int:
@@ -44,7 +49,7 @@ def add_program(parser: argparse.ArgumentParser) -> None:
 
 def program(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     """What follows `python` on the command line."""
-    named = _named_program(parser, arguments)
+    named = named_program(parser, arguments)
     if not arguments.nproc:
         return named
     cards = machine.parse_device_count(arguments.devices) if arguments.devices else machine.installed_devices()
@@ -56,7 +61,7 @@ def program(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
     return [*torchrun, f"--nproc-per-node={arguments.nproc}", *options, "--", *rest]
 
 
-def _named_program(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+def named_program(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     if arguments.module:
         return ["-m", *arguments.module, *arguments.script]
     script = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
@@ -67,12 +72,34 @@ def _named_program(parser: argparse.ArgumentParser, arguments: argparse.Namespac
     return script
 
 
-def environment(chip: str | None, devices: str | None, memory: str | None) -> dict[str, str]:
-    """The environment of a program on that machine, in which `import torch` is enough to get the device."""
-    settings = {"NPUSIM_CHIP": chip, "NPUSIM_DEVICES": devices, "NPUSIM_MEMORY": memory, "NPUSIM_AUTOLOAD": "1"}
+def settings(chip: str | None = None, devices: str | None = None, memory: str | None = None) -> dict[str, str]:
+    """The variables that put a program on that machine, where `import torch` is enough to get the device."""
+    chosen = {"NPUSIM_CHIP": chip, "NPUSIM_DEVICES": devices, "NPUSIM_MEMORY": memory, "NPUSIM_AUTOLOAD": "1"}
     path = os.pathsep.join([str(Path(__file__).with_name("bin")), *os.get_exec_path()])  # for npu-smi
     tools = {"PATH": path, "NPUSIM_PYTHON": sys.executable}
-    return os.environ | tools | {name: value for name, value in settings.items() if value is not None}
+    return tools | {name: value for name, value in chosen.items() if value is not None}
+
+
+def disabled_rules(given: list[str], option: str, project: Path | None = None) -> str:
+    """All the ids that are turned off, checked, for the environment: a child may start outside the project."""
+    origins = {
+        option: switches.split(",".join(given)),
+        switches.BY_ID: switches.split(os.environ.get(switches.BY_ID, "")),
+    }
+    for path in (switches.project_file(), project and project / "pyproject.toml"):
+        if path and path.is_file():
+            origins[str(path)] = switches.read_project(path)
+    for origin, ids in origins.items():
+        if ids:
+            switches.require_known(ids, catalogue.every_rule(), origin)
+    return ",".join(sorted({rule for ids in origins.values() for rule in ids}))
+
+
+def environment(arguments: argparse.Namespace, chip: str | None = None) -> dict[str, str]:
+    chosen = settings(chip, arguments.devices, arguments.memory)
+    if arguments.from_cuda:
+        chosen["TORCH_TRANSFER_TO_NPU"] = "1"
+    return os.environ | chosen | {switches.BY_ID: disabled_rules(arguments.disable, "--disable")}
 
 
 def python(arguments: list[str]) -> list[str]:

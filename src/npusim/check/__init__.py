@@ -1,5 +1,6 @@
 """`npusim check`: run a program to its end, and record each thing that the chip would refuse or do badly."""
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,3 +14,13 @@ journal: "Journal | None" = None
 def active() -> bool:
     """Whether a broken rule is recorded and passed over, not raised."""
     return journal is not None
+
+
+def start_if_asked() -> None:
+    global journal
+    if os.environ.get(DIRECTORY) and not journal:
+        from npusim.check import watch
+        from npusim.check.journal import Journal
+
+        journal = Journal(os.environ[DIRECTORY])
+        watch.start(journal)
