@@ -137,7 +137,7 @@ class NpuOperator(torch.autograd.Function):
         outputs = _leaves(structures[1])
         if written := {id(leaf) for name in declared.written for leaf in _leaves(arguments[name])}:
             ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))
-        ctx.mark_non_differentiable(*(outputs[position] for position in declared.non_differentiable))
+        ctx.mark_non_differentiable(*filter(_is_tensor, (outputs[place] for place in declared.non_differentiable)))
         kept = [*leaves, *(outputs if callable(declared.gradient) else ())]
         if callable(declared.gradient) and "outputs" not in parameters(declared.gradient):
             kept[len(leaves) :] = [None] * len(outputs)  # so that users may change them in place

@@ -1,0 +1,1 @@
+"""The layers that carry a state along a sequence instead of a cache of keys."""

@@ -1,0 +1,1 @@
+"""Attention over keys that each query chooses, and the operators that choose them."""

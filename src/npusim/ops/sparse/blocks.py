@@ -1,0 +1,157 @@
+"""Block-sparse attention: a mask says, for each head, which blocks of queries see which blocks of keys."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2
+from npusim.dtypes import HALVES
+from npusim.errors import require
+from npusim.ops.attention.arguments import takes
+from npusim.ops.attention.core import Attended, Scoring, attend, differentiate, require_matching
+from npusim.ops.attention.layouts import Span, from_bnsd, longest, packed_spans, runs_of, to_bnsd
+from npusim.ops.attention.tiles import Tile
+from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_shape
+from npusim.ops.registry import Arguments, operator
+
+_NAME = "npu_block_sparse_attention"
+_SAME_DTYPE = SameDtype(_NAME, "query", "key", "value")
+_HEAD_SIZE = limit(f"{_NAME}.head_size", "takes heads of 64 or 128", "Pad the heads with zeros.", A2_A3)
+_GRADIENT_SIZE = limit(f"{_NAME}.gradient", "has a gradient only for heads of 128", "Pad the heads with zeros.", A2_A3)
+_BLOCK_WIDTH = limit(f"{_NAME}.block_shape", "takes blocks of a multiple of 128 keys", "Use wider blocks.", A2_A3)
+_PRECISION = limit(f"{_NAME}.inner_precise", "needs `inner_precise=0` for bfloat16", "Pass inner_precise=0.", A2_A3)
+
+
+@dataclass
+class _Call:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    block_sparse_mask: Tensor
+    block_shape: list[int] | None
+    actual_seq_lengths: list[int] | None
+    actual_seq_lengths_kv: list[int] | None
+    q_input_layout: str
+    kv_input_layout: str
+    num_key_value_heads: int
+    scale_value: float
+
+    def __post_init__(self) -> None:
+        require_choice("q_input_layout", self.q_input_layout, "TND", "BNSD")
+        require_choice("kv_input_layout", self.kv_input_layout, self.q_input_layout)
+        self.q, self.k, self.v = (self.view(name, getattr(self, name)) for name in ("query", "key", "value"))
+
+    def view(self, name: str, tensor: Tensor) -> Tensor:
+        return to_bnsd(tensor, self.q_input_layout, 1, name)
+
+    def _spans(self) -> list[Span]:
+        queries, keys = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
+        (batch, _, rows, _), columns = self.q.shape, self.k.shape[2]
+        if self.q_input_layout == "TND" or queries or keys:
+            when = "in layout TND, and whenever the other lengths are"
+            require(queries, f"actual_seq_lengths must be specified {when}")
+            require(keys, f"actual_seq_lengths_kv must be specified {when}")
+        if self.q_input_layout == "TND":
+            key_runs = runs_of(keys, columns, "actual_seq_lengths_kv")
+            return packed_spans(runs_of(queries, rows, "actual_seq_lengths"), key_runs)
+        queries, keys = queries or [rows] * batch, keys or [columns] * batch
+        for name, lengths, most in (("actual_seq_lengths", queries, rows), ("actual_seq_lengths_kv", keys, columns)):
+            fits = len(lengths) == batch and all(0 <= count <= most for count in lengths)
+            require(fits, f"{name} must be {batch} numbers from 0 to {most}, but is {lengths}")
+        return [Span(n, slice(n, n + 1), slice(0, queries[n]), slice(0, keys[n])) for n in range(batch)]
+
+    def problems(self) -> Iterator[tuple[Span, tuple[Tensor, Tensor, Tensor, Scoring]]]:
+        require_matching(self.q, self.k, self.v)
+        require_shape("value", self.value, *self.key.shape)
+        heads = self.k.shape[1]
+        require(heads == self.num_key_value_heads, f"num_key_value_heads is {self.num_key_value_heads}, not {heads}")
+        _SAME_DTYPE.check(self.query, self.key, self.value)
+        shape = [128, 128] if self.block_shape is None else self.block_shape[:2]
+        require(len(shape) == 2 and min(shape) > 0, f"block_shape must be two positive sizes, but is {shape}")
+        _BLOCK_WIDTH.check(shape[1] % 128 == 0, shape[1])
+        spans, mask = self._spans(), self.block_sparse_mask
+        require_shape("block_sparse_mask", mask, len(spans), self.q.shape[1], None, None)
+        needed = [math.ceil(size / block) for size, block in zip(longest(spans), shape)]
+        covers = mask.shape[2] >= needed[0] and mask.shape[3] >= needed[1]
+        require(covers, f"block_sparse_mask must cover {needed} blocks, but has shape {list(mask.shape)}")
+        for span, bias in zip(spans, torch.where(mask == 0, -math.inf, 0.0)):
+            scoring = Scoring(self.scale_value, bias=partial(_tile_bias, bias, *shape))
+            yield span, (span.of_queries(self.q), span.of_keys(self.k), span.of_keys(self.v), scoring)
+
+
+def _tile_bias(by_block: Tensor, height: int, width: int, tile: Tile) -> Tensor:
+    rows, keys = tile.positions()
+    return by_block[tile.heads].index_select(2, keys // width).index_select(1, rows[:, 0] // height)
+
+
+def _gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Arguments:
+    require(arguments["softmax_lse_flag"], f"the gradient of {_NAME} needs softmax_lse_flag=1")
+    shared = {name: arguments[name] for name in _Call.__annotations__}
+    found = torch.ops.npu.npu_block_sparse_attention_backward(
+        grads[0], attention_out=outputs[0], softmax_lse=outputs[1], **shared
+    )
+    return dict(zip(("query", "key", "value"), found))
+
+
+_OPTIONS: dict[str, Any] = {
+    "dtypes": {"query": HALVES, "block_sparse_mask": (torch.int8,)},
+    "chips": FROM_A2,
+    "source": page(_NAME),
+}
+
+
+@operator(
+    f"""npu::{_NAME}(Tensor query, Tensor key, Tensor value, Tensor block_sparse_mask, int[] block_shape, *,
+    str q_input_layout='TND', str kv_input_layout='TND', int num_key_value_heads=1, float scale_value=0.0,
+    int inner_precise=1, int[]? actual_seq_lengths=None, int[]? actual_seq_lengths_kv=None, int? softmax_lse_flag=0)
+    -> (Tensor, Tensor)""",
+    shape=lambda query: (query, query[..., :1].float()),
+    gradient=_gradient,
+    non_differentiable=(1,),
+    limits="The softmax is in float32 whatever `inner_precise` says. Without its flag, the log-sum-exp is NaN.",
+    **_OPTIONS,
+)
+@takes(_Call)
+def npu_block_sparse_attention(call: _Call, inner_precise: int, softmax_lse_flag: int | None) -> tuple[Tensor, Tensor]:
+    """Attention over the blocks whose mask is not 0, and the log-sum-exp of each row."""
+    _HEAD_SIZE.check(call.q.shape[3] in (64, 128), call.q.shape[3])
+    _PRECISION.check(inner_precise == 0 or call.query.dtype != torch.bfloat16, inner_precise)
+    whole = Attended.of_nothing(call.q, call.q.shape[3], call.query.dtype)
+    for span, problem in call.problems():
+        for target, part in zip(whole, attend(*problem)):
+            span.of_queries(target).copy_(part)
+    lse = whole.log_sum_exp(-math.inf) if softmax_lse_flag else whole.total.fill_(math.nan)  # the chip leaves it unset
+    return from_bnsd(whole.out, call.q_input_layout), from_bnsd(lse, call.q_input_layout)
+
+
+@operator(
+    f"""npu::{_NAME}_backward(Tensor d_out, Tensor query, Tensor key, Tensor value, Tensor attention_out,
+    Tensor softmax_lse, Tensor block_sparse_mask, int[]? block_shape, int[]? actual_seq_lengths,
+    int[]? actual_seq_lengths_kv, str q_input_layout, str kv_input_layout, int num_key_value_heads, float scale_value)
+    -> (Tensor, Tensor, Tensor)""",
+    shape=lambda query, key, value: (query, key, value),
+    **_OPTIONS,
+)
+@takes(_Call)
+def npu_block_sparse_attention_backward(
+    call: _Call, d_out: Tensor, attention_out: Tensor, softmax_lse: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of the query, the key and the value."""
+    _GRADIENT_SIZE.check(call.q.shape[3] == 128, call.q.shape[3])
+    require_shape("d_out", d_out, *call.query.shape)
+    require_shape("attention_out", attention_out, *call.query.shape)
+    require_shape("softmax_lse", softmax_lse, *call.query.shape[:-1], 1)
+    grad, out, lse = (call.view("each saved tensor", part) for part in (d_out, attention_out, softmax_lse))
+    saved = out, lse.masked_fill(lse.isinf(), 0), torch.ones_like(lse)
+    query_grad, key_grad, value_grad = map(torch.zeros_like, (call.q, call.k, call.v))
+    for span, problem in call.problems():
+        found = differentiate(*problem, Attended(*map(span.of_queries, saved)), span.of_queries(grad))
+        span.of_queries(query_grad).copy_(found.query)
+        span.of_keys(key_grad).copy_(found.key)
+        span.of_keys(value_grad).copy_(found.value)
+    return tuple(from_bnsd(part, call.q_input_layout) for part in (query_grad, key_grad, value_grad))

@@ -1,0 +1,203 @@
+"""Training the indexer: the KL divergence of the softmax of its scores from the attention's mean weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npusim.chips import A2_A3, FROM_A2
+from npusim.dtypes import FLOATS, HALVES
+from npusim.errors import require
+from npusim.ops.attention.arguments import takes
+from npusim.ops.attention.core import LOWEST
+from npusim.ops.preconditions import SameDtype, limit, require_choice, require_shape
+from npusim.ops.registry import operator
+from npusim.ops.sparse.batches import CAUSAL, Batch, read_joined
+from npusim.ops.sparse.chosen import softmax_weights, with_rope
+from npusim.ops.sparse.limits import OPTIONAL_WINDOW
+from npusim.ops.sparse.scores import ScoreGradients, Scorer
+
+_SPARSE, _DENSE = "npu_sparse_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_grad_kl_loss"
+_STATISTICS = "npu_dense_lightning_indexer_softmax_lse"
+_LEAST_PROBABILITY = 1e-8  # the chip clips both distributions to this before their logarithms
+
+_SAME_DTYPE = SameDtype(_SPARSE, "query", "key", "query_index", "key_index")
+_SINKS = limit(
+    f"{_SPARSE}.sinks",
+    "takes `sinks` only on the 950",
+    "Leave sinks out.",
+    A2_A3,
+    "hicann/ops-transformer:attention/sparse_lightning_indexer_grad_kl_loss/docs/"
+    "aclnnSparseLightningIndexerGradKLLossV2.md",
+)
+_SPARSE_SIZES = limit(
+    f"{_SPARSE}.size",
+    "takes 32, 64 or 128 heads of 512 over one key head, and lists of a multiple of 1024 keys, up to 8192",
+    "Use DeepSeek's sizes, and pad the lists with -1.",
+    A2_A3,
+)
+_DENSE_SIZES = limit(
+    f"{_DENSE}.size", "takes 32, 64 or 128 heads of 128 in both query and key", "Use DeepSeek's sizes.", A2_A3
+)
+_INDEX_SIZES = limit(
+    f"{_STATISTICS}.size", "and both losses take 8, 16, 32 or 64 index heads of 128", "Add heads of weight 0.", A2_A3
+)
+
+
+@dataclass
+class _Indexing:
+    query_index: Tensor
+    key_index: Tensor
+    weights: Tensor
+    actual_seq_qlen: list[int] | None
+    actual_seq_klen: list[int] | None
+    layout: str | None
+    sparse_mode: int | None
+
+    def __post_init__(self) -> None:
+        require_choice("sparse_mode", CAUSAL if self.sparse_mode is None else self.sparse_mode, CAUSAL)
+        self.batch = self.batch_of(self.query_index, self.key_index)
+        self.scorer = Scorer(self.batch, self.weights)
+        self.statistics_shape = *self.batch.token_shape[:-1], 1, self.batch.token_shape[-1]
+
+    def batch_of(self, query: Tensor, key: Tensor) -> Batch:
+        layout = self.layout or "BSND"
+        lengths = (self.actual_seq_qlen, self.actual_seq_klen) if layout == "TND" else (None, None)
+        return Batch(query, key, layout, layout, *lengths, CAUSAL)
+
+    def check(self) -> None:
+        self.scorer.check_dtypes()
+        heads, size = self.query_index.shape[-2:]
+        _INDEX_SIZES.check(heads in (8, 16, 32, 64) and size == 128, f"{heads} of {size}")
+
+
+@dataclass
+class _Loss(_Indexing):
+    query: Tensor
+    key: Tensor
+    query_rope: Tensor | None
+    key_rope: Tensor | None
+    softmax_max: Tensor
+    softmax_sum: Tensor
+    scale_value: float
+
+    def start(self) -> None:
+        self.check()
+        self.attention = batch = self.batch_of(self.query, self.key)
+        same_tokens = batch.token_shape == self.batch.token_shape and self.key.shape[:-2] == self.key_index.shape[:-2]
+        require(same_tokens, "query_index and key_index must have as many tokens as query and key")
+        _SAME_DTYPE.check(self.query, self.key, self.query_index, self.key_index)
+        self._query, self._keys = with_rope(batch, self.query_rope, self.key_rope)
+        self._maximum = batch.load_statistics("softmax_max", self.softmax_max)
+        self._total = batch.load_statistics("softmax_sum", self.softmax_sum)
+        self._gradients, self._loss = ScoreGradients(self.scorer), torch.zeros(1, dtype=torch.float32)
+
+    def target(self, rows: slice, slots: Tensor, hidden: Tensor) -> Tensor:
+        key, statistics = read_joined(slots, *self._keys), (self._maximum[rows], self._total[rows])
+        weights = softmax_weights(self._query[rows], key, self.scale_value, *statistics)
+        return weights.sum(0).div_(self.attention.heads).masked_fill_(hidden, 0)
+
+    def add(
+        self, rows: slice, slots: Tensor, terms: Tensor, target: Tensor, predicted: Tensor, counts: Tensor | int = 1
+    ) -> None:
+        logs = [part.clamp(min=_LEAST_PROBABILITY).log_() for part in (target, predicted)]
+        self._loss += (counts * target * (logs[0] - logs[1])).sum()
+        self._gradients.add(rows, slots, terms, counts * (predicted - target))
+
+    def results(self) -> tuple[Tensor, ...]:
+        return *self._gradients.rounded(), self._loss
+
+
+def _loss_shapes(query_index: Tensor, key_index: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    return query_index, key_index, weights, weights.new_empty(1, dtype=torch.float32)
+
+
+_OPTIONS: dict[str, Any] = {
+    "dtypes": {"query_index": HALVES, "weights": FLOATS},
+    "chips": FROM_A2,
+    "hints": ("pre_tokens", "next_tokens"),
+}
+_INDEX = "Tensor query_index, Tensor key_index, Tensor weights"
+_ROPE = "Tensor? query_rope=None, Tensor? key_rope=None"
+_SEQUENCES = f"""SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3,
+    {OPTIONAL_WINDOW}"""
+
+
+@operator(
+    f"""npu::{_SPARSE}(Tensor query, Tensor key, {_INDEX}, Tensor sparse_indices, Tensor softmax_max,
+    Tensor softmax_sum, float scale_value, *, {_ROPE}, {_SEQUENCES}, Tensor? sinks=None)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    shape=_loss_shapes,
+    limits="With `sinks`, the statistics must count them, as those of `npu_sparse_flash_attention` do.",
+    **_OPTIONS | {"dtypes": _OPTIONS["dtypes"] | {"sparse_indices": (torch.int32,)}},
+)
+@takes(_Loss)
+def npu_sparse_lightning_indexer_grad_kl_loss(
+    call: _Loss, sparse_indices: Tensor, sinks: Tensor | None
+) -> tuple[Tensor, ...]:
+    """The gradients of the indexer's query, key and weights, and its loss over the keys that it chose."""
+    call.start()
+    indices = call.batch.by_query("sparse_indices", sparse_indices, 1, None)
+    (heads, size), key_heads, count = call.query.shape[-2:], call.attention.key_heads, indices.shape[2]
+    usual = heads in (32, 64, 128) and (size, key_heads) == (512, 1) and count in range(1024, 8193, 1024)
+    _SPARSE_SIZES.check(usual, f"{heads} heads of {size} over {key_heads}, and lists of {count}")
+    _SINKS.check(sinks is None, "a tensor")
+    if sinks is not None:
+        require_shape("sinks", sinks, heads)
+    for strip in call.batch.strips(max(heads, call.batch.heads)):
+        slots, (counts,) = strip.spread(indices)
+        if not len(slots):
+            continue
+        target, (scores, terms) = call.target(strip.rows, slots, counts == 0), call.scorer.score(strip.rows, slots)
+        if sinks is not None:  # what they took is given back to the keys
+            target /= (counts * target).sum(1, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
+        total = (scores + counts.log()).logsumexp(1, keepdim=True)
+        call.add(strip.rows, slots, terms, target, (scores - total).exp_().masked_fill_(counts == 0, 0), counts)
+    return call.results()
+
+
+@operator(
+    f"npu::{_STATISTICS}({_INDEX}, *, {_SEQUENCES}) -> (Tensor, Tensor)",
+    shape=takes(_Indexing)(lambda call: (call.batch.new().view(call.statistics_shape),) * 2),
+    **_OPTIONS,
+)
+@takes(_Indexing)
+def npu_dense_lightning_indexer_softmax_lse(call: _Indexing) -> tuple[Tensor, Tensor]:
+    """The maximum and sum of the softmax of the indexer's causal scores."""
+    call.check()
+    maximum, total = call.batch.new(fill=LOWEST), call.batch.new()
+    for strip in call.batch.strips(call.batch.heads):
+        scores = call.scorer.score(strip.rows, strip.slots)[0].masked_fill_(strip.hidden, -math.inf)
+        maximum[strip.rows] = largest = scores.amax(1).clamp_(min=LOWEST)
+        total[strip.rows] = scores.sub_(largest[:, None]).exp_().sum(1)
+    return maximum.view(call.statistics_shape), total.view(call.statistics_shape)
+
+
+@operator(
+    f"""npu::{_DENSE}(Tensor query, Tensor key, {_INDEX}, Tensor softmax_max, Tensor softmax_sum,
+    Tensor softmax_max_index, Tensor softmax_sum_index, float scale_value, *, {_ROPE}, {_SEQUENCES})
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    shape=_loss_shapes,
+    **_OPTIONS,
+)
+@takes(_Loss)
+def npu_dense_lightning_indexer_grad_kl_loss(
+    call: _Loss, softmax_max_index: Tensor, softmax_sum_index: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of the indexer's query, key and weights, and its loss over every earlier key."""
+    call.start()
+    (heads, size), key_heads = call.query.shape[-2:], call.attention.key_heads
+    _DENSE_SIZES.check(
+        heads in (32, 64, 128) and (size, key_heads) == (128, heads), f"{heads} and {key_heads} of {size}"
+    )
+    require_shape("softmax_max_index", softmax_max_index, *call.statistics_shape)
+    require_shape("softmax_sum_index", softmax_sum_index, *call.statistics_shape)
+    maximum, total = softmax_max_index.reshape(-1, 1), softmax_sum_index.reshape(-1, 1)
+    for strip in call.batch.strips(max(heads, call.batch.heads)):
+        rows, slots, hidden = strip.rows, strip.slots, strip.hidden
+        scores, terms = call.scorer.score(rows, slots)
+        predicted = scores.sub_(maximum[rows]).exp_().div_(total[rows]).masked_fill_(hidden, 0)
+        call.add(rows, slots, terms, call.target(rows, slots, hidden), predicted)
+    return call.results()

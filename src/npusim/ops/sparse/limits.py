@@ -1,0 +1,32 @@
+"""Limits that the pages of the indexers and of sparse flash attention all state."""
+
+from npusim import dtypes
+from npusim.errors import require
+from npusim.ops.preconditions import limit
+from npusim.ops.sparse.batches import PAGED, Batch
+
+NO_WINDOW = 2**63 - 1
+WINDOW = f"int pre_tokens={NO_WINDOW}, int next_tokens={NO_WINDOW}"
+OPTIONAL_WINDOW = WINDOW.replace("int ", "int? ")
+
+
+class CacheLimits:
+    def __init__(self, name: str) -> None:
+        self._heads = limit(f"{name}.key_heads", "takes keys of one head", "Share one key head among all queries.")
+        self._pages = limit(
+            f"{name}.page_size", "takes pages of a multiple of 16 keys, up to 1024", "Change the cache's block size."
+        )
+        self._window = limit(
+            f"{name}.window", "takes only the default `pre_tokens` and `next_tokens`", "Leave them out."
+        )
+
+    def check(self, batch: Batch, pre_tokens: int, next_tokens: int) -> None:
+        self._heads.check(batch.key_heads == 1, batch.key_heads)
+        if batch.key_layout == PAGED:
+            self._pages.check(batch.key.shape[1] % 16 == 0 and batch.key.shape[1] <= 1024, batch.key.shape[1])
+        self._window.check(pre_tokens == next_tokens == NO_WINDOW, f"{pre_tokens} and {next_tokens}")
+
+
+def require_hifloat8_or_none(**codes: int | None) -> None:
+    for name, code in codes.items():
+        require(code in (None, dtypes.HIFLOAT8), f"The {name} is only used to support hifloat8, but is {code}")

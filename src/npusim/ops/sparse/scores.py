@@ -1,0 +1,61 @@
+"""The lightning indexer's score of a key, `sum over heads of weight * relu(query . key)`, and its gradient."""
+
+import torch
+from torch import Tensor
+
+from npusim.errors import require
+from npusim.ops.caches.pages import read_slots
+from npusim.ops.preconditions import limit
+from npusim.ops.sparse.batches import Batch
+from npusim.ops.sparse.chosen import like
+
+_INDEXER = "npu_lightning_indexer"
+_SAME_DTYPE = limit(
+    f"{_INDEXER}.same_dtype",
+    "needs one dtype for `query`, `key` and, unless they are float32, `weights`",
+    "Cast them to one dtype.",
+)
+
+
+def weigh(query: Tensor, key: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The [queries, keys] scores of float32 operands, and the [queries, heads, keys] terms that they weigh."""
+    terms = (query @ key[:, 0].T).relu_()
+    return (weights[:, None] @ terms)[:, 0], terms
+
+
+class Scorer:
+    """The operands of an indexer, by token."""
+
+    def __init__(self, batch: Batch, weights: Tensor) -> None:
+        require(batch.key_heads == 1, f"the indexer's key must have one head, but has {batch.key_heads}")
+        self.operands = batch.query, batch.key, weights
+        self.query = batch.by_query("the indexer's query", batch.query, None, None)
+        self.key = batch.by_key("the indexer's key", batch.key, 1, self.query.shape[2])
+        self.weights = batch.by_query("weights", weights, batch.heads)
+
+    def check_dtypes(self) -> None:
+        query, key, weights = (operand.dtype for operand in self.operands)
+        _SAME_DTYPE.check(query == key and weights in (query, torch.float32), f"{query}, {key} and {weights}")
+
+    def score(self, rows: slice, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return weigh(self.query[rows].float(), read_slots(self.key, slots).float(), self.weights[rows].float())
+
+
+class ScoreGradients:
+    """The gradients of a scorer's operands, gathered a strip at a time."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        shapes = scorer.query.shape, (scorer.key.shape[:2].numel(), scorer.query.shape[2]), scorer.weights.shape
+        self._query, self._key, self._weights = (torch.zeros(shape, dtype=torch.float32) for shape in shapes)
+
+    def add(self, rows: slice, slots: Tensor, terms: Tensor, slopes: Tensor) -> None:
+        """`slopes` is the gradient of the scores that `Scorer.score` gave along with `terms`, which are used up."""
+        scorer = self._scorer
+        self._weights[rows] = (terms @ slopes[..., None])[..., 0]
+        inner = terms.sign_().mul_(slopes[:, None]).mul_(scorer.weights[rows][..., None])
+        self._query[rows] = inner @ read_slots(scorer.key, slots)[:, 0].float()
+        self._key.index_add_(0, slots, inner.flatten(0, 1).T @ scorer.query[rows].flatten(0, 1).float())
+
+    def rounded(self) -> tuple[Tensor, ...]:
+        return tuple(map(like, self._scorer.operands, (self._query, self._key, self._weights)))
