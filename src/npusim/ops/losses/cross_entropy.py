@@ -7,8 +7,8 @@ from torch import Tensor
 from npusim.chips import FROM_A2
 from npusim.dtypes import FLOATS, INDICES, widen
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape, require_within
-from npusim.ops.quant.products import has_values
 from npusim.ops.registry import Arguments, operator
 
 Tensors = tuple[Tensor, ...]

@@ -8,7 +8,6 @@ from npusim.dtypes import FLOATS, HALVES, INDICES
 from npusim.errors import require
 from npusim.ops.matmul.experts import float_product
 from npusim.ops.preconditions import SameDtype, limit, require_rank, require_shape, require_within
-from npusim.ops.quant.products import has_values
 from npusim.ops.registry import operator
 
 _FLOAT32 = (torch.float32,)
@@ -111,8 +110,7 @@ def npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
         target_mask.dtype == torch.uint8 and target_mask.dim() == 1 and target_mask.shape[0] * 8 >= rows,
         f"target_mask must hold {rows} bits as uint8, but is {target_mask.dtype} of shape {list(target_mask.shape)}",
     )
-    if has_values(masked_target):
-        require_within("masked_target", masked_target, 0, classes)
+    require_within("masked_target", masked_target, 0, classes)
     if softmax is None:
         require(logits_max is not None and sum_exp_logits is not None, "pass softmax, or logits_max and sum_exp_logits")
         assert logits_max is not None and sum_exp_logits is not None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
+from npusim.aten.half_precision import MIN_EXTENT, emulated_dtypes
 from npusim.errors import require
 from npusim.ops.matmul.groups import Groups, occupied
 from npusim.ops.preconditions import require_broadcast
@@ -14,7 +15,6 @@ from npusim.ops.quant.packing import PACKED_SCALES, truncate_scale, unpack_int4,
 from npusim.ops.quant.products import int_matmul, spread
 
 FLOAT8_BLOCK = 128  # the side of a block that shares one float32 scale
-_FEW_ROWS = 4
 
 
 def float_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -23,11 +23,17 @@ def float_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return product if bias is None else product.add_(bias)
 
 
+def _is_quicker_unwidened(x: Tensor, weight: Tensor) -> bool:
+    if x.dtype not in emulated_dtypes():
+        return True
+    # For a few rows, widening the weight costs more than it saves, unless the CPU must step through its columns.
+    has_vector_kernel = x.dtype == torch.bfloat16 and torch.cpu._is_avx512_supported()
+    return x.shape[0] <= MIN_EXTENT and (has_vector_kernel or weight.stride(0) == 1)
+
+
 def rounded_product(x: Tensor, weight: Tensor, out: Tensor) -> None:
     """`float_product` into `out`, by the quickest way."""
-    # For a few rows, widening the weight costs more than it saves, unless the CPU must step through float16 columns.
-    few = len(x) <= _FEW_ROWS and (x.dtype == torch.bfloat16 or weight.stride(0) == 1)
-    if x.dim() == 2 and x.dtype == weight.dtype == out.dtype and (few or x.dtype == torch.float32):
+    if x.dim() == 2 and x.dtype == weight.dtype == out.dtype and _is_quicker_unwidened(x, weight):
         torch.mm(x, weight, out=out)
     else:
         out.copy_(float_product(x, weight))

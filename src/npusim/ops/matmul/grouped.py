@@ -10,6 +10,7 @@ from npusim.chips import FROM_A2, Family
 from npusim.dtypes import FLOAT8_E8M0FNU, FLOATS
 from npusim.errors import require
 from npusim.ops.activations.pointwise import swish
+from npusim.ops.bodies import has_values
 from npusim.ops.matmul import grouped_rules as rules
 from npusim.ops.matmul.experts import (
     Expert,
@@ -24,7 +25,6 @@ from npusim.ops.matmul.experts import (
 from npusim.ops.matmul.groups import Groups, consecutive, occupied, read_groups
 from npusim.ops.preconditions import require_choice, require_rank
 from npusim.ops.quant.number_formats import INT4, named_type
-from npusim.ops.quant.products import has_values
 from npusim.ops.registry import operator
 
 Tensors = list[Tensor] | None
@@ -212,13 +212,14 @@ def npu_grouped_matmul(
         sizes = sizes or [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
         results = [x[0].new_empty(size, width(number), dtype=dtype) for number, size in enumerate(sizes)]
 
+    plain = first.kind is None and kind is None and first.bias is None and not act_type
     for number, rows in occupied(groups) if has_values(x[0]) else ():
-        expert = first[number] if stacked else records[number]
         part = tokens[number] if len(x) > 1 else tokens[0][rows]
         out = results[number] if separate else results[0][rows]
-        if expert.kind is None and kind is None and expert.bias is None and not act_type:
-            rounded_product(part, expert.weight, out)
+        if plain:
+            rounded_product(part, weight[0][number] if stacked else weight[number], out)
         else:
+            expert = first[number] if stacked else records[number]
             product = expert.multiply(part, token_scales(x_scale, number, rows, len(x[0])), splits_bytes(x[0], expert))
             out.copy_(expert.round(_ACTIVATIONS[act_type or 0](product), dtype))
     return results

@@ -19,7 +19,6 @@ from npusim.ops.preconditions import limit, require_choice, require_rank, requir
 from npusim.ops.quant.microscaling import MX_FORMATS, mx_quantize
 from npusim.ops.quant.number_formats import BYTE_FORMATS, E2M1, INT8, named_type, number_format
 from npusim.ops.quant.packing import PACKED_SCALES
-from npusim.ops.quant.products import has_values
 from npusim.ops.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.registry import operator
 
@@ -87,8 +86,7 @@ def npu_grouped_matmul_finalize_routing(
         require_shape("logit", logit, x.shape[0])
         rows *= logit[:, None]
     used, count = groups[-1][1].stop if groups else 0, output_bs or x.shape[0]
-    if has_values(x):
-        require_within("row_index", row_index[:used], 0, count)
+    require_within("row_index", row_index[:used], 0, count)
     result = add_rows(rows[:used], row_index[:used], count)
     if shared_input is not None:
         require_shape("shared_input", shared_input, None, result.shape[1])

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import limit, require_choice, require_shape
-from npusim.ops.quant.products import has_values
 
 Groups = list[tuple[int, slice]]
 

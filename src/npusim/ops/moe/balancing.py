@@ -6,7 +6,6 @@ from torch import Tensor
 from npusim.dtypes import FLOATS, INDICES
 from npusim.errors import require
 from npusim.ops.preconditions import require_broadcast, require_choice, require_rank, require_shape, require_within
-from npusim.ops.quant.products import has_values
 from npusim.ops.registry import operator
 
 
@@ -38,9 +37,8 @@ def npu_moe_update_expert(
     require_rank("eplb_table", eplb_table, 2)
     require_choice("balance_mode", balance_mode, 0, 1)
     require(eplb_table.shape[1] > 1, f"eplb_table needs a count and a replica in each row, but is {eplb_table.shape}")
-    if has_values(expert_ids):
-        require_within("expert_ids", expert_ids, 0, eplb_table.shape[0])
-        require_within("the first column of eplb_table", eplb_table[:, 0], 1, eplb_table.shape[1])
+    require_within("expert_ids", expert_ids, 0, eplb_table.shape[0])
+    require_within("the first column of eplb_table", eplb_table[:, 0], 1, eplb_table.shape[1])
     replicas = eplb_table[expert_ids, 0]
     if balance_mode == 0:
         require(0 <= local_rank_id < world_size, f"local_rank_id must lie in [0, {world_size}), but is {local_rank_id}")

@@ -1,5 +1,6 @@
 """Gating: from each token's logits to its experts and their weights."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from npusim.chips import A2_A3, FROM_A2
 from npusim.dtypes import FLOATS, INDICES
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import (
     DOCSTRINGS,
     SameDtype,
@@ -17,7 +19,6 @@ from npusim.ops.preconditions import (
     require_shape,
     require_within,
 )
-from npusim.ops.quant.products import has_values
 from npusim.ops.registry import Arguments, operator
 from npusim.rules.rule import Rule
 
@@ -53,12 +54,16 @@ _UNSAVED_SCORES = Rule(
 def best(scores: Tensor, k: int) -> Tensor:
     """The places of the `k` highest float32 scores in descending order, the lower place first in a tie.
 
-    `topk` breaks ties at random, and a stable sort is several times slower, so the place goes into an integer key.
+    `topk` breaks ties in no fixed way, and for a few choices out of many, `k` passes of NumPy's argmax beat a sort.
     """
-    bits = (scores + 0.0).view(torch.int32)  # the addition turns -0.0 into 0.0
-    ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)
-    places = torch.arange(scores.shape[-1], 0, -1, device=scores.device)
-    return torch.add(places, ordered, alpha=1 << 32).topk(k).indices
+    if not has_values(scores) or scores.numel() <= 1024 or k > 32:
+        return scores.argsort(dim=-1, descending=True, stable=True)[..., :k]
+    left = scores.clamp(min=torch.finfo(scores.dtype).min).flatten(0, -2).detach().numpy()  # -inf marks the taken
+    rows, places = np.arange(len(left)), np.empty((len(left), k), np.int64)
+    for rank in range(k):
+        places[:, rank] = left.argmax(1)
+        left[rows, places[:, rank]] = -np.inf
+    return torch.from_numpy(places).view(*scores.shape[:-1], k)
 
 
 def _in_best_groups(scores: Tensor, group_count: int, kept: int, members: int) -> Tensor:
@@ -68,7 +73,7 @@ def _in_best_groups(scores: Tensor, group_count: int, kept: int, members: int) -
     require(0 < kept <= group_count, f"from 1 to {group_count} groups can be chosen, but {kept} were asked for")
     groups = scores.unflatten(1, (group_count, experts // group_count))
     require(0 < members <= groups.shape[2], f"a group of {groups.shape[2]} cannot be ranked by its best {members}")
-    worth = groups.amax(2) if members == 1 else groups.topk(members).values.sum(2)
+    worth = groups.amax(2) if members == 1 else groups.gather(2, best(groups, members)).sum(2)
     chosen = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, best(worth, kept), True)
     return chosen[..., None].expand_as(groups).flatten(1)
 
@@ -178,8 +183,7 @@ def npu_moe_gating_top_k_backward(
     require_shape("expertIdx", expertIdx, *grad_y.shape)
     require_choice("norm_type", norm_type, _SOFTMAX, _SIGMOID, _PLAIN_SIGMOID)
     _SIGMOID_ONLY.check(norm_type == _SIGMOID, norm_type)
-    if has_values(x_norm):
-        require_within("expertIdx", expertIdx, 0, x_norm.shape[1])
+    require_within("expertIdx", expertIdx, 0, x_norm.shape[1])
     scores, experts, grad = x_norm.float(), expertIdx.long(), grad_y.float() * routed_scaling_factor
     if _renormalises(norm_type, renorm):
         chosen = scores.gather(1, experts)
@@ -278,8 +282,7 @@ def npu_fused_add_topk_div(
         assert mapping_num is not None and mapping_table is not None
         require_shape("mapping_num", mapping_num, count)
         require_shape("mapping_table", mapping_table, count, None)
-        if has_values(x):
-            require_within("mapping_num", mapping_num, 0, mapping_table.shape[1] + 1)
+        require_within("mapping_num", mapping_num, 0, mapping_table.shape[1] + 1)
         turns = torch.arange(tokens, device=x.device)[:, None] % mapping_num[experts].clamp(min=1)
         experts = mapping_table[experts, turns]
     return weights, experts.int()

@@ -8,9 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.ops.quant.products import has_values
+from npusim.ops.bodies import has_values
 
 _BLOCK = 1 << 18  # elements widened at a time, so that they stay in the cache
+
+
+def are_within(places: Tensor, count: int) -> bool:
+    """Whether there are values, and all lie in [0, count)."""
+    if not has_values(places) or not places.numel():
+        return False
+    least, most = places.aminmax()
+    return least.item() >= 0 and most.item() < count
 
 
 def invert(order: Tensor) -> Tensor:
@@ -21,7 +29,11 @@ def invert(order: Tensor) -> Tensor:
 
 def sort_by_expert(experts: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `order` and `slots`. The choices of one expert keep their order."""
-    order = experts.flatten().argsort(stable=True)
+    chosen = experts.flatten()
+    if has_values(chosen) and len(chosen) > 1024 and are_within(chosen, 1 << 16):  # NumPy sorts 16 bits by radix
+        order = torch.from_numpy(chosen.numpy().astype("uint16").argsort(kind="stable"))
+    else:
+        order = chosen.argsort(stable=True)
     return order, invert(order)
 
 
@@ -38,11 +50,10 @@ def take_rows(rows: Tensor, places: Tensor) -> Tensor:
         return rows.new_zeros(places.shape[0], *rows.shape[1:])
     if rows.is_floating_point() and rows.dtype.itemsize == 1:  # not all of these have indexing kernels
         return take_rows(rows.view(torch.uint8), places).view(rows.dtype)
+    if are_within(places, rows.shape[0]):
+        return rows.index_select(0, places)
     inside = places.clamp(0, rows.shape[0] - 1)
-    taken = rows.index_select(0, inside)
-    if not torch.equal(inside, places):
-        taken[inside != places] = taken.new_zeros(())
-    return taken
+    return rows.index_select(0, inside).index_fill_(0, (inside != places).nonzero()[:, 0], 0)
 
 
 def combine(rows: Tensor, slots: Tensor, weights: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -53,7 +64,7 @@ def combine(rows: Tensor, slots: Tensor, weights: Tensor | None = None, dtype: t
     if weights is None and k == 1:
         return take_rows(rows, slots.flatten()).to(dtype)
     weights = torch.ones(tokens, k) if weights is None else weights.float()
-    if rows.dtype == torch.float32 and torch.equal(slots.clamp(0, len(rows) - 1), slots):
+    if rows.dtype == torch.float32 and are_within(slots, len(rows)):
         return F.embedding_bag(slots, rows.detach(), mode="sum", per_sample_weights=weights.detach()).to(dtype)
     result = rows.new_empty(tokens, 1, width, dtype=dtype)
     step = max(1, _BLOCK // (k * width))

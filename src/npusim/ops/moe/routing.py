@@ -9,7 +9,8 @@ from npusim import dtypes, machine
 from npusim.chips import FROM_A2, Family
 from npusim.dtypes import FLOATS, INDICES
 from npusim.errors import require
-from npusim.ops.moe.permutation import combine, count_choices, invert, sort_by_expert, take_rows
+from npusim.ops.bodies import has_values
+from npusim.ops.moe.permutation import are_within, combine, count_choices, invert, sort_by_expert, take_rows
 from npusim.ops.moe.quant_modes import DYNAMIC, DYNAMIC_INT4, QUANT_MODES, STATIC, UNQUANTISED, quantize_rows
 from npusim.ops.preconditions import (
     SameDtype,
@@ -20,7 +21,6 @@ from npusim.ops.preconditions import (
     require_within,
 )
 from npusim.ops.quant.number_formats import find_format
-from npusim.ops.quant.products import has_values
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 
@@ -64,12 +64,17 @@ def _route(x: Tensor, expert_idx: Tensor, active: range, row_limit: int, capacit
     """Sort the choices of the active experts: all into consecutive rows, or up to `capacity` for each expert."""
     require_rank("x", x, 2)
     require_shape("expert_idx", expert_idx, x.shape[0], None)
-    chosen = expert_idx.flatten().long() - active.start
+    chosen, k = expert_idx.flatten().long() - active.start, max(expert_idx.shape[1], 1)
+    kept = slice(row_limit if row_limit > 0 else None)
+    if capacity is None and are_within(chosen, len(active)):  # nothing is dropped or padded
+        order, slots = sort_by_expert(chosen)
+        choices, counts = order[kept], chosen.bincount(minlength=len(active))
+        return Routes(choices // k, chosen.index_select(0, choices), order.int(), slots, counts)
     order, slots = sort_by_expert(chosen.masked_fill(chosen < 0, torch.iinfo(torch.int64).max))
     counts = count_choices(chosen, len(active))
     idle = (chosen < 0) | (chosen >= len(active))
     if capacity is None:
-        choices = order.masked_fill(idle[order], -1)[: row_limit if row_limit > 0 else None]
+        choices = order.masked_fill(idle[order], -1)[kept]
     else:
         require(0 < capacity <= x.shape[0], f"expert_capacity must be from 1 to {x.shape[0]}, but is {capacity}")
         starts, seats = counts.cumsum(0) - counts, torch.arange(capacity, device=x.device)
@@ -78,7 +83,7 @@ def _route(x: Tensor, expert_idx: Tensor, active: range, row_limit: int, capacit
         seat = slots - take_rows(starts, chosen)
         slots, idle = (chosen * capacity + seat).int(), idle | (seat >= capacity)
     experts = take_rows(chosen + 1, choices) - 1
-    return Routes(choices // max(expert_idx.shape[1], 1), experts, order.int(), slots.masked_fill(idle, -1), counts)
+    return Routes(choices // k, experts, order.int(), slots.masked_fill(idle, -1), counts)
 
 
 def _expert_and_count(counts: Tensor, first: int, length: int) -> Tensor:
@@ -204,8 +209,7 @@ def npu_moe_init_routing(x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_
     require_shape("expert_idx", expert_idx, x.shape[0], None)
     require_shape("row_idx", row_idx, *expert_idx.shape)
     require(active_num >= 0, "The active_num must be a non-negative number")
-    if has_values(x):
-        require_within("row_idx", row_idx, 0, row_idx.numel())
+    require_within("row_idx", row_idx, 0, row_idx.numel())
     experts, order = expert_idx.flatten().sort(stable=True)
     numbers = row_idx.flatten()[order].long()
     kept = numbers[: active_num * expert_idx.shape[1]]

@@ -10,10 +10,10 @@ from torch import Tensor
 from npusim.chips import FROM_A2
 from npusim.dtypes import FLOATS
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.moe.permutation import add_rows, combine, combine_backward, sort_by_expert
 from npusim.ops.moe.token_permute import CHOICE_LIMIT, slots_by_token
 from npusim.ops.preconditions import require_rank, require_shape, require_within
-from npusim.ops.quant.products import has_values
 from npusim.ops.registry import Arguments, operator
 
 Tensors = tuple[Tensor, ...]
@@ -46,11 +46,6 @@ def _experts_of_rows(rows: Tensor, expert_count: int) -> Tensor:
 
 def _slots(sorted_indices: Tensor, tokens: int) -> Tensor:
     return slots_by_token(sorted_indices, tokens, sorted_indices.numel() // tokens if tokens else 0)
-
-
-def _require_tokens(name: str, tokens: Tensor, count: int) -> None:
-    if has_values(tokens):
-        require_within(name, tokens, 0, count)
 
 
 def _permute_gradient(
@@ -113,7 +108,7 @@ def npu_moe_token_permute_with_routing_map_grad(
     require_shape("permuted_token_out_grad", permuted_token_out_grad, sorted_indices.numel(), None)
     grad_probs = None if probs_grad is None else probs_grad.new_zeros(tokens_num, experts_num)
     if drop_and_pad:
-        _require_tokens("sorted_indices", sorted_indices, tokens_num)
+        require_within("sorted_indices", sorted_indices, 0, tokens_num)
         grad = add_rows(permuted_token_out_grad, sorted_indices, tokens_num)
         if grad_probs is not None and probs_grad is not None:
             grad_probs[sorted_indices, _experts_of_rows(sorted_indices, experts_num)] = probs_grad
@@ -176,7 +171,7 @@ def _npu_moe_token_unpermute_with_routing_map(
     if probs is not None:
         require_shape("probs", probs, count, None)
     if drop_and_pad:
-        _require_tokens("sorted_indices", sorted_indices, count)
+        require_within("sorted_indices", sorted_indices, 0, count)
         weighted = permuted_tokens
         if probs is not None:
             weights = probs[sorted_indices, _experts_of_rows(sorted_indices, probs.shape[1])]
@@ -234,7 +229,7 @@ def npu_moe_token_unpermute_with_routing_map_grad(
     grad, row_count = unpermuted_tokens_grad, out_index.shape[0]
     tokens = permuted_token_id
     if drop_and_pad:  # each row counts as a token of its own, with one choice
-        _require_tokens("permuted_token_id", tokens, grad.shape[0])
+        require_within("permuted_token_id", tokens, 0, grad.shape[0])
         grad, slots = grad.index_select(0, tokens), out_index[:, None]
     else:
         slots = _slots(out_index, grad.shape[0])

@@ -1,11 +1,14 @@
 """Token permutation for training, from each token's list of experts."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from npusim.chips import A2_A3, FROM_A2
 from npusim.dtypes import FLOATS, INDICES
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.moe.permutation import combine, combine_backward, sort_by_expert
 from npusim.ops.preconditions import DOCSTRINGS, limit, require_rank, require_shape
 from npusim.ops.registry import Arguments, operator
@@ -46,7 +49,7 @@ def _choices(indices: Tensor) -> int:
 
 def _permute_gradient(grads: Tensors, outputs: Tensors, tokens: Tensor, indices: Tensor) -> Arguments:
     backward = torch.ops.npu.npu_moe_token_permute_grad_v2
-    return {"tokens": backward(grads[0], outputs[1], tokens.shape[0], tokens.dtype, _choices(indices))}
+    return {"tokens": backward(grads[0], outputs[1], tokens.shape[0], tokens.dtype, math.prod(indices.shape[1:]))}
 
 
 @operator(
@@ -135,7 +138,7 @@ def npu_moe_token_unpermute(
 ) -> Tensor:
     require_rank("permuted_tokens", permuted_tokens, 2)
     slots = _unpermute_slots(sorted_indices, probs, padded_mode)
-    if probs is not None:
+    if probs is not None and not (has_values(probs) and probs.all()):
         slots = slots.masked_fill(probs == 0, -1)  # the chip does not read such rows, so they may hold anything
     return combine(permuted_tokens, slots, probs)
 
