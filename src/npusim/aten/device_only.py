@@ -26,6 +26,13 @@ def _masked_scale(input: Tensor, mask: Tensor, scale: float) -> Tensor:
     return (input * mask).mul_(scale)
 
 
+@stand_in("histc", "histc.out")
+def _histogram(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The chip also counts integers, which mixture-of-experts routers rely on."""
+    is_integer = not (input.is_floating_point() or input.is_complex() or input.dtype == torch.bool)
+    return torch.histc(input.double() if is_integer else widen(input), *args, **kwargs).to(input.dtype)
+
+
 @stand_in("_conv_depthwise2d", "_conv_depthwise2d.out")
 def _depthwise(input: Tensor, weight: Tensor, kernel_size: list[int], bias: Tensor | None, *geometry: Any) -> Tensor:
     require(list(weight.shape[2:]) == kernel_size, f"kernel_size is {kernel_size}, but weight is {list(weight.shape)}")
