@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.multiprocessing import reductions
 
 from npusim import formats, sharing, weights
@@ -111,6 +112,14 @@ def _shard_scaler_on_npu(
     """FSDP's scaler defaults to `cuda`, and without it switches itself off. FSDP is too slow to import unasked."""
     is_sharded = any(kind.__name__ == "ShardedGradScaler" for kind in type(scaler).__mro__)
     original(scaler, "npu" if is_sharded and device == "cuda" else device, *args, **kwargs)
+
+
+@_wraps(DeviceMesh, "__init__")
+def _prepare_for_dtensors(original: Callable[..., None], mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+    """DTensor is too slow to import unasked, and has no hook for being imported. Every DTensor needs a mesh."""
+    original(mesh, *args, **kwargs)
+    if mesh.device_type == "npu":
+        import npusim.dtensor  # noqa: F401
 
 
 def apply() -> None:

@@ -19,6 +19,9 @@ class _Outline:
     shape: torch.Size
     dtype: torch.dtype
 
+    def dim(self) -> int:
+        return len(self.shape)
+
 
 def _leaves(tree: Any) -> list[Any]:
     """The values in nested lists, tuples and dicts. PyTorch's pytrees would cost more than a small operator does."""
@@ -51,7 +54,7 @@ def _keywords(declared: Operator) -> frozenset[str]:
     return frozenset(argument.name for argument in declared.overload._schema.arguments if argument.kwarg_only)
 
 
-def _call(declared: Operator, arguments: Arguments, *leading: Any) -> Any:
+def call_operator(declared: Operator, arguments: Arguments, *leading: Any) -> Any:
     """Call through the dispatcher. Arguments go by position where they can: `self` cannot be a keyword."""
     keywords = _keywords(declared)
     positional = [value for name, value in arguments.items() if name not in keywords]
@@ -116,7 +119,7 @@ def _input_gradients(
 ) -> dict[int, torch.Tensor | None]:
     """Gradients by position among the flattened arguments."""
     if declared.gradient == "auto":
-        return dict(zip(needed, _call(_vjp_operator(declared), arguments, list(grads), needed)))
+        return dict(zip(needed, call_operator(_vjp_operator(declared), arguments, list(grads), needed)))
     if not callable(declared.gradient):
         raise RuntimeError(f"derivative for {declared.qualified_name} is not implemented")
     extras = {"arguments": arguments, "grads": grads, "outputs": tuple(outputs)}
@@ -133,7 +136,7 @@ class NpuOperator(torch.autograd.Function):
     def forward(ctx: Any, declared: Operator, structures: list[Any], *leaves: Any) -> tuple[Any, ...]:
         arguments = _refill(structures[0], iter(leaves))
         with torch._C._AutoDispatchBelowAutograd():
-            structures.append(_call(declared, arguments))
+            structures.append(call_operator(declared, arguments))
         outputs = _leaves(structures[1])
         if written := {id(leaf) for name in declared.written for leaf in _leaves(arguments[name])}:
             ctx.mark_dirty(*(out for out in outputs if _is_tensor(out) and id(out) in written))

@@ -1,0 +1,3 @@
+"""Importing this lets the fused operators take DTensors, as making an `npu` device mesh also does."""
+
+import npusim.dtensor  # noqa: F401
