@@ -14,6 +14,7 @@ from npusim.hccl.communicator import Communicator
 from npusim.hccl.point_to_point import Channel, Loop
 from npusim.hccl.reduction import SUM, Reduction
 from npusim.hccl.rules import check_tensors, require
+from npusim.hccl.window import Window, registered
 from npusim.hccl.work import Work
 
 _TEXT_SETTINGS = ("group_name", "hccl_algo", "hccl_retry_enable", "hccl_retry_params", "hccl_buffer_name")
@@ -124,10 +125,23 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
 
     def shutdown(self) -> None:
         self.abort_hccl_comm()
+        if self.communicator.window:
+            self.communicator.window.close()
         if self in _open:
             _open.remove(self)
 
     abort = shutdown
+
+    def _window_register_and_exchange(self, window_size: int, peer_ranks: Sequence[int]) -> None:
+        """Set memory aside for `npu_attention_to_ffn` and `npu_ffn_to_attention` on those ranks to write into."""
+        group = self.communicator
+        require(window_size > 0, f"Window memory must be greater than 0, but is {window_size}")
+        require(not group.window, "Window memory cannot be registered repeatedly.", Code.UNAVAIL)
+        require(all(0 <= peer < group.size for peer in peer_ranks), f"Invalid rank among {peer_ranks}", Code.VALUE)
+        group.window = Window(group.store, group.rank, window_size, peer_ranks, group.timeout)
+
+    def _get_window_mem(self) -> torch.Tensor:
+        return registered(self.communicator.window).memory
 
     def _start_coalescing(self) -> None:
         self._batch = []

@@ -11,6 +11,7 @@ from torch import Tensor
 from npusim.hccl.agreement import Call, compare, dtype_text, shape_text
 from npusim.hccl.connection import bytes_of, connect, explained
 from npusim.hccl.reduction import SUM, Reduction
+from npusim.hccl.window import Window
 
 
 def _memory(tensor: Tensor) -> int:
@@ -23,6 +24,7 @@ class Communicator:
         self.size = len(global_ranks)
         self.calls = 0
         self.gloo: dist.ProcessGroupGloo | None = None
+        self.window: Window | None = None
         self._turn = threading.RLock()  # backward runs on another thread
 
     def agree(self, call: Call, timeout: timedelta | None = None) -> None:

@@ -10,10 +10,14 @@ import torch.distributed as dist
 from npusim.errors import Code, suffix
 
 
-def connect(store: dist.Store, key: str, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
-    # A store can outlive a group (torchrun's does), and Gloo would dial the addresses that the last one left there.
+def unused_part(store: dist.Store, key: str, rank: int) -> dist.Store:
+    """A store can outlive a group (torchrun's does), and still hold what the last one left there."""
     generation = store.add(f"{key}/generation/{rank}", 1)
-    return dist.ProcessGroupGloo(dist.PrefixStore(f"{key}/{generation}", store), rank, size, timeout)
+    return dist.PrefixStore(f"{key}/{generation}", store)
+
+
+def connect(store: dist.Store, key: str, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    return dist.ProcessGroupGloo(unused_part(store, key, rank), rank, size, timeout)
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

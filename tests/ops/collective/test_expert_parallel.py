@@ -169,3 +169,32 @@ def test_refusals(rank, size):
     rows, _, index, _, ends, _, _ = run()
     refused("does not fit expert_ids", run_fused, COMBINE, rows, ids, index + 9, ends, batch.weights[0], *group)
     refused("running totals", run_fused, COMBINE, rows, ids, index, ends + 99, batch.weights[0], *group)
+
+
+@on_ranks(2, chip="950")
+def test_setup_and_teardown(rank, size):
+    batch, group, local = Batch(size, 4), (hcom(), size, rank, 4), (2 * rank, 2 * rank + 1)
+    x, ids, active = batch.x[rank], batch.ids[rank], torch.arange(5) < 4
+    expected = batch.received(local, active=active[:, None])
+
+    def dispatch(quant_mode=0, **options):
+        y, index, commands = run_fused(DISPATCH + "_setup", x, ids, *group, quant_mode=quant_mode, **options)
+        return y, index, *run_fused(DISPATCH + "_teardown", x, y, ids, commands, *group, quant_mode=quant_mode)
+
+    y, index, rows, _, origins, counts = dispatch(x_active_mask=active, comm_type=2)
+    assert (y.shape, rows.shape, origins.shape) == ((15, 1024), (20, 1024), (20 * 128,))
+    assert counts.tolist() == [len(part) for part in expected]
+    assert torch.equal(rows[: counts.sum()], torch.cat(expected))
+    rows = run_experts(rows, counts, local[0])
+    room, commands = run_fused(COMBINE + "_setup", rows, ids, origins, *group)
+    assert (room.shape, commands.shape) == ((20, 1536), (22 * 16,))
+    given = rows, room, ids, index, batch.weights[rank]
+    found = run_fused(COMBINE + "_teardown", *given, commands, *group, x_active_mask=active, shared_expert_x=x)
+    assert torch.equal(found, (batch.mixed(rank, active[:, None]) + x * active[:, None]).half())
+    refused("the operator before this one", run_fused, COMBINE + "_teardown", *given, commands + 9, *group)
+
+    for mode, dtype in ((2, torch.int8), (3, torch.float8_e5m2), (4, torch.float8_e4m3fn)):
+        y, _, *staged, _, _ = dispatch(mode, y_dtype=dtype)
+        assert (y.shape, y.dtype) == ((15, 1536), dtype)
+        for ours, whole in zip(staged, run_fused(DISPATCH + "_v2", x, ids, *group, quant_mode=mode, y_dtype=dtype)):
+            assert ours.dtype == whole.dtype and torch.equal(ours.view(torch.uint8), whole.view(torch.uint8))

@@ -24,7 +24,7 @@ _INT8_TRAFFIC = 2
 _INT8_BLOCK = 8
 
 
-class _Routes(NamedTuple):
+class Routes(NamedTuple):
     """What the dispatch returned about its routes."""
 
     turns: Tensor
@@ -32,7 +32,7 @@ class _Routes(NamedTuple):
     pair_totals: Tensor | None
 
 
-class _AtHome(NamedTuple):
+class AtHome(NamedTuple):
     """The inputs of the experts that run on the token's own rank."""
 
     shared_expert_x: Tensor | None = None
@@ -57,7 +57,7 @@ def _through_int8(rows: Tensor) -> Tensor:
     return (encode(divide_by_scale(rows.float(), scales), INT8) * scales.to(rows.dtype).float()).to(rows.dtype)
 
 
-def _returned(layout: Deployment, expand_x: Tensor, routes: _Routes, wanted: Tensor, comm_quant_mode: int) -> Tensor:
+def _returned(layout: Deployment, expand_x: Tensor, routes: Routes, wanted: Tensor, comm_quant_mode: int) -> Tensor:
     """The rows of this rank's tokens, ordered by destination. `wanted` counts them as `[ranks, places]`."""
     (group, pair), label = layout.groups(), layout.label("combine")
     runs = layout.local_experts * layout.ep_world_size
@@ -88,7 +88,7 @@ def _slots(layout: Deployment, destinations: Tensor, turns: Tensor, wanted: Tens
     return ((wanted.cumsum(0) - wanted)[destinations] + turns).masked_fill(~away, -1)
 
 
-def _special_experts(layout: Deployment, home: _AtHome, weights: Tensor, hidden: int) -> Tensor:
+def _special_experts(layout: Deployment, home: AtHome, weights: Tensor, hidden: int) -> Tensor:
     """A zero expert gives nothing, a copy expert x, and a constant one `alpha_1 * x + alpha_2 * v`."""
     require(home.ori_x is not None, "copy and const experts need ori_x, but it is None")
     assert home.ori_x is not None
@@ -111,12 +111,12 @@ def _special_experts(layout: Deployment, home: _AtHome, weights: Tensor, hidden:
     return total
 
 
-def _combine(
+def combine(
     layout: Deployment,
     expand_x: Tensor,
-    routes: _Routes,
+    routes: Routes,
     expert_scales: Tensor,
-    home: _AtHome,
+    home: AtHome,
     comm_quant_mode: int = 0,
 ) -> Tensor:
     """The float32 sums. An inactive token's is zero."""
@@ -177,8 +177,8 @@ def npu_moe_distribute_combine(
     comm_quant_mode: int,
 ) -> Tensor:
     """Each token's weighted sum of its experts' rows, plus those of the shared experts."""
-    routes = _Routes(expand_idx, ep_send_counts, tp_send_counts)
-    return _combine(layout, expand_x, routes, expert_scales, _AtHome(), comm_quant_mode).to(expand_x.dtype)
+    routes = Routes(expand_idx, ep_send_counts, tp_send_counts)
+    return combine(layout, expand_x, routes, expert_scales, AtHome(), comm_quant_mode).to(expand_x.dtype)
 
 
 @operator(
@@ -203,9 +203,9 @@ def npu_moe_distribute_combine_v2(
     comm_quant_mode: int,
 ) -> Tensor:
     """`npu_moe_distribute_combine` with masks, and with zero, copy and constant experts."""
-    routes = _Routes(assist_info_for_combine, ep_send_counts, tp_send_counts)
-    home = _AtHome(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
-    return _combine(layout, expand_x, routes, expert_scales, home, comm_quant_mode).to(expand_x.dtype)
+    routes = Routes(assist_info_for_combine, ep_send_counts, tp_send_counts)
+    home = AtHome(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
+    return combine(layout, expand_x, routes, expert_scales, home, comm_quant_mode).to(expand_x.dtype)
 
 
 @operator(
@@ -238,8 +238,8 @@ def npu_moe_distribute_combine_add_rms_norm(
     """`npu_moe_distribute_combine_v2` plus a residual. Returns the normalised sum, its `rstd`, and the sum."""
     require_shape("residual_x", residual_x, layout.tokens, 1, expand_x.shape[-1])
     require_shape("gamma", gamma, expand_x.shape[-1])
-    routes = _Routes(expand_idx, ep_send_counts, tp_send_counts)
-    home = _AtHome(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
-    total = _combine(layout, expand_x, routes, expert_scales, home)[:, None] + residual_x
+    routes = Routes(expand_idx, ep_send_counts, tp_send_counts)
+    home = AtHome(shared_expert_x, ori_x, const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
+    total = combine(layout, expand_x, routes, expert_scales, home)[:, None] + residual_x
     normalised, rstd = rms_normalise(total, gamma, norm_eps)
     return normalised.to(expand_x.dtype), rstd, total.to(expand_x.dtype)

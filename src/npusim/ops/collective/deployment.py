@@ -76,12 +76,12 @@ class Deployment:
     ep_world_size: int
     ep_rank_id: int
     moe_expert_num: int
-    group_tp: str
-    tp_world_size: int
-    tp_rank_id: int
     shared_expert_num: int
     shared_expert_rank_num: int
     global_bs: int
+    group_tp: str = ""
+    tp_world_size: int = 0
+    tp_rank_id: int = 0
     x_active_mask: Tensor | None = None
     comm_alg: str = ""
     zero_expert_num: int = 0

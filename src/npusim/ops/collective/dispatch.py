@@ -23,7 +23,7 @@ from npusim.ops.registry import operator
 
 _NONE, _STATIC, _PER_TOKEN, _PER_TILE, _MX = range(5)
 _TILE = 128
-_ASSIST_WIDTH = 128
+ASSIST_WIDTH = 128
 _RANKS_A_SERVER = 8
 _MODES = limit(
     "npu_moe_distribute_dispatch_v2.quant_mode",
@@ -32,10 +32,10 @@ _MODES = limit(
     BEFORE_950,
 )
 _FLOAT32 = limit("npu_moe_distribute_dispatch_v2.float32", "takes no float32 `x`", "Cast x to float16 or bfloat16.")
-_LIMITS = "Rows past those received are zero; the chip leaves them unwritten. `HCCL_BUFFSIZE` is not checked."
+LIMITS = "Rows past those received are zero; the chip leaves them unwritten. `HCCL_BUFFSIZE` is not checked."
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """What travels for each copy of a token."""
 
     values: Tensor
@@ -58,7 +58,7 @@ def _quantised(rows: Tensor, smoothing: Tensor | None, mode: int, y_dtype: int |
     return encode(divide_by_scale(values, spread(scales, _TILE, values.shape[1])), kind), scales
 
 
-def _outgoing(
+def rows_to_send(
     layout: Deployment, x: Tensor, copies: Tensor, scales: Tensor | None, mode: int, y_dtype: int | None
 ) -> tuple[Tensor, Tensor | None]:
     """The values and scales of `copies`, which are positions in the flattened destinations."""
@@ -88,7 +88,17 @@ def _outgoing(
     return _quantised(rows, scales, mode, y_dtype)
 
 
-def _padded(rows: Tensor, length: int) -> Tensor:
+def route(layout: Deployment) -> tuple[Tensor, Tensor, Tensor]:
+    """How many copies go to each destination, the copies in that order, and each copy's turn at its destination."""
+    destinations = layout.destinations()
+    sent = count_choices(destinations, layout.ep_world_size * layout.places)
+    copies = destinations.flatten().argsort(stable=True)[destinations.numel() - int(sent.sum()) :]
+    turns = torch.zeros_like(destinations)
+    turns.view(-1)[copies] = torch.arange(len(copies)) - (sent.cumsum(0) - sent).repeat_interleave(sent)
+    return sent, copies, turns
+
+
+def padded(rows: Tensor, length: int) -> Tensor:
     result = rows.new_zeros(length, *rows.shape[1:])
     if has_values(rows):
         result[: len(rows)] = rows
@@ -102,7 +112,7 @@ def _with_partner(pair: Communicator, rows: Tensor, counts: list[int], label: st
     return torch.cat((rows, theirs))
 
 
-def _send(layout: Deployment, outgoing: _Rows, sent: Tensor) -> tuple[_Rows, Tensor, Tensor]:
+def send(layout: Deployment, outgoing: Rows, sent: Tensor) -> tuple[Rows, Tensor, Tensor]:
     """Returns the rows received, their counts as `[1 or 2, experts, ranks]`, and the pair's totals."""
     (group, pair), label, ones = layout.groups(), layout.label("dispatch"), [1] * layout.ep_world_size
     received = group.all_to_all(sent, ones, ones, label)[:, : layout.local_experts]
@@ -117,7 +127,7 @@ def _send(layout: Deployment, outgoing: _Rows, sent: Tensor) -> tuple[_Rows, Ten
         both = pair.all_gather(received.t(), label)
         counts, totals = both.roll(-pair.rank, 0), both.sum((1, 2))
         parts[:2] = (None if part is None else _with_partner(pair, part, totals.tolist(), label) for part in parts[:2])
-    return _Rows(*parts), counts, totals  # type: ignore[arg-type]
+    return Rows(*parts), counts, totals  # type: ignore[arg-type]
 
 
 def _dispatch(
@@ -140,19 +150,15 @@ def _dispatch(
 
     if has_values(x):
         layout.check_limits(x.shape[1])
-        destinations = layout.destinations()
-        sent = count_choices(destinations, ranks * layout.places)
-        copies = destinations.flatten().argsort(stable=True)[destinations.numel() - int(sent.sum()) :]
-        turns = torch.zeros_like(destinations)  # how many earlier tokens of this rank go to the same expert
-        turns.view(-1)[copies] = torch.arange(len(copies)) - (sent.cumsum(0) - sent).repeat_interleave(sent)
+        sent, copies, turns = route(layout)
         weights = None
         if expert_scales is not None:
             weights = torch.nn.functional.pad(expert_scales.float(), (0, layout.shared), value=1).flatten()[copies]
-        outgoing = _Rows(*_outgoing(layout, x, copies, scales, quant_mode, y_dtype), weights)
-        rows, counts, totals = _send(layout, outgoing, sent.view(ranks, layout.places))
+        outgoing = Rows(*rows_to_send(layout, x, copies, scales, quant_mode, y_dtype), weights)
+        rows, counts, totals = send(layout, outgoing, sent.view(ranks, layout.places))
     else:
         turns = layout.expert_ids
-        rows = _Rows(*_outgoing(layout, x, turns.flatten(), scales, quant_mode, y_dtype), None)
+        rows = Rows(*rows_to_send(layout, x, turns.flatten(), scales, quant_mode, y_dtype), None)
         counts = turns.new_empty(pair_size, layout.local_experts, ranks)
         totals = turns.new_empty(layout.tp_world_size)
 
@@ -162,13 +168,13 @@ def _dispatch(
         counts_length = ranks * layout.local_experts + 2 * layout.global_bs * k * (ranks // _RANKS_A_SERVER)
     nothing = x.new_empty(0, dtype=torch.float32)
     return (
-        _padded(rows.values, capacity * pair_size),
-        _padded(nothing if rows.scales is None else rows.scales, capacity * pair_size),
-        _padded(turns[:, :k].flatten().int(), torch.sym_max(layout.tokens * k, capacity * assist_width)),
+        padded(rows.values, capacity * pair_size),
+        padded(nothing if rows.scales is None else rows.scales, capacity * pair_size),
+        padded(turns[:, :k].flatten().int(), torch.sym_max(layout.tokens * k, capacity * assist_width)),
         of_experts if expert_token_nums_type else of_experts.cumsum(0),
-        _padded(counts.flatten(1).cumsum(1).flatten().int()[:counts_length], counts_length),
+        padded(counts.flatten(1).cumsum(1).flatten().int()[:counts_length], counts_length),
         totals.int(),
-        _padded(nothing if rows.weights is None else rows.weights, capacity),
+        padded(nothing if rows.weights is None else rows.weights, capacity),
     )
 
 
@@ -177,7 +183,7 @@ _TENSORS = "Tensor? scales=None, Tensor? x_active_mask=None, Tensor? expert_scal
 _SETTINGS = """str group_tp="", int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
     int shared_expert_rank_num=0, int quant_mode=0, int global_bs=0, int expert_token_nums_type=1"""
 _RETURNS = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-_OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": CANN_PAGE, "limits": _LIMITS}
+_OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": CANN_PAGE, "limits": LIMITS}
 
 
 @operator(
@@ -217,4 +223,4 @@ def npu_moe_distribute_dispatch_v2(
 ) -> tuple[Tensor, ...]:
     """`npu_moe_distribute_dispatch` with masks, and with zero, copy and constant experts, whose tokens stay behind."""
     _FLOAT32.check(x.dtype != torch.float32, x.dtype)
-    return _dispatch(layout, x, scales, expert_scales, quant_mode, expert_token_nums_type, y_dtype, _ASSIST_WIDTH)
+    return _dispatch(layout, x, scales, expert_scales, quant_mode, expert_token_nums_type, y_dtype, ASSIST_WIDTH)

@@ -1,36 +1,46 @@
 """The operators that wait for a window to fill, and those that then read it."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from npusim.errors import require
+from npusim.hccl.window import arrives
 from npusim.ops.preconditions import require_choice, require_shape, require_within
 from npusim.ops.registry import operator
 from npusim.ops.tensors.scatter import like_self
 from npusim.ops.workers.context import NO_EXPERT, READY, TABLES, Context
 
-_NO_WAITING = "Work runs in the order issued, so this raises where the chip would wait for data."
+_WAITING = "It waits for data only while a group has a window open, and then for the group's timeout."
 _MASKED_FROM = 1_000_000  # an expert's number from here up marks an unused slot
 _TOKEN_DTYPES = (torch.float16, torch.bfloat16, torch.int8)
 
 
-def _require_arrival(arrived: object, what: str) -> None:
-    require(arrived, f"{what} has not arrived. The chip would wait for it; here it must be written before this call")
+def _require_arrival(arrived: Callable[[], object], what: str) -> None:
+    cure = "Write it before this call, or have another rank send it to a registered window within the group's timeout"
+    require(arrives(arrived), f"{what} has not arrived. {cure}")
 
 
 def _receive(context: Context, group_size: int) -> list[Tensor]:
     """Take one complete micro-batch from each group of sessions that has one. The results are the `TABLES`."""
     descriptors = context.descriptors()
-    ready = (descriptors[..., 0] == READY).unflatten(0, (-1, group_size)).all(1)
-    if len(ready) == 1:  # sessions that all wait for each other keep to the order of the micro-batches
+
+    def complete() -> Tensor:
+        return (descriptors[..., 0] == READY).unflatten(0, (-1, group_size)).all(1)
+
+    turn = 0
+    if (
+        group_size == context.session_num
+    ):  # sessions that all wait for each other keep to the order of the micro-batches
         turn = context.polling_index
         require(turn < context.micro_batch_num, f"polling_index must be below micro_batch_num, but is {turn}")
-        _require_arrival(ready[0, turn], f"micro-batch {turn} of every session")
-        ready[0, :turn] = False
+        _require_arrival(lambda: complete()[0, turn], f"micro-batch {turn} of every session")
         context.polling_index = (turn + 1) % context.micro_batch_num
-    _require_arrival(ready.any(), "a micro-batch of a whole group of sessions")
+    _require_arrival(lambda: complete().any(), "a micro-batch of a whole group of sessions")
+    ready = complete()
+    ready[:, :turn] = False
     sessions, batches = (ready & (ready.cumsum(1) == 1)).repeat_interleave(group_size, 0).nonzero().T
     taken = descriptors[sessions, batches]
     descriptors[sessions, batches, 0] = 0
@@ -49,9 +59,9 @@ _FFN_SETTINGS = "*, int sync_group_size=1, int execute_mode=0"
     f"npu::ffn_worker_scheduler_(Tensor(a!) self, {_FFN_SETTINGS}) -> Tensor(a!)",
     shape=like_self,
     in_place=True,
-    limits=_NO_WAITING,
+    limits=_WAITING,
 )
-@operator(f"npu::ffn_worker_scheduler(Tensor self, {_FFN_SETTINGS}) -> Tensor", shape=like_self, limits=_NO_WAITING)
+@operator(f"npu::ffn_worker_scheduler(Tensor self, {_FFN_SETTINGS}) -> Tensor", shape=like_self, limits=_WAITING)
 def ffn_worker_scheduler(self: Tensor, sync_group_size: int, execute_mode: int) -> Tensor:
     """Move the routing of the micro-batches that have arrived into the context's tables."""
     require_choice("execute_mode", execute_mode, 0)
@@ -72,16 +82,16 @@ def ffn_worker_scheduler(self: Tensor, sync_group_size: int, execute_mode: int) 
     "npu::attention_worker_scheduler_(Tensor(a!) self) -> Tensor(a!)",
     shape=like_self,
     in_place=True,
-    limits=_NO_WAITING,
+    limits=_WAITING,
 )
-@operator("npu::attention_worker_scheduler(Tensor self) -> Tensor", shape=like_self, limits=_NO_WAITING)
+@operator("npu::attention_worker_scheduler(Tensor self) -> Tensor", shape=like_self, limits=_WAITING)
 def attention_worker_scheduler(self: Tensor) -> Tensor:
     """Move on to the next micro-batch, once all its experts have answered."""
     context = Context.over(result := self.clone())
     if context.run_flag:
         context.micro_batch_id = (context.micro_batch_id + 1) % context.micro_batch_num
         flags = context.attention_flags()[context.micro_batch_id]
-        _require_arrival((flags == READY).all(), f"micro-batch {context.micro_batch_id}")
+        _require_arrival(lambda: (flags == READY).all(), f"micro-batch {context.micro_batch_id}")
         flags.zero_()
     return result
 
@@ -104,7 +114,7 @@ def _batches(schedule_context: Tensor, expert_num: int, max_out_shape: list[int]
     int token_dtype=0, int need_schedule=0, int layer_num=0) -> ({", ".join(["Tensor"] * 8)})""",
     shape=_batches,
     writes=("schedule_context",),
-    limits=_NO_WAITING,
+    limits=_WAITING,
 )
 def npu_ffn_worker_batching(
     schedule_context: Tensor, expert_num: int, max_out_shape: list[int], token_dtype: int, need_schedule: int
