@@ -33,11 +33,22 @@ def blocks(dim: int, x: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
     return list(zip(parts, *matching))
 
 
-def blockwise(function: Callable[..., Tensor], shape: Sequence[int], dim: int, x: Tensor, *others: Tensor) -> Tensor:
-    """`function(x, *others).to(x.dtype)`, which has this shape and mixes values only along `dim`, a block at a time."""
-    if x.itemsize > 2 or len(parts := blocks(dim, x, *others)) == 1:
-        return function(x, *others).to(x.dtype)
-    result = x.new_empty(shape)
+def blockwise(
+    function: Callable[..., Tensor],
+    shape: Sequence[int],
+    dim: int,
+    x: Tensor,
+    *others: Tensor,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`function(x, *others)`, which has this shape and mixes values only along `dim`, a block at a time.
+
+    The result is in `dtype`, by default that of `x`.
+    """
+    dtype = dtype or x.dtype
+    if dtype.itemsize > 2 or len(parts := blocks(dim, x, *others)) == 1:
+        return function(x, *others).to(dtype)
+    result = x.new_empty(shape, dtype=dtype)
     for (_, target), part in zip(blocks(dim, x, result), parts):
         target.copy_(function(*part))
     return result

@@ -78,6 +78,9 @@ def test_integer_products_are_exact_in_every_layout(monkeypatch, integer_kernel)
         (a.expand(2, 5, -1), b),
         (a, b.expand(2, -1, 6)),
         (a[:0], b),
+        (a[:, :0], b[:0]),
+        (a[:2, :600], wide := integers(600, 2100)),  # widened in several pieces, in either layout
+        (a[:2, :600], wide.t().contiguous().t()),
     ]
     for left, right in pairs:
         same(products.int_matmul(left, right), left.int() @ right.int())

@@ -24,6 +24,16 @@ def test_quantize_multiplies_and_packs_int4(axis):
     same(run_op("npu_quantize", x, scales, None, torch.quint4x2, axis, False), pack(product.round().clamp(-8, 7)))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((1100, 512), -1), ((1100, 512), -2), ((2, 600, 512), -1)])
+def test_quantize_is_the_same_on_tensors_that_are_worked_in_blocks(monkeypatch, shape, axis):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    x, scales, zeros = normal(*shape) * 90, positive(shape[axis]), normal(shape[axis])
+    on_device = to_npu((x, scales, zeros))
+    expected = int8((x.movedim(axis, -1) * scales + zeros).movedim(-1, axis))
+    same(torch_npu.npu_quantize(*on_device, torch.qint8, axis, False).cpu(), expected)
+    same(on_device[0].cpu(), x)
+
+
 def test_private_quantize_forms_write_their_result():
     x, scales, zeros = normal(2, 3) * 20, positive(3), integers(3, low=-9, high=9, dtype=torch.int32)
     out = torch.empty(2, 3, dtype=torch.int8)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import require_rank
 from npusim.ops.quant.number_formats import TypeCode, named_type
-from npusim.ops.quant.products import has_values
 from npusim.ops.quant.quantiser import group_of_rows
 
 ZERO_PAST_GROUPS = "Rows beyond the groups are zero; the chip leaves them unwritten."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npusim import formats
 from npusim.formats import Format
-from npusim.ops.quant.products import has_values
+from npusim.ops.bodies import has_values
 from npusim.ops.registry import Body, Operator
 
 _PACKED_FORMATS = {

@@ -10,6 +10,7 @@ from npusim.chips import FROM_A2, ONLY_950, Family
 from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
 from npusim.formats import format_of
+from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape
 from npusim.ops.quant.arguments import cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.microscaling import apply_mx_scales
@@ -17,7 +18,7 @@ from npusim.ops.quant.mx import OUTER_BLOCK
 from npusim.ops.quant.number_formats import E2M1, E4M3, FLOAT8, HIFLOAT8, decode, encode, find_format
 from npusim.ops.quant.operands import blockwise, check_bias, is_mx, operand, scaled_product
 from npusim.ops.quant.packing import PACKED_SCALES, unpack_scale
-from npusim.ops.quant.products import dequantize, has_values, int_matmul
+from npusim.ops.quant.products import dequantize, int_matmul
 from npusim.ops.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule

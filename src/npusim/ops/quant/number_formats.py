@@ -10,8 +10,8 @@ import torch
 from npusim import dtypes, machine
 from npusim.chips import BEFORE_950
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.quant.packing import pack_int4, pack_nibbles, unpack_int4, unpack_nibbles
-from npusim.ops.quant.products import has_values
 from npusim.rules.rule import Rule
 
 NEEDS_950 = Rule(

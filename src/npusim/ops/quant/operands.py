@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import require_broadcast
 from npusim.ops.quant.arguments import plus, require_matrices, vector
 from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales, ceil_div
@@ -22,7 +23,7 @@ from npusim.ops.quant.number_formats import (
     number_format,
 )
 from npusim.ops.quant.packing import PACKED_SCALES, packed_dim, truncate_scale, unpack_int4, unpack_scale
-from npusim.ops.quant.products import dequantize, has_values, int_matmul, spread
+from npusim.ops.quant.products import dequantize, int_matmul, spread
 from npusim.rules.rule import Rule
 
 _PACKED_LAYOUT = Rule(

@@ -1,17 +1,15 @@
 """Matrix products of quantised values."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 
 _EXACT_RUN = 1024  # this many int8 products sum to at most 2**24, so float32 adds them exactly in any order
-
-
-def has_values(tensor: torch.Tensor) -> bool:
-    """False while a body serves as its own Meta kernel."""
-    return tensor.untyped_storage().device.type != "meta"
+_PIECE = 1 << 20  # elements
 
 
 @functools.cache
@@ -31,6 +29,27 @@ def _dense(matrix: torch.Tensor) -> torch.Tensor:
     return matrix.contiguous().as_strided((rows, columns), (columns, 1))
 
 
+def _parts(tensor: torch.Tensor, size: int, dim: int) -> Sequence[torch.Tensor]:
+    return (tensor,) if tensor.shape[dim] <= size else tensor.split(size, dim)
+
+
+def _multiply_in_float32(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Widening `b` dominates a thin product, so it is done in pieces that lie along memory and stay in the cache."""
+    least = 2 * a.shape[-2]
+    if b.stride(-1) == 1:
+        run, width = min(_EXACT_RUN, max(least, _PIECE // max(b.shape[-1], 1), 1)), b.shape[-1]
+    else:
+        run, width = _EXACT_RUN, max(least, _PIECE // _EXACT_RUN)
+    left_runs = _parts(a.float(), run, -1)
+
+    def panel(columns: torch.Tensor) -> torch.Tensor:
+        runs = zip(left_runs, _parts(columns, run, -2))
+        return functools.reduce(torch.Tensor.add_, ((left @ right.float()).int() for left, right in runs))
+
+    panels = [panel(columns) for columns in _parts(b, width, -1)]
+    return panels[0] if len(panels) == 1 else torch.cat(panels, -1)
+
+
 def int_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The exact int32 product of int8 matrices, whose batch dimensions broadcast as in `torch.matmul`."""
     if a.dim() < 2 or b.dim() < 2 or a.shape[-1] != b.shape[-2]:
@@ -39,8 +58,7 @@ def int_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return (a.float() @ b.float()).int()
     if b.dim() == 2 and a.dtype == b.dtype == torch.int8 and a.numel() and b.numel() and _has_integer_kernel():
         return torch._int_mm(_dense(a.flatten(0, -2)), _dense(b)).view(*a.shape[:-1], b.shape[1])
-    runs = zip(a.split(_EXACT_RUN, -1), b.split(_EXACT_RUN, -2))
-    return functools.reduce(torch.Tensor.add_, ((left.float() @ right.float()).int() for left, right in runs))
+    return _multiply_in_float32(a, b)
 
 
 def spread(scale: torch.Tensor, block: int, size: int, dim: int = -1) -> torch.Tensor:
@@ -52,7 +70,8 @@ def spread(scale: torch.Tensor, block: int, size: int, dim: int = -1) -> torch.T
     return scale.index_select(dim, torch.arange(size, device=scale.device) // block)
 
 
-def _fits(term: torch.Tensor, values: torch.Tensor) -> bool:
+def fits(term: torch.Tensor, values: torch.Tensor) -> bool:
+    """Whether `term` broadcasts to `values`, so that they can be combined in place."""
     sizes = zip(reversed(term.shape), reversed(values.shape))
     return term.dim() <= values.dim() and all(size in (1, full) for size, full in sizes)
 
@@ -68,6 +87,6 @@ def dequantize(
     values = (sums if bias is None or late else sums + bias).float()
     for combine, term in ((torch.mul, column_scale), (torch.mul, row_scale), (torch.add, bias if late else None)):
         if term is not None:
-            reusable = values is not sums and has_values(values) and _fits(term, values)
+            reusable = values is not sums and has_values(values) and fits(term, values)
             values = combine(values, term.float(), out=values if reusable else None)
     return values

@@ -2,9 +2,15 @@
 
 import torch
 
+from npusim.ops.bodies import blockwise, has_values
 from npusim.ops.quant.number_formats import INT8, NumberFormat, encode, store_integers_
+from npusim.ops.quant.products import fits
 
 Dims = int | tuple[int, ...]
+
+
+def _is_plain_int8(kind: NumberFormat, rounding: str | None) -> bool:
+    return kind is INT8 and rounding in (None, "rint")
 
 
 def quantize(
@@ -17,10 +23,21 @@ def quantize(
     rounding: str | None = None,
 ) -> torch.Tensor:
     """`x * scale + offset` (or `x / scale + offset`) in float32, rounded and saturated to `kind`."""
-    values = x.float()
-    if scale is not None:
-        values = values / scale.float() if divide else values * scale.float()
-    return encode(values if offset is None else values + offset.float(), kind, rounding)
+    steps = (torch.div if divide else torch.mul, scale), (torch.add, offset)
+    terms = {combine: term.float() for combine, term in steps if term is not None}
+    if not _is_plain_int8(kind, rounding) or not has_values(x) or not all(fits(term, x) for term in terms.values()):
+        values = x.float()
+        for combine, term in terms.items():
+            values = combine(values, term)
+        return encode(values, kind, rounding)
+
+    def block(part: torch.Tensor, *factors: torch.Tensor) -> torch.Tensor:
+        work = part.to(torch.float32, copy=True)
+        for combine, factor in zip(terms, factors):
+            combine(work, factor, out=work)
+        return store_integers_(work.round_(), kind)
+
+    return blockwise(block, x.shape, -1, x, *terms.values(), dtype=torch.int8)
 
 
 def divide_by_scale(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -39,7 +56,7 @@ def quantize_dynamic(
     """Map the largest magnitude along `dim` to the format's `highest`. Returns codes, and float32 scales less `dim`."""
     work = x.to(torch.float32, copy=True)  # the one large temporary
     scale = work.abs_().amax(dim, keepdim=True).div_(highest or kind.highest)
-    if kind is INT8 and rounding in (None, "rint"):  # a row of zeros gives NaN, which is stored as zero
+    if _is_plain_int8(kind, rounding):  # a row of zeros gives NaN, which is stored as zero
         return store_integers_(work.copy_(x).div_(scale).round_(), kind), scale.squeeze(dim)
     return encode(divide_by_scale(work.copy_(x), scale), kind, rounding), scale.squeeze(dim)
 

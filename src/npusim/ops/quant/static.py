@@ -10,6 +10,7 @@ from npusim import machine
 from npusim.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950, Family
 from npusim.dtypes import FLOATS, HALVES, INDICES
 from npusim.errors import require
+from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import (
     limit,
     require_broadcast,
@@ -32,7 +33,7 @@ from npusim.ops.quant.number_formats import (
     number_format,
 )
 from npusim.ops.quant.packing import pack_scale
-from npusim.ops.quant.products import dequantize, has_values
+from npusim.ops.quant.products import dequantize
 from npusim.ops.quant.quantiser import quantize
 from npusim.ops.registry import operator
 
