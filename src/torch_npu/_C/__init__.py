@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from npusim import formats
+from npusim import formats, options
 from npusim.core import native
 
 _construct_storage_from_data_pointer = torch._C._construct_storage_from_data_pointer
@@ -32,3 +32,8 @@ def _construct_NPU_Tensor_From_Storage_And_Metadata(
 
 def _npu_releasePool(device: int, mempool_id: tuple[int, int]) -> None:
     native.release_pool(mempool_id[1])
+
+
+def _npu_getOption(name: str) -> bytes:
+    """What `torch.npu.set_option` stored under this name, which is empty until it is set."""
+    return options.values.get(name, "").encode()
