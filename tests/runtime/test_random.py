@@ -60,3 +60,12 @@ def test_checkpointing_draws_the_same_mask_again(use_reentrant):
     y = checkpoint(F.dropout, x, use_reentrant=use_reentrant)
     y.sum().backward()
     assert torch.equal(x.grad, y) and 50 < y.count_nonzero() < 150
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bool])
+def test_normal_integers_are_cast_from_floats(dtype):
+    def draw(dtype):
+        torch.npu.manual_seed(3)
+        return torch.empty(99, dtype=dtype, device="npu").normal_(20, 5).cpu()
+
+    assert torch.equal(draw(dtype), draw(torch.float32).to(dtype))

@@ -57,9 +57,18 @@ def _softmax_backward(name: str, grad: Tensor, output: Tensor, dim: int, input_d
     return find_overload(name)(grad, output, dim, grad.dtype).to(input_dtype)
 
 
+def _normal_integers(self: Tensor, *moments: float, generator: torch.Generator | None = None) -> Tensor:
+    """The chip draws floats and casts them."""
+    if self.is_floating_point() or self.is_complex():
+        return _rescue("aten::normal_", self, *moments, generator=generator)
+    return self.copy_(torch.empty(self.shape, dtype=torch.float32).normal_(*moments, generator=generator))
+
+
 @planner
 def _plan_rescue(name: str, plan: Plan) -> None:
     if name in ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"):
         plan.rescue = functools.partial(_softmax_backward, name)
+    elif name == "aten::normal_":
+        plan.rescue = _normal_integers
     elif name.startswith("aten::") and "fallback" not in support.traits(name):
         plan.rescue = functools.partial(_rescue, name)

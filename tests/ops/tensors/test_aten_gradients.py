@@ -50,3 +50,18 @@ def test_stft(dtype, onesided):
     x, window = torch.randn(2, 21, dtype=dtype), torch.rand(6)
     grad, expected = autograd(lambda x: torch.stft(x, 8, 3, 6, window, False, "reflect", True, onesided, True), x)
     assert_close(run_op("stft_backward", grad, x, 8, 3, 6, window, True, onesided, True), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_repeats_add_up_their_gradients_in_float32(dtype):
+    x = torch.ones(2, 3, dtype=dtype).npu().requires_grad_()
+    x.repeat_interleave(torch.tensor([4096, 0, 2]).npu(), 1).sum().backward()
+    assert x.grad.tolist() == [[4096, 0, 2]] * 2
+
+
+def test_half_precision_index_add_rounds_once():
+    x, index, terms = torch.randn(2, 5).half(), torch.tensor([3, 0, 3, 3]).int(), torch.randn(2, 4).half()
+    expected = x.float().index_add(1, index, terms.float(), alpha=0.3).half()
+    assert torch.equal(x.npu().index_add(1, index.npu(), terms.npu(), alpha=0.3).cpu(), expected)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        x.npu().index_add_(1, index.npu() + 2, terms.npu())
