@@ -17,13 +17,18 @@ class Code(Enum):
     PARAM = (1, "invalid parameter")
     TYPE = (2, "invalid type")
     VALUE = (3, "invalid value")
+    PTR = (4, "invalid pointer")
     INTERNAL = (5, "internal error")
+    MEMORY = (6, "memory error")
     NOT_SUPPORT = (7, "feature not supported")
     NOT_FOUND = (8, "resource not found")
     UNAVAIL = (9, "resource unavailable")
+    SYSCALL = (10, "system call failed")
     TIMEOUT = (11, "timeout error")
+    PERMISSION = (12, "permission error")
     ACL = (100, "call acl api failed")
     HCCL = (200, "call hccl api failed")
+    GE = (300, "call ge api failed")
 
 
 def suffix(code: Code = Code.PARAM, module: str = "PTA") -> str:

@@ -74,3 +74,10 @@ def test_deterministic_levels():
 def test_cann_versions():
     assert utils.get_cann_version() == "9.0.0" and utils.get_cann_version("DRIVER") == ""
     assert [torch.npu.utils._is_gte_cann_version(version) for version in ("8.3.RC1", "9.0.0", "9.1.0")] == [1, 1, 0]
+
+
+def test_error_lines_name_their_module_and_code():
+    from torch_npu.utils._error_code import ErrCode, ops_error, pta_error
+
+    assert ops_error(ErrCode.VALUE).endswith("ERR01003 OPS invalid value")
+    assert pta_error(ErrCode.MEMORY).endswith("ERR00006 PTA memory error")
