@@ -69,6 +69,24 @@ def test_a_refused_format_warns_but_empty_with_format_ignores_the_flag():
     assert get_storage_size(torch_npu.empty_with_format([3, 3], device="npu", acl_format=29)) == 256
 
 
+def test_customize_dtype_tiles_a_matrix_but_warns_of_older_cann(use_chip):
+    values = torch.arange(255, dtype=torch.int32).view(15, 17)
+    with pytest.warns(UserWarning, match=r"\[npu_format_cast\.customize_dtype\]"):
+        tiled = npu_format_cast(values.npu(), 29, customize_dtype=torch.int32)
+    assert get_npu_format(tiled) == Format.FRACTAL_NZ and torch.equal(tiled.cpu(), values)
+    use_chip("910A")
+    with pytest.raises(RuntimeError, match="customize_dtype is not supported"):
+        npu_format_cast(values.npu(), 29, customize_dtype=torch.int32)
+
+
+def test_the_950_casts_no_transposed_view_of_tiles(use_chip):
+    use_chip("950")
+    tiled = npu_format_cast(torch.ones(16, 32).half().npu(), 29)
+    assert get_npu_format(npu_format_cast(tiled, 2)) == Format.ND
+    with pytest.raises(RuntimeError, match=r"\[npu_format_cast\.contiguous\]"):
+        npu_format_cast(tiled.t(), 2)
+
+
 def test_the_format_belongs_to_the_storage(internal_formats):
     x = npu_format_cast(numbered(4, 6).npu(), 29)
     assert npu_format_cast(x, 29).data_ptr() == x.data_ptr()

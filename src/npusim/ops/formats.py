@@ -6,14 +6,32 @@ from typing import Any
 import torch
 
 from npusim import formats, machine, options
-from npusim.chips import Family
+from npusim.chips import A2_A3, ONLY_950, Family
 from npusim.core import native
 from npusim.dtypes import CANN_TYPES, FLOAT4_E1M2FN_X2, FLOAT4_E2M1FN_X2, INT4, SCALAR_TYPES
 from npusim.errors import Code, require, suffix
 from npusim.ops.registry import Arguments, library, operator
+from npusim.rules.rule import Rule
 
 _DTYPE_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
 _FACTORY = "int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+_CAST_SOURCE = "pytorch:torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp"
+_NEWER_CANN = Rule(
+    "npu_format_cast.customize_dtype",
+    "`npu_format_cast` takes `customize_dtype` on this chip only from CANN 9.1.0, and raises under older releases",
+    "Leave it out, or require CANN 9.1.0.",
+    _CAST_SOURCE,
+    A2_A3,
+    "warning",
+)
+_CONTIGUOUS = Rule(
+    "npu_format_cast.contiguous",
+    "`npu_format_cast` does not support a non-contiguous tensor with an internal format",
+    "Cast the tensor before taking the view.",
+    _CAST_SOURCE,
+    ONLY_950,
+    code=(Code.NOT_SUPPORT, "OPS"),
+)
 
 
 def _same(self: torch.Tensor) -> torch.Tensor:
@@ -49,11 +67,18 @@ def npu_format_cast(
 ) -> torch.Tensor:
     """The same values in another storage format."""
     target = formats.parse(acl_format)
-    if machine.chip().family == Family.A5:
+    family, present = machine.chip().family, formats.format_of(self)
+    if family == Family.A5:
+        if target != present and formats.is_private(present) and not self.is_contiguous():
+            _CONTIGUOUS.broken(f"npu_format_cast does not support non-contiguous tensor with internal format {present}")
         bits = _bits(customize_dtype)
         if bits and _bits(input_dtype) == 4:  # the storage holds two values a byte
             bits *= 2
         return formats.cast_by_aclnn(self, target, bits)
+    tiles_matrices = target == formats.Format.FRACTAL_NZ and self.dim() in (2, 3)
+    if family in A2_A3 and tiles_matrices and input_dtype in (None, -1) and _bits(customize_dtype):
+        _NEWER_CANN.broken(f"customize_dtype is not supported on {machine.chip().name} before CANN 9.1.0")
+        return formats.cast_by_aclnn(self, target, 8 * self.element_size())
     if customize_dtype not in (None, -1) or input_dtype not in (None, -1):
         raise RuntimeError(
             f"customize_dtype is not supported on {machine.chip().name} with CANN {machine.CANN_VERSION}, nor is "
