@@ -64,6 +64,18 @@ def test_roll_always_shifts_height_and_width():
         assert contrib.roll(x, (1, -1), (0, 3)).flatten().tolist() == [4, 5, 3, 1, 2, 0]
 
 
+@pytest.mark.parametrize("shifts", [(0, 0), (-1, 2), (7, -9)])
+def test_roll_and_its_gradient(shifts):
+    x = torch.randn(2, 3, 4, 2)
+    assert_same_gradients(lambda x: contrib.roll(x, shifts, (1, 2)), lambda x: x.roll(shifts, (1, 2)), x)
+
+
+def test_batched_nms_keeps_images_apart():
+    boxes, scores = npu([[[0.0, 0, 10, 10]], [[1, 0, 10, 10]]]), npu([[[0.5, 0, 1]], [[0, 0.75, 1]]])
+    rows, classes = contrib.npu_batched_multiclass_nms(boxes, scores, max_num=1)
+    assert (rows.tolist(), classes.tolist()) == ([[[0, 0, 10, 10, 0.5]], [[1, 0, 10, 10, 0.75]]], [[0], [1]])
+
+
 def test_matmul_transpose():
     operands = torch.randn(2, 3, 4), torch.randn(2, 5, 4)
     assert_same_gradients(contrib.matmul_transpose, lambda *x: torch.einsum("bik,bjk->bij", *x), *operands)
