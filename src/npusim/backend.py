@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 
 from npusim import aten, check, machine, ops, patches, runtime
-from npusim.rules import copies, fallbacks, kernels, private_formats, saturation, situations  # noqa: F401
+from npusim.rules import atb, copies, fallbacks, kernels, private_formats, saturation, situations  # noqa: F401
 
 
 def register(device_module: ModuleType) -> None:

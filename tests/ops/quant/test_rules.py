@@ -7,6 +7,8 @@ import torch
 from support import to_npu
 
 import torch_npu
+from npusim.chips import ONLY_950
+from npusim.ops.registry import OPERATORS
 
 
 def ones(dtype):
@@ -98,6 +100,69 @@ def test_mx_operators_need_the_950(use_chip):
         call("npu_dynamic_mx_quant", {"input": f16(2, 64)})
     use_chip("950")
     call("npu_dynamic_mx_quant", {"input": f16(2, 64)})
+
+
+OLDER_CHIPS = ["910A", "310P", "910B", "910_93"]
+E5M2, E4M3, HIFLOAT8, FLOAT4 = torch.float8_e5m2, torch.float8_e4m3fn, torch_npu.hifloat8, torch_npu.float4_e2m1fn_x2
+BYTES = (E5M2, E4M3, HIFLOAT8)
+HIFLOAT8_CONV = {"input": u8(1, 1, 2, 2), "weight": u8(1, 1, 1, 1), "input_dtype": HIFLOAT8, "weight_dtype": HIFLOAT8}
+NARROW_RESULTS = [
+    ("npu_dtype_cast", {"self": f16(2, 8)}, "dtype", (*BYTES, FLOAT4, torch_npu.float4_e1m2fn_x2)),
+    ("npu_dynamic_quant", {"input": f16(2, 8)}, "dst_type", BYTES),
+    ("npu_dynamic_quant_asymmetric", {"input": f16(2, 8)}, "dst_type", BYTES),
+    ("npu_dynamic_block_quant", {"x": f16(2, 8)}, "dst_type", (E5M2, E4M3)),
+    ("npu_quantize", QUANTIZE, "dtype", BYTES),
+    ("npu_gelu_quant", {"self": f16(2, 8)}, "dst_type", (E5M2, E4M3)),
+    ("npu_rms_norm_quant", NORM, "dst_dtype", BYTES),
+    ("npu_add_rms_norm_quant", ADD_NORM | {"scales1": f32(32), "zero_points1": None}, "dst_type", BYTES),
+    ("npu_add_rms_norm_dynamic_quant", ADD_NORM, "y_dtype", BYTES),
+    ("npu_kronecker_quant", KRONECKER, "dst_dtype", (FLOAT4,)),
+    ("npu_rotate_quant", ROTATE, "dst_dtype", (E5M2, E4M3, FLOAT4)),
+]
+NARROW_CALLS = [
+    *((name, arguments | {key: code}) for name, arguments, key, codes in NARROW_RESULTS for code in codes),
+    ("npu_dtype_cast", {"self": u8(8), "dtype": torch.float16, "input_dtype": HIFLOAT8}),
+    ("npu_anti_quant", {"x": f8(8), "scale": f32(1)}),
+    ("npu_anti_quant", {"x": u8(8), "scale": f32(1), "src_dtype": HIFLOAT8}),
+    ("npu_convert_weight_to_int4pack", {"weight": f32(8, 8)}),
+    ("npu_quant_matmul", MATMUL | {"x1": f8(2, 8), "x2": f8(8, 8)}),
+    ("npu_quant_matmul", MX_MATMUL),
+    ("npu_weight_quant_batchmatmul", WEIGHTS | {"weight": f8(16, 8)}),
+    ("npu_weight_quant_batchmatmul", WEIGHTS | {"weight": f32(16, 1)}),
+    ("npu_quant_conv2d", CONV | HIFLOAT8_CONV),
+]
+
+
+@pytest.mark.parametrize(("name", "arguments"), NARROW_CALLS, ids=[name for name, _ in NARROW_CALLS])
+def test_only_the_950_has_narrow_floats(use_chip, name, arguments):
+    use_chip("950")
+    call(name, arguments)
+    for chip in OLDER_CHIPS:
+        use_chip(chip)
+        with pytest.raises(RuntimeError, match=rf"\[(dtype\.narrow_float|{name}\.chip)\]"):
+            call(name, arguments)
+
+
+@pytest.mark.parametrize("chip", OLDER_CHIPS)
+def test_older_chips_lack_every_mx_operator(use_chip, chip):
+    use_chip(chip)
+    for declared in OPERATORS.values():
+        if declared.namespace == "npu" and "mx_quant" in declared.name:
+            assert declared.chips == ONLY_950, declared.name
+            needed = [each for each in declared.overload._schema.arguments if not each.has_default_value()]
+            with pytest.raises(RuntimeError, match=rf"\[{declared.name}\.chip\]"):
+                declared.overload(*(f16(2, 64).npu() for _ in needed))
+
+
+def test_atb_takes_at_most_8_dimensions():
+    def quantize(rank):
+        x, codes = f16(*[1] * rank).npu(), i8(*[1] * rank).npu()
+        torch_npu._npu_quantize_per_tensor(x, f16(1).npu() / 4, i8(1).npu(), codes)
+        return codes.item()
+
+    assert quantize(8) == 5
+    with pytest.raises(RuntimeError, match=r"(?s)at most 8 dimensions, but got 9.*\[atb-rank-limit\]"):
+        quantize(9)
 
 
 def test_older_chips_ignore_the_result_type_of_dequant_swiglu_quant(use_chip):

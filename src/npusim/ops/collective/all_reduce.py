@@ -83,6 +83,10 @@ def npu_mm_all_reduce_base(
     require_choice("reduce_op", reduce_op, "sum")
     require_rank("x1", x1, 2, 3)
     require_rank("x2", x2, 2)
+    require(
+        x1.is_floating_point() or not x2.is_floating_point(),
+        f"when neither dtype of x1 or dtype of x2 is vaild: an x1 of {x1.dtype} needs an integer x2, not {x2.dtype}",
+    )
     dtype, rows = _result_dtype(x1, dequant_scale, y_dtype, x1_dtype), as_rows(x1)
 
     if x1.dtype in HALVES and x2.dtype not in FLOATS:
