@@ -223,6 +223,19 @@ def test_ring_attention_over_two_chunks():
     assert_rounds_to(lse[:, :3], first.logsumexp(2))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_context_longer_than_its_table_row_reads_the_next_row_and_warns():
+    query, key, value = tokens([1, 1], [16, 16])
+    caches = cached(key, value, [16, 16])
+    caches["block_table"] = caches["block_table"][:, :1]
+    exact = packed_attention(query, key, value, [1, 1], [16, 16], 0.2)
+    assert_rounds_to(written(torch_npu._npu_paged_attention, query, query, **caches), exact)
+    with pytest.warns(UserWarning, match=r"\[atb\.context_past_table\]"):
+        out = written(torch_npu._npu_paged_attention, query, query, **caches | {"context_lens": [20, 16]})
+    assert_rounds_to(out[:1], packed_attention(query[:1], key[:20], value[:20], [1], [20], 0.2))
+    assert_rounds_to(out[1], exact[1])
+
+
 def decode(size=16, block_size=16, dtype=torch.float16):
     query, key, value = tokens([1], [3], size)
     caches = cached(key.to(dtype), value.to(dtype), [3], block_size)
@@ -240,10 +253,17 @@ def latent(block_size):
     return torch_npu.atb.npu_multi_head_latent_attention(*to_npu(arguments))
 
 
+def quantised_ones(rank):
+    ones, out = torch.ones((1,) * rank, dtype=torch.float16).npu(), torch.empty((1,) * rank, dtype=torch.int8).npu()
+    torch_npu._npu_quantize_per_tensor(ones, ones, torch.zeros_like(out), out)
+    return out.cpu()
+
+
 @pytest.mark.parametrize(
     ("rule", "run", "refused", "twin"),
     [
         ("atb.block_size", lambda size: decode(block_size=size), 8, 16),
+        ("atb.rank", quantised_ones, 9, 8),
         ("atb.head_size", decode, 592, 576),
         ("_npu_paged_attention.same_dtype", lambda dtype: decode(dtype=dtype), torch.bfloat16, torch.float16),
         ("atb.prefix_length", after_prefix, 64, 128),

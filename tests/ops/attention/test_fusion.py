@@ -117,6 +117,7 @@ def test_without_a_mask_the_mode_has_no_effect():
     check(attention, operands(), 4, sparse_mode=3, next_tockens=0)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_set_element_discards_unlike_in_sdpa():
     query, key, value = operands(key_heads=4)
     keep = ~causal(5, 7) & (torch.arange(7) < 6)
@@ -302,12 +303,20 @@ def test_rules(rule, refused, twin):
     assert fused(*operands(), 4, "BNSD", **twin)[0].isfinite().all()
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 5, 7), (2, 1, 5, 7), (1, 1, 5, 7), (5, 7)])
+def test_each_mask_shape_that_the_chip_lists(shape):
+    tensors, discard = operands(), (torch.rand(shape) < 0.5) & (torch.arange(7) != 3)
+    assert_rounds_to(fused(*tensors, 4, "BNSD", atten_mask=discard)[0], attention(*tensors, 1, discard))
+
+
 def test_a_padding_mask_broadcasts_over_one_query_only(monkeypatch):
     padding = (torch.arange(7) >= torch.tensor([[7], [4]]))[:, None, None]
     single, several = operands(queries=1), operands()
     assert_rounds_to(fused(*single, 4, "BNSD", atten_mask=padding)[0], attention(*single, 1, padding))
     with pytest.raises(RuntimeError, match=r"(?s)561103.*unsupported atten_mask shape"):
         fused(*several, 4, "BNSD", atten_mask=padding)
+    expanded = padding.expand(-1, -1, 5, -1)
+    assert_rounds_to(fused(*several, 4, "BNSD", atten_mask=expanded)[0], attention(*several, 1, padding))
     monkeypatch.setenv("NPUSIM_RULES", "off")
     assert_rounds_to(fused(*several, 4, "BNSD", atten_mask=padding)[0], attention(*several, 1, padding))
 

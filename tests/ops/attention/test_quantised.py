@@ -3,18 +3,18 @@ import torch
 from attention_formulas import operands, scores_of
 from support import run_op
 
-E4M3 = torch.float8_e4m3fn
+import torch_npu
+from npusim.ops.quant.number_formats import HIFLOAT8, decode, encode
 
 
 def stored(tensor, block):
     """Codes, scales, and the values that they stand for."""
     scale = torch.rand(*tensor.shape[:2], -(-tensor.shape[2] // block), 1) + 0.5
-    codes = tensor.to(E4M3)
-    return codes, scale, codes.double() * scale[:, :, torch.arange(tensor.shape[2]) // block]
+    return encode(tensor, HIFLOAT8), scale, rounded(tensor, 1) * scale[:, :, torch.arange(tensor.shape[2]) // block]
 
 
 def rounded(values, factor):
-    return (values * factor).float().to(E4M3).double() / factor
+    return decode(encode((values * factor).float(), HIFLOAT8), HIFLOAT8).double() / factor
 
 
 def assert_near(found, exact):
@@ -30,6 +30,9 @@ def test_forward(use_chip):
     with pytest.raises(RuntimeError, match=r"\[npu_quant_fusion_attention\.chip\]"):
         run_op("npu_quant_fusion_attention", *codes, 4, "BNSD", opcheck=(), **options)
     use_chip("950")
+    with pytest.raises(RuntimeError, match=r"\[npu_quant_fusion_attention\.hifloat8\]"):
+        run_op("npu_quant_fusion_attention", *codes, 4, "BNSD", opcheck=(), **options)
+    options["query_dtype"] = torch_npu.hifloat8
     out, maximum, total = run_op(
         "npu_quant_fusion_attention", *codes, 4, "BNSD", opcheck=("test_faketensor",), **options
     )[:3]
@@ -53,6 +56,7 @@ def test_backward(use_chip):
     options |= {
         "attention_in": out,
         "scale_value": 0.2,
+        "query_dtype": torch_npu.hifloat8,
         "p_scale": torch.tensor([9.0]),
         "ds_scale": torch.tensor([5.0]),
     }

@@ -37,7 +37,8 @@ def takes(record: Any, **spellings: str) -> Callable[[Callable[..., Any]], Calla
         @functools.wraps(function)
         def body(**arguments: Any) -> Any:
             others = {name: arguments.pop(name) for name in own if name in arguments}
-            return function(record(**{spellings.get(name, name): value for name, value in arguments.items()}), **others)
+            arguments |= {field: arguments.pop(name) for name, field in spellings.items() if name in arguments}
+            return function(record(**arguments), **others)
 
         names = dict.fromkeys([*(field.name for field in dataclasses.fields(record)), *spellings, *own])
         parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]

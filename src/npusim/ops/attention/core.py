@@ -15,7 +15,7 @@ from npusim.errors import require
 from npusim.ops.attention.tiles import Band, Tile, Window, bands, head_groups, length
 
 LOWEST, HIGHEST = torch.finfo(torch.float32).min, torch.finfo(torch.float32).max
-_LOG2_E = math.log2(math.e)
+_LOG2_E = torch.tensor(math.log2(math.e), dtype=torch.float32, device="cpu")  # a Python number is wrapped each call
 
 PerTile = Callable[[Tile], torch.Tensor]
 Bias = torch.Tensor | PerTile | None
@@ -54,9 +54,11 @@ class Attended(NamedTuple):
     total: torch.Tensor
 
     @staticmethod
-    def of_nothing(query: torch.Tensor, value_size: int, dtype: torch.dtype = torch.float32) -> "Attended":
-        column = torch.full((*query.shape[:3], 1), LOWEST, dtype=torch.float32)
-        return Attended(torch.zeros(*query.shape[:3], value_size, dtype=dtype), column, -column)
+    def of_nothing(
+        query: torch.Tensor, value_size: int, dtype: torch.dtype = torch.float32, total: float = HIGHEST
+    ) -> "Attended":
+        columns = (torch.full((*query.shape[:3], 1), number, dtype=torch.float32) for number in (LOWEST, total))
+        return Attended(torch.zeros(*query.shape[:3], value_size, dtype=dtype), *columns)
 
     def log_sum_exp(self, blind: float = math.inf) -> torch.Tensor:
         return (self.maximum + self.total.log()).masked_fill_(self.total == HIGHEST, blind)
@@ -99,18 +101,20 @@ class _Group:
             tensor[batch, key_heads].to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)
             for tensor in (key, value)
         )
+        self.matrices = self.key.shape[0]
 
     def tile(self, band: Band) -> Tile:
         return Tile(self.batch, self.heads, band.rows, band.keys)
 
     def fold(self, part: torch.Tensor) -> torch.Tensor:
-        return part.reshape(len(self.key), part.shape[:3].numel() // len(self.key), part.shape[3])
+        batch, heads, rows, columns = part.shape
+        return part.reshape(self.matrices, batch * heads * rows // self.matrices, columns)
 
     def product(self, rows: torch.Tensor, columns: torch.Tensor, scale: float, space: torch.Tensor) -> torch.Tensor:
         """`scale * rows @ columns.T` in the shape of a tile, in reused memory: fresh pages cost more than the sums."""
-        folded = self.fold(rows)
-        out = space.resize_(*folded.shape[:2], columns.shape[1]).baddbmm_(folded, columns.mT, beta=0, alpha=scale)
-        return out.view(*rows.shape[:3], columns.shape[1])
+        folded, (batch, heads, height, _), width = self.fold(rows), rows.shape, columns.shape[1]
+        out = space.resize_(self.matrices, folded.shape[1], width).baddbmm_(folded, columns.mT, beta=0, alpha=scale)
+        return out.view(batch, heads, height, width)
 
     def scores(self, query: torch.Tensor, band: Band, scoring: Scoring, space: torch.Tensor) -> torch.Tensor:
         tile, first = self.tile(band), band.keys.start
@@ -124,6 +128,19 @@ class _Group:
         for keys, hidden in band.edges:
             scores[..., keys.start - first : keys.stop - first].masked_fill_(hidden, -math.inf)
         return scores
+
+    def weighted_sums(self, query: torch.Tensor, band: Band, scoring: Scoring, space: torch.Tensor) -> Attended:
+        """Attention for a tile's queries, before the division by the total."""
+        scores = self.scores(query.float(), band, scoring, space)
+        maximum = scores.amax(3, keepdim=True).clamp_min_(LOWEST)
+        weights = _exp_(scores.sub_(maximum))
+        total = weights.sum(3, keepdim=True)
+        if scoring.dropout:
+            weights *= scoring.dropout(self.tile(band))
+        if scoring.round_weights:
+            weights = scoring.round_weights(weights)
+        out = self.fold(weights).bmm(self.value[:, band.keys])
+        return Attended(out.view(*weights.shape[:3], out.shape[2]), maximum, total)
 
 
 def _tiles(
@@ -139,33 +156,30 @@ def _tiles(
             yield from ((group, band) for band in found)
 
 
+def _weighted_sums(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> Attended:
+    space, result = torch.empty(0, dtype=torch.float32), None
+    for group, band in _tiles(query, key, value, scoring):
+        rows = group.batch, group.heads, band.rows
+        if tuple(map(length, rows)) == query.shape[:3]:  # a small call is one tile, and copying it would show
+            return group.weighted_sums(query, band, scoring, space)
+        result = result or Attended.of_nothing(query, value.shape[3], total=0)
+        for whole, part in zip(result, group.weighted_sums(query[rows], band, scoring, space)):
+            whole[rows] = part
+    return result or Attended.of_nothing(query, value.shape[3], total=0)
+
+
 def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> Attended:
     """Softmax attention. The tensors may have any real dtype and strides, and fewer key heads than query heads."""
     require_matching(query, key, value)
-    out = torch.zeros(*query.shape[:3], value.shape[3], dtype=torch.float32)
-    maximum, total = out.new_full((*query.shape[:3], 1), LOWEST), out.new_zeros(*query.shape[:3], 1)
-    space = out.new_empty(0)
-    for group, band in _tiles(query, key, value, scoring):
-        rows = group.batch, group.heads, band.rows
-        scores = group.scores(query[rows].float(), band, scoring, space)
-        maximum[rows] = largest = scores.amax(3, keepdim=True).clamp_(min=LOWEST)
-        weights = _exp_(scores.sub_(largest))
-        total[rows] = weights.sum(3, keepdim=True)
-        if scoring.dropout:
-            weights *= scoring.dropout(group.tile(band))
-        if scoring.round_weights:
-            weights = scoring.round_weights(weights)
-        out[rows] = group.fold(weights).bmm(group.value[:, band.keys]).view(*weights.shape[:3], value.shape[3])
-
+    out, maximum, total = _weighted_sums(query, key, value, scoring)
     if scoring.sink is not None:
         sink = scoring.sink.float().view(1, -1, 1, 1)
         raised = maximum.maximum(sink)
         shrink = (maximum - raised).exp_()
         out *= shrink
         maximum, total = raised, total * shrink + (sink - raised).exp_()
-    blind = maximum == LOWEST if scoring.zero_blind_rows else total == 0
-    out /= total.masked_fill_(blind, math.inf)
-    return Attended(out, maximum, total.clamp_(max=HIGHEST))
+    total.masked_fill_(maximum == LOWEST if scoring.zero_blind_rows else total == 0, math.inf)
+    return Attended(out.div_(total), maximum, total.clamp_max_(HIGHEST))
 
 
 def differentiate(

@@ -28,6 +28,10 @@ def _kind(tensor: Tensor, code: int | None) -> NumberFormat | None:
     return INT4 if tensor.dtype == torch.int32 else find_format(tensor.dtype if code is None else code)
 
 
+def _tokens_in(store: Pages | Tensor) -> tuple[int, ...]:
+    return (store.count, store.block_size) if isinstance(store, Pages) else store.shape[::2]
+
+
 def _scalar(tensor: Tensor | None, name: str) -> float:
     tensor = needed(tensor, name, "for an int8 query")
     require(tensor.numel() == 1, f"{name} must have one element, but is {list(tensor.shape)}")
@@ -114,22 +118,25 @@ class Inference:
         self.packed, self.paged = self.layout in PACKED, self.block_table is not None
         self.q = to_bnsd(self.query, self.layout, self.num_heads, "query")
         self.query_kind = _kind(self.query, self.query_dtype)
+        self._stores: dict[str, Pages | Tensor] = {}
 
-    def _store(self, name: str, tensor: Tensor) -> Pages | Tensor:
+    def _store(self, name: str) -> Pages | Tensor:
         """The pages of a cache, or else a BNSD view."""
+        if name in self._stores:
+            return self._stores[name]
+        tensor = getattr(self, name)
+        store: Pages | Tensor
         if self.block_table is not None:
             require_rank(name, tensor, *_BLOCK_LAYOUTS)
-            return Pages(name, tensor, self.block_table, _BLOCK_LAYOUTS[tensor.dim()], self.key_heads)
-        view = to_bnsd(tensor, self.layout, self.key_heads, name)
-        require(
-            view.shape[1] == self.key_heads,
-            f"{name} has {view.shape[1]} heads, but num_key_value_heads (by default num_heads) is {self.key_heads}",
-        )
-        return view
+            store = Pages(name, tensor, self.block_table, _BLOCK_LAYOUTS[tensor.dim()], self.key_heads)
+        else:
+            store = to_bnsd(tensor, self.layout, self.key_heads, name)
+            heads, wanted = store.shape[1], self.key_heads
+            require(heads == wanted, f"{name} has {heads} heads, but num_key_value_heads (or num_heads) is {wanted}")
+        return self._stores.setdefault(name, store)
 
     def _size_of(self, name: str) -> int:
-        tensor = getattr(self, name)
-        store, kind = self._store(name, tensor), _kind(tensor, getattr(self, f"{name}_dtype"))
+        store, kind = self._store(name), _kind(getattr(self, name), getattr(self, f"{name}_dtype"))
         return (store.size if isinstance(store, Pages) else store.shape[3]) * (kind.per_item if kind else 1)
 
     @cached_property
@@ -182,13 +189,11 @@ class Inference:
             return [spans[0]._replace(batch=slice(0, batch))]
         return spans
 
-    def _reader(self, name: str, tensor: Tensor, like: Pages | Tensor) -> Reader:
-        """`like` holds the keys, whose sequences and tokens this tensor must share."""
-        store = self._store(name, tensor)
-        found, wanted = (
-            part.blocks.shape[:2] if isinstance(part, Pages) else part.shape[::2] for part in (store, like)
-        )
-        require(found == wanted, f"{name}, {list(tensor.shape)}, must hold the tokens of key, {list(self.key.shape)}")
+    def _reader(self, name: str) -> Reader:
+        store = self._store(name)
+        if name != "key" and _tokens_in(store) != _tokens_in(self._store("key")):
+            found = list(getattr(self, name).shape)
+            require(False, f"{name}, {found}, must hold the tokens of key, {list(self.key.shape)}")
         return store if isinstance(store, Pages) else dense(store)
 
     def _scales(self, name: str) -> tuple[Tensor | None, Tensor | None, int]:
@@ -206,12 +211,12 @@ class Inference:
         offset = None if self.antiquant_offset is None else self.antiquant_offset[half]
         return self.antiquant_scale[half], offset, self.antiquant_mode
 
-    def _values_of(self, name: str, spans: list[Span], keys: Pages | Tensor) -> Reader:
+    def _values_of(self, name: str, spans: list[Span]) -> Reader:
         """A reader of `key` or `value` as attention sees it: after any shared prefix, and dequantised."""
         tensor, prefix = getattr(self, name), getattr(self, f"{name}_shared_prefix")
-        read, kind = self._reader(name, tensor, keys), _kind(tensor, getattr(self, f"{name}_dtype"))
+        read, kind = self._reader(name), _kind(tensor, getattr(self, f"{name}_dtype"))
         if name == "key" and self.key_rope is not None and self.query_kind:  # the scales apply to the whole score
-            read, kind = self._with_rope(read, kind, keys), None
+            read, kind = self._with_rope(read, kind), None
         if prefix is not None:
             read = _after(to_bnsd(prefix, self.layout, self.key_heads, "the prefix")[:, :, : self.prefix_length], read)
         scale, offset, mode = self._scales(name)
@@ -223,11 +228,11 @@ class Inference:
         else:
             require(kind is None or self.dequant_scale1 is not None, f"{name} is {kind}, so it needs a scale")
         if name == "key" and self.key_rope is not None and not self.query_kind:
-            read = self._with_rope(read, None, keys)
+            read = self._with_rope(read, None)
         return read
 
-    def _with_rope(self, read: Reader, kind: NumberFormat | None, keys: Pages | Tensor) -> Reader:
-        rope = self._reader("key_rope", needed(self.key_rope, "key_rope"), keys)
+    def _with_rope(self, read: Reader, kind: NumberFormat | None) -> Reader:
+        rope = self._reader("key_rope")
         return joined(lambda entries, tokens: decode(read(entries, tokens), kind), rope)
 
     @cached_property
@@ -290,25 +295,26 @@ class Inference:
         return from_bnsd(quantize(out, scale, offset, kind), self.out_layout)
 
     def run(self) -> tuple[Tensor, Tensor]:
-        heads, size = self.q.shape[1], self.q.shape[3]
+        batch, heads, _, size = self.q.shape
         require(heads == self.num_heads, f"num_heads is {self.num_heads}, but query has {heads} heads")
         require(heads % self.key_heads == 0, f"the {self.key_heads} key heads must divide the {heads} query heads")
-        require(self._size_of("key") == size, f"the head size of key, {self._size_of('key')}, must be query's, {size}")
+        key_size = self._size_of("key")
+        require(key_size == size, f"the head size of key, {key_size}, must be query's, {size}")
         require_choice("inner_precise", self.inner_precise, 0, 1, 2, 3)
-        keys = self._store("key", self.key)
+        keys = self._store("key")
         spans = self._spans(keys)
         if isinstance(keys, Pages):
             require(self.block_size == keys.block_size, f"block_size is {self.block_size}, not key's {keys.block_size}")
             keys.check([span.keys.stop for span in spans], "the key lengths")
         else:
-            require(len(keys) == len(self.q), f"key has a batch size of {len(keys)}, but query of {len(self.q)}")
+            require(keys.shape[0] == batch, f"key has a batch size of {keys.shape[0]}, but query of {batch}")
         inference_rules.check(self, keys.block_size if isinstance(keys, Pages) else None)
         if self.prefix_length:
             spans = [span._replace(keys=slice(0, self.prefix_length + span.keys.stop)) for span in spans]
         query, (shared, factor) = self._queries(), self._scoring()
         mask = InferenceMask(self, spans, longest(spans))
         parts = [(span, mask.scoring_of(span, shared)) for span in spans if all(span.sizes)]
-        key, value = (self._values_of(name, spans, keys) for name in ("key", "value"))
+        key, value = (self._values_of(name, spans) for name in ("key", "value"))
         found = attend_sequences(query, key, value, parts, self.value_size, self.paged)
         lse = self._lse(found.log_sum_exp() if self.softmax_lse_flag else found.maximum)
         return self._result(found.out if factor == 1 else found.out * factor), lse

@@ -23,7 +23,7 @@ _COMPRESSED = (masks.LEFT_UP, masks.RIGHT_DOWN, masks.BAND)
 class InferenceMask:
     def __init__(self, call: "Inference", spans: list[Span], sizes: tuple[int, int]) -> None:
         self.call, self.spans, self.mode, self.mask = call, spans, call.sparse_mode, call.atten_mask
-        self.sequences = len(spans) if call.packed else len(call.q)
+        self.sequences = len(spans) if call.packed else call.q.shape[0]
         self.sound = True
         require_choice("sparse_mode", self.mode, masks.DEFAULT, masks.ALL, *_COMPRESSED, masks.TREE)
         mask = self.mask

@@ -1,5 +1,6 @@
 """The axis orders that attention operators take, and how a batch divides into sequences."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,9 +13,11 @@ from npusim.ops.attention.tiles import length
 PACKED = ("TND", "NTD")
 
 
-def _axes(layout: str) -> str:
-    """The four axes once H is split into N and D, and a batch of one is put before a layout that has none."""
-    return ("" if "B" in layout else "B") + layout.replace("T", "S").replace("H", "ND")
+@functools.cache
+def _orders(layout: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The permutations to BNSD and back, once H is split into N and D and a layout with no batch has one of 1."""
+    axes = ("" if "B" in layout else "B") + layout.replace("T", "S").replace("H", "ND")
+    return tuple(map(axes.index, "BNSD")), tuple(map("BNSD".index, axes))
 
 
 def to_bnsd(tensor: torch.Tensor, layout: str, heads: int, name: str) -> torch.Tensor:
@@ -25,13 +28,13 @@ def to_bnsd(tensor: torch.Tensor, layout: str, heads: int, name: str) -> torch.T
         hidden = tensor.shape[-1]
         if heads <= 0 or hidden % heads:
             require(False, f"the hidden size of {name}, {hidden}, must be divisible by its {heads} heads")
-        tensor = tensor.unflatten(-1, (heads, hidden // heads))
-    return (tensor if "B" in layout else tensor[None]).permute(*map(_axes(layout).index, "BNSD"))
+        tensor = tensor.view(*tensor.shape[:-1], heads, hidden // heads)
+    return tensor if layout == "BNSD" else (tensor if "B" in layout else tensor[None]).permute(_orders(layout)[0])
 
 
 def from_bnsd(tensor: torch.Tensor, layout: str, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The inverse of `to_bnsd`, contiguous and rounded to `dtype`."""
-    moved = tensor.permute(*map("BNSD".index, _axes(layout)))
+    moved = tensor if layout == "BNSD" else tensor.permute(_orders(layout)[1])
     moved = moved.to(dtype or moved.dtype, memory_format=torch.contiguous_format).contiguous()
     moved = moved.flatten(-2) if "H" in layout else moved
     return moved if "B" in layout else moved[0]
@@ -48,6 +51,9 @@ class Span(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int]:
         return length(self.queries), length(self.keys)
+
+    def covers(self, query: torch.Tensor) -> bool:
+        return (length(self.batch), length(self.queries)) == query.shape[::2]
 
     def of_queries(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[self.batch, :, self.queries]

@@ -11,7 +11,7 @@ from npusim.errors import require
 from npusim.ops.attention.arguments import needed, takes
 from npusim.ops.attention.core import Attended, Rounding, Scoring, attend, differentiate
 from npusim.ops.attention.layouts import from_bnsd, to_bnsd
-from npusim.ops.preconditions import require_choice, require_shape
+from npusim.ops.preconditions import limit, require_choice, require_shape
 from npusim.ops.quant.number_formats import FLOAT8, HIFLOAT8, NumberFormat, decode, encode, number_format
 from npusim.ops.registry import operator
 
@@ -20,8 +20,15 @@ _BACKWARD_BLOCK = 512
 _OPTIONS: dict[str, Any] = {
     "chips": ONLY_950,
     "source": "ChunnX/ops-transformer:attention/flash_attention_score/docs/aclnnQuantFlashAttentionScore.md",
-    "limits": "Any shape and any float8 is taken; CANN documents two shapes, in HiFloat8 and layout BSND.",
+    "limits": "Any shape is taken; CANN documents two, in layout BSND.",
 }
+_HIFLOAT8_ONLY = limit(
+    "npu_quant_fusion_attention.hifloat8",
+    "needs `query_dtype`, and takes only hifloat8",
+    "Quantise to HiFloat8 and pass query_dtype=torch_npu.hifloat8.",
+    ONLY_950,
+    "op-plugin:op_plugin/ops/opapi/FlashAttentionV2KernelNpuOpApi.cpp",
+)
 
 
 @dataclass
@@ -93,6 +100,7 @@ def _forward_shape(call: _Quantised) -> tuple[Any, ...]:
 @takes(_Quantised)
 def npu_quant_fusion_attention(call: _Quantised) -> tuple[Any, ...]:
     """Attention in bfloat16 from float8, with scales for 128 queries, 256 keys and 512 values."""
+    _HIFLOAT8_ONLY.check(call.query_dtype is not None and call.kind is HIFLOAT8, f"query_dtype {call.query_dtype}")
     query, key, value = call.operands()
     found = attend(query, key, value, Scoring(call.scale, round_weights=call.rounding("p_scale", call.p_scale)))
     return _results(call, found, query.shape[:3].numel() * key.shape[2])

@@ -1,5 +1,6 @@
 """Attention over sequences of different lengths, whose keys may lie in the pages of a cache."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from npusim.errors import require
 from npusim.ops.attention.core import Attended, Scoring, attend
 from npusim.ops.attention.layouts import Span
-from npusim.ops.preconditions import require_rank, require_within
+from npusim.ops.preconditions import require_rank
 
 Entries = slice | list[int]
 Reader = Callable[[Entries, slice], Tensor]
@@ -37,26 +38,39 @@ class Pages:
         if "N" not in layout:
             axis = layout.index("H") + 1
             require(heads > 0 and shape[axis] % heads == 0, f"{name}, {shape}, does not divide into {heads} heads")
-            cache, layout = cache.unflatten(axis, (heads, shape[axis] // heads)), layout.replace("H", "ND")
-        self.blocks = cache.movedim(layout.index("S") + 1, 1)  # [blocks, tokens, heads, size or strips and width]
-        self.block_size, self.size = self.blocks.shape[1], self.blocks.shape[3:].numel()
-        require(self.blocks.shape[2] == heads, f"{name}, {shape}, must have {heads} heads, not {self.blocks.shape[2]}")
+            cache = cache.view(*shape[:axis], heads, shape[axis] // heads, *shape[axis + 1 :])
+            layout = layout.replace("H", "ND")
+        # [blocks, tokens, heads, size or strips and width]
+        self.blocks = cache if layout[0] == "S" else cache.movedim(layout.index("S") + 1, 1)
+        self.count, self.block_size, self.heads, *sizes = self.blocks.shape
+        self.size = math.prod(sizes)
+        require(self.heads == heads, f"{name}, {shape}, must have {heads} heads, not {self.heads}")
         require(self.block_size > 0, f"the blocks of {name}, {shape}, hold no token")
 
+    @property
+    def room(self) -> int:
+        """The tokens that a row of the table covers."""
+        return self.table.shape[1] * self.block_size
+
     def check(self, lengths: Sequence[int], name: str) -> None:
-        rows, columns = self.table.shape
+        rows, room = self.table.shape[0], self.room
         require(rows >= len(lengths), f"the block table has {rows} rows, but there are {len(lengths)} sequences")
-        room = columns * self.block_size
         if not 0 <= min(lengths, default=0) <= max(lengths, default=0) <= room:
             require(False, f"{name} must lie between 0 and the {room} tokens that the block table covers: {lengths}")
-        used = torch.arange(columns) * self.block_size < torch.tensor(lengths, dtype=torch.int64)[:, None]
-        require_within("the entries of the block table", self.table[: len(lengths)][used], 0, len(self.blocks))
+        for row, tokens in zip(self.table[:, : self._columns(max(lengths, default=0))].tolist(), lengths):
+            used = row[: self._columns(tokens)]
+            if used and not 0 <= min(used) <= max(used) < self.count:
+                span = f"{min(used)} to {max(used)}"
+                require(False, f"the entries of the block table must lie in [0, {self.count}), but a row spans {span}")
+
+    def _columns(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
 
     def __call__(self, entries: Entries, tokens: slice) -> Tensor:
         # Entries past the end of a sequence may hold anything.
-        numbers = self.table[entries, : -(-tokens.stop // self.block_size)].long().clamp(0, len(self.blocks) - 1)
+        numbers = self.table[entries, : self._columns(tokens.stop)].long().clamp(0, self.count - 1)
         pages = self.blocks.index_select(0, numbers.flatten())
-        return pages.view(len(numbers), -1, self.blocks.shape[2], self.size)[:, tokens].transpose(1, 2)
+        return pages.view(numbers.shape[0], -1, self.heads, self.size)[:, tokens].transpose(1, 2)
 
 
 def _sees_everything(span: Span, scoring: Scoring) -> bool:
@@ -92,6 +106,13 @@ def attend_sequences(
 
     The scorings may differ only in window, mask and bias. Queries that no span covers give zeros.
     """
+
+    def attend_one(span: Span, scoring: Scoring) -> Attended:
+        entries = slice(span.number, span.number + 1) if paged else span.batch
+        return attend(span.of_queries(query), key(entries, span.keys), value(entries, span.keys), scoring)
+
+    if len(parts) == 1 and all(parts[0][0].sizes) and parts[0][0].covers(query):
+        return attend_one(*parts[0])
     result = Attended.of_nothing(query, value_size)
     decoding: dict[int, list[tuple[Span, Scoring]]] = defaultdict(list)
     for span, scoring in parts:
@@ -100,9 +121,7 @@ def attend_sequences(
         if paged and _sees_everything(span, scoring):
             decoding[-(-span.sizes[1] // _STEP) * _STEP].append((span, scoring))
             continue
-        entries = slice(span.number, span.number + 1) if paged else span.batch
-        found = attend(span.of_queries(query), key(entries, span.keys), value(entries, span.keys), scoring)
-        for whole, part in zip(result, found):
+        for whole, part in zip(result, attend_one(span, scoring)):
             span.of_queries(whole).copy_(part)
     for tokens, alike in decoding.items():
         count = max(1, _TOKENS_AT_ONCE // tokens)

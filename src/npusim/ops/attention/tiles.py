@@ -1,5 +1,6 @@
 """Cutting the matrix of scores into tiles that fit the cache, and leaving out those that are masked."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,13 @@ _MOST_FLOATS = 1 << 22
 
 def length(part: slice) -> int:
     return part.stop - part.start
+
+
+@functools.lru_cache(maxsize=64)
+def _outside(height: int, width: int, low: int, high: int) -> torch.Tensor:
+    """True off the diagonals from `low` to `high`. Every band of a window has the same edges."""
+    distance = torch.arange(width) - torch.arange(height)[:, None]
+    return (distance < low) | (distance > high)
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,12 @@ class Window:
         return max(row - row % self.step + self.step - 1 + self.high, self.prefix - 1)
 
     def hides(self, rows: slice, keys: slice) -> torch.Tensor:
+        if self.step == 1 and not self.prefix:
+            shift, height, width = keys.start - rows.start, length(rows), length(keys)
+            return _outside(height, width, max(self.low - shift, -height), min(self.high - shift, width))
         row, key = torch.arange(rows.start, rows.stop)[:, None], torch.arange(keys.start, keys.stop)
-        if self.step > 1:
-            row -= row % self.step
-        hidden = key > row + (self.step - 1 + self.high)
-        if self.prefix:
-            hidden &= key >= self.prefix
-        return hidden if self.low == -UNBOUNDED else hidden | (key < row + self.low)
+        row -= row % self.step
+        return (key > row + (self.step - 1 + self.high)) & (key >= self.prefix) | (key < row + self.low)
 
 
 def causal(queries: int, keys: int) -> Window:

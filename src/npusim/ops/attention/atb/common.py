@@ -18,6 +18,7 @@ from npusim.ops.attention.positions import alibi
 from npusim.ops.attention.sequences import Pages, Reader, attend_sequences
 from npusim.ops.attention.tiles import causal
 from npusim.ops.preconditions import Limit, require_rank, require_shape
+from npusim.rules.rule import Rule
 
 DOCS = "op-plugin:op_plugin/python/atb/_atb_api_docs.py"
 UNMASKED, NORM, ALIBI, NORM_COMPRESSED, ALIBI_COMPRESSED, ALIBI_SQRT, ALIBI_LEFT = range(7)
@@ -28,6 +29,13 @@ _BLOCK_SIZE = Limit(
     "atb.block_size", "ATB's attention takes blocks of a multiple of 16 tokens", "Use blocks of 128 tokens.", DOCS
 )
 _HEAD_SIZE = Limit("atb.head_size", "ATB's attention takes heads of up to 576 elements", "Use smaller heads.", DOCS)
+_PAST_TABLE = Rule(
+    "atb.context_past_table",
+    "ATB does not compare a context length with the block table, so a longer context reads other sequences' blocks",
+    "Give the block table a column for every block of the longest context.",
+    "op-plugin:test/test_custom_ops/test_atb_mla_with_lse.py",
+    severity="warning",
+)
 
 
 def wants_strips() -> bool:
@@ -49,6 +57,13 @@ def pages_of(name: str, cache: Tensor, table: Tensor, heads: int, strips: bool =
     pages = Pages(name, cache, table, layout, heads)
     _BLOCK_SIZE.check(pages.block_size % 16 == 0, f"{pages.block_size} in {name}")
     return pages
+
+
+def _run_on(table: Tensor, columns: int, blocks: int) -> Tensor:
+    """The table as a kernel reads it whose rows run on into those after them. Past its end stands block 0."""
+    rows, width = table.shape
+    padded = torch.nn.functional.pad(table.flatten(), (0, columns))
+    return torch.cat((table, padded[width:].as_strided((rows, columns - width), (width, 1)).clamp(0, blocks - 1)), 1)
 
 
 def plain_mask(mask: Tensor) -> Tensor:
@@ -122,6 +137,10 @@ class Packed:
         for cache in caches:
             found, wanted = (list(pages.blocks.shape[:2]) for pages in (cache, caches[0]))
             require(found == wanted, f"{cache.name} must have the blocks of {caches[0].name}, {wanted}, not {found}")
+        if 0 < caches[0].room < (longest := max(keys, default=0)) <= caches[0].count * caches[0].block_size:
+            _PAST_TABLE.broken(f"a context of {longest} tokens is longer than the {caches[0].room} of a table row")
+            for cache in caches:
+                cache.table = _run_on(cache.table, -(-longest // cache.block_size), cache.count)
         caches[0].check(keys, "the context lengths")
         rows = runs_of(queries, query.shape[2], "the query lengths")
         return Packed(query, packed_spans(rows, [slice(0, tokens) for tokens in keys]), paged=True)
