@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BLOCK_PER_THREAD = 1 << 18  # elements whose float32 temporaries stay in a core's cache
+_BLOCK_PER_THREAD = 1 << 17  # elements whose float32 temporaries stay in a core's cache
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -48,9 +48,9 @@ def npu_swiglu(self: Tensor, dim: int) -> Tensor:
     """The SiLU of the first half of a dimension, times the second half."""
 
     def swiglu(block: Tensor) -> Tensor:
-        gate, linear = block.chunk(2, dim)
-        wide = widen(gate)
-        return functional.silu(wide, inplace=wide is not gate).mul_(linear)
+        wide = widen(block)
+        gate, linear = wide.chunk(2, dim)
+        return functional.silu(gate, inplace=wide is not block).mul_(linear)
 
     return blockwise(swiglu, _halved(self, dim), dim, self)
 

@@ -43,7 +43,7 @@ def _gelu_gradient(grads: Tensors, self: Tensor, approximate: str) -> Arguments:
 )
 def npu_gelu(self: Tensor, approximate: str) -> Tensor:
     """GELU, exact or by tanh."""
-    return functional.gelu(widen(self), approximate=gelu_form(approximate)).to(self.dtype)
+    return functional.gelu(self, approximate=gelu_form(approximate))  # ATen's kernel widens and rounds once
 
 
 @operator("npu::npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor")

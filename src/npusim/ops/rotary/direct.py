@@ -8,7 +8,7 @@ from torch import Tensor
 from npusim.chips import A2_A3, BEFORE_950, FROM_A2
 from npusim.dtypes import FLOATS, HALVES, widen
 from npusim.errors import require
-from npusim.ops.bodies import blockwise
+from npusim.ops.bodies import blocks, blockwise
 from npusim.ops.preconditions import SameDtype, limit, page, require_broadcast, require_choice, require_shape
 from npusim.ops.registry import Arguments, operator
 from npusim.ops.rotary import core
@@ -60,6 +60,11 @@ def _check_mode(name: str, mode: str) -> None:
         require_choice("rotary_mode", mode, *core.MODES)
 
 
+def _turn_by(matrix: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    wide = widen(x)
+    return (wide @ matrix).mul_(sin).addcmul_(wide, cos)
+
+
 def _gradient(grads: tuple[Tensor], self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Arguments:
     if r1.requires_grad or r2.requires_grad:
         return dict(
@@ -80,13 +85,13 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotat
     cos, sin = r1.to(self.dtype), r2.to(self.dtype)
     if rotate is None:
         core.check(self, cos, sin, rotary_mode)
-        result = blockwise(partial(core.turn, mode=rotary_mode), self.shape, -1, self, cos, sin)
+        result = blockwise(partial(core.turn, mode=rotary_mode), self.shape, -1, self, widen(cos), widen(sin))
     else:
         require_shape("rotate", rotate, *self.shape[-1:] * 2)
         require_broadcast("r1", r1, self.shape)
         require_broadcast("r2", r2, self.shape)
-        wide = widen(self)
-        result = (wide @ rotate.to(wide.dtype)).mul_(widen(sin)).addcmul_(wide, widen(cos))
+        matrix = rotate.to(widen(cos).dtype)
+        result = blockwise(partial(_turn_by, matrix), self.shape, -1, self, widen(cos), widen(sin))
     _RANK.check(self.dim() == r1.dim() and self.dim() in (3, 4), (self.shape, r1.shape))
     _HEAD_SIZE.check(self.shape[-1] <= 896, self.shape[-1])
     return result.to(self.dtype)
@@ -137,8 +142,18 @@ def npu_apply_rotary_pos_emb(
     _APPLY_FORM.check(rotary_mode == "half" and axes in ("BSND", "TND"), f"{rotary_mode} and {layout}")
     per_token = cos.shape[:-1] == (*query.shape[:-2], 1)
     _APPLY_SHAPE.check(per_token and {query.shape[-1], cos.shape[-1]} <= {64, 128}, (query.shape, cos.shape))
-    rotated = [core.rotate_leading(x, cos, sin, rotary_mode) for x in (query, key)]
-    return query.copy_(rotated[0]), key.copy_(rotated[1])
+    turning = [x[..., : cos.shape[-1]] for x in (query, key)]
+    for x in turning:
+        core.check(x, cos, sin, rotary_mode)
+    if query.untyped_storage().data_ptr() == key.untyped_storage().data_ptr():  # they may overlap
+        sources = [turning[0], turning[1].clone()]
+    else:
+        sources = turning
+    tables = widen(cos), widen(sin)
+    for source, target in zip(sources, turning):
+        for part, written, *table_parts in blocks(-1, source, target, *tables):
+            written.copy_(core.turn(part, *table_parts, mode=rotary_mode))
+    return query, key
 
 
 @operator(
