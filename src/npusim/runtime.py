@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from npusim import machine, memory
+from npusim import cann_settings, machine, memory
 from npusim.core import callback, native
 from npusim.errors import Code, suffix
 
@@ -44,6 +44,7 @@ def start() -> None:
                 "No NPU is visible. Check NPUSIM_DEVICES, and that ASCEND_RT_VISIBLE_DEVICES lists existing ids in "
                 "ascending order." + suffix(Code.UNAVAIL)
             )
+        cann_settings.check()
         memory.configure_from_environment()
         # The fast path builds nested tensors, which the chip lacks.
         torch.backends.mha.set_fastpath_enabled(False)

@@ -49,6 +49,14 @@ def test_the_scaler_skips_a_step_that_overflows(use_chip, chip):
     assert train(torch.npu.amp.GradScaler(init_scale=1024), [1, 1000, 1]) == (0.5, 512)
 
 
+def test_one_overflow_skips_every_optimizer():
+    scaler, weights = torch.npu.amp.GradScaler(), [torch.ones(1, device="npu", requires_grad=True) for _ in range(2)]
+    scaler.scale(weights[0] * torch.inf + weights[1]).backward()
+    for optimizer in [torch.optim.SGD([weight], lr=1) for weight in weights]:
+        scaler.step(optimizer)
+    assert [weight.item() for weight in weights] == [1, 1]
+
+
 def test_torchs_own_scaler_grows():
     assert train(torch.amp.GradScaler("npu", init_scale=4, growth_interval=2), [1, 1]) == (0.5, 8)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_npu
-from npusim import chips, machine
+from npusim import cann_settings, chips, machine
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,25 @@ def test_options(use_chip):
     with pytest.warns(UserWarning, match="stays disabled"):
         torch.npu.set_compile_mode(jit_compile=True)
     assert torch.npu.is_jit_compile_false()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "Failed to parse"),
+        ("[]", "lacks 'defaultDevice'"),
+        ('{"defaultDevice": {"default_device": 0}}', "requires"),
+    ],
+)
+def test_the_init_config_is_checked(monkeypatch, tmp_path, content, message):
+    monkeypatch.setenv("TORCH_ACL_INIT_CONFIG_PATH", str(path := tmp_path / "acl.json"))
+    with pytest.raises(RuntimeError, match="is invalid"):
+        cann_settings.check()
+    path.write_text(content)
+    with pytest.raises(RuntimeError, match=message):
+        cann_settings.check()
+    path.write_text('{"defaultDevice": {"default_device": "0"}}')
+    cann_settings.check()
 
 
 def test_core_limits(monkeypatch):

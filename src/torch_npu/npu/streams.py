@@ -72,11 +72,11 @@ class Event(torch.Event):
         return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
-        self._recorded_at = 0
+        self._is_timed, self._recorded_at = enable_timing, 0
 
     def record(self, stream: Any = None) -> None:
         super().record(current_stream() if stream is None else stream)
-        self._recorded_at = time.monotonic_ns() // 1000
+        self._recorded_at = time.monotonic_ns()
 
     def wait(self, stream: Any = None) -> None:
         super().wait(current_stream() if stream is None else stream)
@@ -89,11 +89,17 @@ class Event(torch.Event):
 
     def elapsed_time(self, end_event: Any) -> float:
         """Milliseconds on the host's clock."""
-        return super().elapsed_time(end_event)
+        if not isinstance(end_event, Event):
+            raise TypeError(f"end_event must be a torch.npu.Event, but is {type(end_event)}" + suffix(Code.TYPE))
+        if not (self._is_timed and end_event._is_timed):
+            raise RuntimeError("Both events must be created with argument 'enable_timing=True'." + suffix())
+        if not (self._recorded_at and end_event._recorded_at):
+            raise RuntimeError("Both events must be recorded before calculating elapsed time." + suffix(Code.INTERNAL))
+        return (end_event._recorded_at - self._recorded_at) / 1e6
 
     def recorded_time(self) -> int:
         """Microseconds on the host's clock."""
-        return self._recorded_at
+        return self._recorded_at // 1000
 
     @property
     def npu_event(self) -> int:

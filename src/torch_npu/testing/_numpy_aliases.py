@@ -39,6 +39,7 @@ _ALIASES = {
     "round_": np.round,
     "row_stack": np.vstack,
     "mat": np.asmatrix,
+    "trapz": vars(np).get("trapezoid"),
 }
 
 

@@ -8,6 +8,7 @@
 #include <ATen/ops/resize_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "twins.h"
@@ -41,6 +42,8 @@ at::Tensor tagged(at::Tensor tensor) {
 
 c10::Device prepare_factory(OptionalDtype dtype, OptionalDevice device, std::optional<bool> pin_memory) {
   ensure_started();
+  // Keeps backward on the calling thread, which makes its first gradient here. See npusim/backend.py.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   if (dtype && c10::isComplexType(*dtype)) consult("complex_allocation", "aten::empty");
   return {kNpu, checked_device(device ? device->index() : -1)};

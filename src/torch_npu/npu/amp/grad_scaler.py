@@ -22,7 +22,7 @@ class GradScaler(torch.amp.GradScaler):
     ) -> None:
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
-        self._in_step = False
+        self._in_step = self._has_overflow = False
 
     get_npu_overflow_flag = staticmethod(utils.get_npu_overflow_flag)
     clear_npu_overflow_flag = staticmethod(utils.clear_npu_overflow_flag)
@@ -44,10 +44,15 @@ class GradScaler(torch.amp.GradScaler):
         overflow += sum(flag.to(overflow.device).sum() for flag in flags)
         if dist.is_available() and dist.is_initialized():  # every rank skips the step, or none does
             dist.all_reduce(overflow)
-        return {device: flag.fill_(float(overflow.item() > 0)) for device, flag in found.items()}
+        self._has_overflow |= overflow.item() > 0
+        return {device: flag.fill_(self._has_overflow) for device, flag in found.items()}
+
+    def _maybe_opt_step(self, optimizer: torch.optim.Optimizer, optimizer_state: Any, *args: Any, **kwargs: Any) -> Any:
+        """Once one optimizer has seen an overflow, all of them skip the step."""
+        return None if self._has_overflow else super()._maybe_opt_step(optimizer, optimizer_state, *args, **kwargs)
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
-        self._in_step = False
+        self._in_step = self._has_overflow = False
         if self._enabled and not self._dynamic and new_scale is None:
             new_scale = self.get_scale()
         super().update(new_scale)

@@ -1,0 +1,116 @@
+"""ATen operators that the chip has and the CPU lacks, or takes fewer dtypes for."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same_gradients, to_cpu
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.LSTM(3, 4, 2, bidirectional=True), nn.GRU(3, 4, 2), nn.RNN(3, 4), nn.LSTMCell(3, 4, False), nn.GRUCell(3, 4)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_recurrent_layers(layer):
+    twin = copy.deepcopy(layer).npu()
+    assert_same_gradients(twin, layer, torch.randn(5, 3))
+    for each, device in ((twin, "npu"), (layer, "cpu")):
+        tree_leaves(each(torch.ones(5, 3, device=device)))[0].sum().backward()
+    torch.testing.assert_close(to_cpu([p.grad for p in twin.parameters()]), [p.grad for p in layer.parameters()])
+
+
+def test_a_packed_sequence():
+    layer, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
+
+    def run(x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [2, 5], enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(layer.to(x.device)(packed)[0])[0]
+
+    assert_same_gradients(run, run, x)
+
+
+def test_the_steps_of_sync_batch_norm_make_batch_norm():
+    x, weight, bias, grad = (torch.randn(shape) for shape in ((5, 3, 4), 3, 3, (5, 3, 4)))
+    running = [torch.zeros(3), torch.ones(3)]
+    whole = x.npu()
+    kept, counts = [each.npu() for each in running], torch.tensor([8.0, 12.0], device="npu")
+    means, invstds = map(torch.stack, zip(*(torch.batch_norm_stats(part, 1e-5) for part in whole.split([2, 3]))))
+    mean, invstd = torch.batch_norm_gather_stats_with_counts(whole, means, invstds, *kept, 0.1, 1e-5, counts)
+    result = torch.batch_norm_elemt(whole, weight.npu(), bias.npu(), mean, invstd, 1e-5)
+    shared = (grad.npu(), whole, mean, invstd, weight.npu())
+    *sums, to_weight, to_bias = torch.batch_norm_backward_reduce(*shared, True, True, True)
+    to_input = torch.batch_norm_backward_elemt(*shared, *sums, counts.int())
+
+    leaves = [each.requires_grad_() for each in (x, weight, bias)]
+    expected = F.batch_norm(x, *running, weight, bias, training=True)
+    found = to_cpu([result, *kept, to_input, to_weight, to_bias])
+    torch.testing.assert_close(found, [expected, *running, *torch.autograd.grad(expected, leaves, grad)])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.cdist(x[0], x[1]),
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.interpolate(x, (3, 3), mode="bilinear", antialias=True),
+        lambda x: F.interpolate(x, (3, 3), mode="bicubic", antialias=True),
+    ],
+)
+def test_half_precision_that_the_cpu_refuses(call, rules_off):
+    x = torch.randn(2, 2, 6, 6).half()
+    assert_same_gradients(call, lambda x: call(x.float()).half(), x, atol=1e-2, rtol=1e-2)
+
+
+def test_int32_labels_and_indices():
+    x, labels = torch.randn(4, 3), torch.tensor([0, 2, 1, 2])
+    for call in (F.cross_entropy, lambda x, labels: x.gather(1, labels[:, None]), lambda x, i: x.index_fill(0, i, 2)):
+        assert_same_gradients(lambda x, call=call: call(x, labels.int().npu()), lambda x, call=call: call(x, labels), x)
+    torch.testing.assert_close(F.one_hot(labels.int().npu()).cpu(), F.one_hot(labels).int())
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_from_half_to_float(name):
+    fused = getattr(torch, f"_{name}")
+    assert_same_gradients(lambda x: fused(x, 1, True), lambda x: fused(x.float(), 1, False), torch.randn(3, 5).half())
+
+
+def test_widening_hides_no_mix_of_dtypes(rules_off):
+    x = torch.ones(8, 8, device="npu")
+    for call in (torch.mm, torch.cdist):
+        with pytest.raises(RuntimeError):
+            call(x.half(), x.bfloat16())
+
+
+def test_products_with_out_dtype():
+    a, b = torch.randn(2, 8, 8).half()
+    torch.testing.assert_close(torch.mm(a.npu(), b.npu(), out_dtype=torch.float32).cpu(), a.float() @ b.float())
+    with pytest.raises(RuntimeError, match="out_dtype must be"):
+        torch.mm(a.npu(), b.npu(), out_dtype=torch.bfloat16)
+
+
+def test_sparse_coo():
+    dense = torch.tensor([[0.0, 2], [3, 0]])
+    sparse = dense.npu().to_sparse()
+    assert sparse.is_npu and torch.equal((sparse + sparse).coalesce().to_dense().cpu(), 2 * dense)
+    assert torch.equal(sparse.cpu().to_dense(), dense)
+    with pytest.raises(NotImplementedError, match="not currently supported on the NPU backend"):
+        torch.sparse.softmax(sparse, 0)
+
+
+def test_sparse_gradients_of_an_embedding():
+    table = nn.Embedding(4, 2, sparse=True).npu()
+    table(torch.tensor([1, 1], device="npu")).sum().backward()
+    assert table.weight.grad.to_dense().tolist() == [[0, 0], [2, 2], [0, 0], [0, 0]]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantised_tensors():
+    x = torch.tensor([-1.0, 0.26, 2.0])
+    quantised = torch.quantize_per_tensor(x.npu(), 0.25, 3, torch.qint8)
+    assert quantised.int_repr().tolist() == [-1, 4, 11] and quantised.dequantize().tolist() == [-1, 0.25, 2]
+    with pytest.raises((RuntimeError, NotImplementedError), match="Quantized"):
+        quantised.relu()
