@@ -14,7 +14,7 @@ from torch import Tensor
 from npusim import machine, patches
 from npusim.chips import A2_A3
 from npusim.errors import Code
-from npusim.hccl import bypass, collectives
+from npusim.hccl import bypass, collectives, lingering
 from npusim.hccl.backend import ProcessGroupHCCL, backend_of
 from npusim.hccl.reduction import Reduction
 from npusim.hccl.rules import require
@@ -201,4 +201,5 @@ def install() -> torch.library.Library:
         for name, handler in _HANDLERS.items():
             library.impl(name, _kernel(name, handler), "PrivateUse1", with_keyset=True)
     patches.apply_for_hccl()
+    lingering.install()
     return library
