@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npusim.errors import require
-from npusim.ops.attention.core import HIGHEST, LOWEST, Attended, Scoring, attend, differentiate
+from npusim.ops.attention.core import HIGHEST, LOWEST, Attended, Rounding, Scoring, attend, differentiate
 from npusim.ops.caches.pages import read_slots
 from npusim.ops.sparse.batches import Batch, Strip, read_joined
 
@@ -58,6 +58,7 @@ class Chosen:
     block_size: int
     scale: float
     sinks: Tensor | None = None
+    round_weights: Rounding | None = None
 
     def __post_init__(self) -> None:
         require(self.block_size > 0, f"a block must hold at least one key, but its size is {self.block_size}")
@@ -69,7 +70,8 @@ class Chosen:
     def _problem(self, strip: Strip) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor, Scoring]]:
         slots, counts = strip.spread(self.indices, block_size=self.block_size)
         key, value = map(self._grouped, self.read(slots))
-        scoring = Scoring(self.scale, bias=counts.log_()[:, None], sink=self.sinks)  # a key chosen twice counts twice
+        bias = counts.log_()[:, None]  # so a key chosen twice counts twice
+        scoring = Scoring(self.scale, bias=bias, sink=self.sinks, round_weights=self.round_weights)
         return slots, (self._grouped(self.query[strip.rows]), key, value, scoring)
 
     def forward(self, value_size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -268,10 +269,19 @@ def _selected(call: _Packed | _Paged, topk_indices: Tensor) -> Chosen:
     return Chosen(batch, operands.query, operands.read, topk_indices, call.select_block_size, call.scale_value)
 
 
+def _round_softmax(dtype: torch.dtype, weights: Tensor) -> Tensor:
+    """The training kernel normalises the weights, and rounds them, before it multiplies the values."""
+    total = weights.sum(3, keepdim=True).clamp_(min=1)
+    return (weights / total).to(dtype) * total
+
+
 def _attend_selected(call: _Packed | _Paged, topk_indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     size, value_size, block = call.operands.query.shape[2], call.operands.value_size, call.select_block_size
     _SELECT_SIZES.check((size, value_size) == (192, 128) and block % 16 == 0, f"{size}, {value_size} and {block}")
-    return _selected(call, topk_indices).forward(value_size)
+    chosen = _selected(call, topk_indices)
+    if isinstance(call, _Packed):
+        chosen.round_weights = partial(_round_softmax, call.query.dtype)
+    return chosen.forward(value_size)
 
 
 def _select_gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Arguments:

@@ -54,6 +54,7 @@ class ScoreGradients:
         scorer = self._scorer
         self._weights[rows] = (terms @ slopes[..., None])[..., 0]
         inner = terms.sign_().mul_(slopes[:, None]).mul_(scorer.weights[rows][..., None])
+        inner.copy_(inner.to(scorer.query.dtype))  # the matrix unit takes half precision, so this can overflow
         self._query[rows] = inner @ read_slots(scorer.key, slots)[:, 0].float()
         self._key.index_add_(0, slots, inner.flatten(0, 1).T @ scorer.query[rows].flatten(0, 1).float())
 
