@@ -176,6 +176,22 @@ def train(model: Llama, steps: int) -> list[float]:
 DecodeStep = Callable[[Tensor, Tensor], Tensor]
 
 
+def as_graph(step: DecodeStep) -> DecodeStep:
+    """Capture the step once. Each call copies its arguments to where the graph reads them, and replays it."""
+    token, position = (torch.zeros(shape, dtype=torch.int64, device="npu") for shape in ((1, 1), (1,)))
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        following = step(token, position)
+
+    def replay(new_token: Tensor, new_position: Tensor) -> Tensor:
+        token.copy_(new_token)
+        position.copy_(new_position)
+        graph.replay()
+        return following
+
+    return replay
+
+
 @torch.no_grad()
 def generate(
     model: Llama, prompt: bytes, count: int, wrap: Callable[[DecodeStep], DecodeStep] = lambda step: step
@@ -207,6 +223,7 @@ def main() -> None:
     torch.testing.assert_close(losses, expected, rtol=0.02, atol=0.02)
 
     print(f"Generated: {generate(model, TEXT[:10], 36).decode()!r}")
+    print(f"As a graph: {generate(model, TEXT[:10], 36, as_graph).decode()!r}")
     print(f"Peak device memory: {torch.npu.max_memory_allocated() / 2**20:.1f} MiB")
 
     torch.npu.config.allow_internal_format = True

@@ -33,7 +33,7 @@ class _ThenAct:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name.partition(".")[0] in _aliases:
+        if _real_name(name) != name:
             real = importlib.util.find_spec(_real_name(name))
             return real and ModuleSpec(name, self)  # type: ignore[arg-type]
         if name not in _actions:
@@ -52,8 +52,10 @@ class _Finder:
 
 
 def _real_name(name: str) -> str:
-    package, dot, rest = name.partition(".")
-    return _aliases[package] + dot + rest
+    for other, package in _aliases.items():
+        if name == other or name.startswith(f"{other}."):
+            return package + name.removeprefix(other)
+    return name
 
 
 def when_imported(name: str, action: Action) -> None:

@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.multiprocessing import reductions
+from torch.utils._pytree import tree_leaves
 
 from npusim import formats, sharing, weights
 from npusim.core import native
@@ -122,12 +123,30 @@ def _prepare_for_dtensors(original: Callable[..., None], mesh: DeviceMesh, *args
         import npusim.dtensor  # noqa: F401
 
 
+@_wraps(torch._TorchCompileInductorWrapper, "__call__")
+def _compile_without_inductor(
+    original: Callable[..., Any], wrapper: Any, graph: Any, inputs: list[Any], **settings: Any
+) -> Any:
+    """Inductor has no code generator for the device, so a graph that touches it runs as it was traced."""
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes])
+    on_npu = any(isinstance(value, Tensor) and value.device.type == "npu" for value in (*inputs, *values))
+    return graph.forward if on_npu else original(wrapper, graph, inputs, **settings)
+
+
+@_wraps(torch._TorchCompileInductorWrapper, "apply_options")
+def _with_npu_options(original: Callable[..., None], wrapper: Any, options: dict[str, Any] | None) -> None:
+    """Upstream adds options that choose its code generator, and Inductor refuses names that it does not know."""
+    theirs = ("npu_backend", "enable_shape_handling", "shape_handling_configs", "shape_handling_dict")
+    original(wrapper, {name: value for name, value in (options or {}).items() if name not in theirs})
+
+
 def apply() -> None:
     for owner, name, wrapper in _wrappers:
         setattr(owner, name, _bound(wrapper, getattr(owner, name)))
     nn.Module.cast_weight = weights.cast_weight  # type: ignore[attr-defined]
     for kind in (Tensor, nn.Parameter):
         ForkingPickler.register(kind, reductions.reduce_tensor)
+    torch.compiler.npugraph_mark_step_begin = torch.compiler.cudagraph_mark_step_begin  # type: ignore[attr-defined]
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
 
 

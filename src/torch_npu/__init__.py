@@ -18,6 +18,7 @@ __version__ = ".".join(map(str, compat.TORCH)) + ".0"  # upstream's releases car
 __all__ = ["Format", "distributed", "npu"]
 
 backend.register(npu)
+importlib.import_module("torch_npu.dynamo")  # it acts at once if Dynamo is loaded, and then needs the device
 
 _operators = {declared.name for declared in OPERATORS.values() if declared.namespace == "npu"}
 for _found in pkgutil.iter_modules(_wrappers.__path__, f"{_wrappers.__name__}."):

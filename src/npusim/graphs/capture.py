@@ -3,6 +3,8 @@
 import collections
 import os
 import threading
+import traceback
+from collections.abc import Callable
 
 import torch
 
@@ -11,9 +13,9 @@ from npusim.aten import support
 from npusim.chips import Family
 from npusim.core import native
 from npusim.core.plans import Arguments, Judge, Plan, planner
-from npusim.errors import Code, suffix
+from npusim.errors import suffix
 from npusim.graphs.recorder import Recorder
-from npusim.graphs.replay import Program, Stream, current_stream
+from npusim.graphs.replay import Home, Program, Stream, current_stream
 from npusim.graphs.tasks import Group, Task, tensors
 from npusim.ops.registry import OPERATORS
 from npusim.rules import capture as rules
@@ -34,7 +36,7 @@ def _check(condition: object, message: str) -> None:
 
 
 class Capture:
-    def __init__(self, pool: int, error_mode: str) -> None:
+    def __init__(self, pool: int | None, error_mode: str) -> None:
         stream = current_stream()
         _check(stream not in streams.capturing, "The stream is already being captured. End that capture first.")
         rules.SETTINGS.require(
@@ -45,12 +47,13 @@ class Capture:
             "ACLGraph capture is not supported when pin_memory_expandable_segments=True.",
         )
         rules.DEFAULT_STREAM.require(stream[1], "NPU graphs must be captured on a non-default stream.")
-        self.error_mode, self.thread = error_mode, threading.current_thread()
+        self.pool, self.error_mode, self.thread = pool, error_mode, threading.current_thread()
         self.recorder = Recorder(stream)
         self.awaited: dict[Stream, Clock] = collections.defaultdict(collections.Counter)
         self.events: dict[int, Clock] = {}
         self.group_starts: dict[Stream, int] = {}
-        self._outer_pool = native.exchange_pool(stream[0], pool)
+        self.has_folded_constants = False  # a compiler moves `torch.tensor([...], device=...)` out of the graph
+        self._outer_pool = None if pool is None else native.exchange_pool(stream[0], pool)
         streams.capturing.add(stream)
         _captures.append(self)
         _watch()
@@ -59,21 +62,22 @@ class Capture:
     def clock(self, stream: Stream) -> Clock:
         return self.awaited[stream] | collections.Counter({stream: self.recorder.issued[stream]})
 
-    def end(self) -> Program:
+    def end(self, *, check_joins: bool = True) -> Program:
         recorder = self.recorder
         recorder.__exit__(None, None, None)
         _captures.remove(self)
         _watch()
         recorder.wipe_results()
         streams.capturing.difference_update(recorder.issued)
-        native.exchange_pool(recorder.origin[0], self._outer_pool)
+        if self._outer_pool is not None:
+            native.exchange_pool(recorder.origin[0], self._outer_pool)
         _check(not self.group_starts, "The capture ended inside a task group. Call graph_task_group_end first.")
         rules.UNJOINED_STREAM.require(
-            not recorder.issued - self.clock(recorder.origin),
+            not (check_joins and recorder.issued - self.clock(recorder.origin)),
             "capture_end: error code is 107025\n"
             "EE9999: capture model contains a stream that was not joined to the original stream",
         )
-        return Program(recorder.tasks)
+        return Program(recorder.tasks, None if self.pool is None else Home(recorder.origin, self.pool))
 
 
 def _capture_of(stream: Stream) -> Capture | None:
@@ -100,6 +104,17 @@ def replay(program: Program, device: int) -> None:
     rules.NESTED_REPLAY.broken("Cannot prepare for replay during capturing stage.")
     for task in program.tasks:
         submit(task, stream)
+
+
+def try_out(work: Callable[[], object], device: torch.device, error_mode: str) -> None:
+    """Capture a compiled graph on a side stream and drop it: whatever is illegal raises, and nothing else happens."""
+    with torch.Stream(device):
+        trial = Capture(None, error_mode)
+        trial.has_folded_constants = True
+        try:
+            work()
+        finally:
+            trial.end(check_joins=False)
 
 
 def begin_group(stream: Stream) -> None:
@@ -185,19 +200,31 @@ def _on_host_wait(cause: str, device: int) -> None:
     capture = _capture_of(current_stream(device))
     if cause.startswith("synchronize") or (capture and _is_ours(capture)):
         return
+    if capture and capture.has_folded_constants and cause == "a copy to the device":
+        return
     if not cause.startswith("a copy"):
         if capture:
             rules.HOST_WAIT.broken(f"{cause} makes the host wait: {_CANNOT_WAIT}")
-    elif capture or any(map(_forbids_copies, _captures)):
+    elif (capture or any(map(_forbids_copies, _captures))) and not _is_choosing_an_overload():
         rules.BLOCKING_COPY.broken(
             f"{cause}: aclrtMemcpy, error code is 107030\n"
             "EE9999: the current capture mode does not support this operation"
         )
 
 
+def _is_choosing_an_overload() -> bool:
+    """`torch.ops` prints the arguments for each overload that does not fit, and then throws the text away."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__repr__")
+    return any(frame.f_back and frame.f_back.f_code.co_filename == torch._ops.__file__ for frame in frames)
+
+
 def _forbids_copies(capture: Capture) -> bool:
     is_own_thread = capture.thread is threading.current_thread()
     return capture.error_mode == "global" or (capture.error_mode == "thread_local" and is_own_thread)
+
+
+def _prefers_aclop(given: list[torch.Tensor]) -> bool:
+    return options.compiles_just_in_time() or any(formats.is_private(formats.format_of(tensor)) for tensor in given)
 
 
 def _judge(name: str, arguments: Arguments) -> None:
@@ -212,9 +239,7 @@ def _judge(name: str, arguments: Arguments) -> None:
             rules.PAGEABLE_COPY.broken(f"a copy with host memory that is not pinned: {_CANNOT_WAIT}")
     elif "fallback" in traits or not (name.startswith("aten::") or name in OPERATORS):
         rules.CPU_FALLBACK.broken(f"{name} falls back to the CPU: aclrtMemcpy, error code is 107030", name)
-    elif "aclop-only" in traits or (
-        "private-by-aclop" in traits and (options.compiles_just_in_time() or any(map(formats.is_private, on_device)))
-    ):
+    elif "aclop-only" in traits or ("private-by-aclop" in traits and _prefers_aclop(on_device)):
         rules.ACLOP.broken(f"Cannot run aclop operators during NPU graph capture. This one is {name}.", name)
     elif name.startswith(_HOST_SEEDED) or (name == "aten::exponential_" and machine.chip().family == Family.A5):
         rules.RANDOM.broken(f"{name}: Cannot call philox_engine_inputs during NPU graph capture.", name)

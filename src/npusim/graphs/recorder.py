@@ -81,7 +81,17 @@ def _inferred(operator: torch._ops.OpOverload, args: Any, kwargs: Any, device: i
     return tree_map_only(torch.Tensor, to_device, operator(*meta_args, **meta_kwargs))
 
 
-class Recorder(TorchDispatchMode):
+class CaptureMode(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # a compiled function compiles as usual, and what it then runs is recorded
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo skips all of npusim anyway, and torch would take seconds to load it and say so
+
+
+class Recorder(CaptureMode):
     def __init__(self, stream: Stream) -> None:
         super().__init__()
         self.origin = stream
@@ -89,10 +99,6 @@ class Recorder(TorchDispatchMode):
         self.issued = collections.Counter({stream: 0})  # how many tasks each recorded stream has had
         self.rehearsing = ""  # the operator that is running, if any
         self._slots: weakref.WeakKeyDictionary[torch.UntypedStorage, Slot] = weakref.WeakKeyDictionary()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # a compiled function compiles as usual, and what it then runs is recorded
 
     def add(self, task: Task, stream: Stream) -> None:
         self.tasks.append(task)

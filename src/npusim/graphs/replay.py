@@ -4,6 +4,7 @@ import collections
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -15,8 +16,17 @@ from npusim.graphs.tasks import Run, Signal, Slot, Task, tensors
 
 Stream = tuple[int, int]  # device, id
 
+
+class Home(NamedTuple):
+    """Where a graph was captured."""
+
+    stream: Stream
+    pool: int
+
+
+_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
 _lock = threading.RLock()
-_queues: dict[Stream, collections.deque[Iterator[Signal]]] = {}  # only streams with unfinished work
+_queues: dict[Stream, collections.deque[tuple[Iterator[Signal], Home | None]]] = {}  # only unfinished work
 _running: set[Stream] = set()
 _guarded = False
 
@@ -27,8 +37,8 @@ def current_stream(device: int = -1) -> Stream:
 
 
 class Program:
-    def __init__(self, tasks: Sequence[Task]) -> None:
-        self.tasks = tasks
+    def __init__(self, tasks: Sequence[Task], home: Home | None = None) -> None:
+        self.tasks, self.home = tasks, home
         self._released: list[list[Slot]] = [[] for _ in tasks]
         for slot, last in {slot: place for place, task in enumerate(tasks) for slot in task.slots}.items():
             self._released[last].append(slot)
@@ -43,7 +53,7 @@ class Program:
 
     def launch(self, stream: Stream) -> None:
         with _lock:
-            _queues.setdefault(stream, collections.deque()).append(self._steps())
+            _queues.setdefault(stream, collections.deque()).append((self._steps(), self.home))
             if _running:  # from a host function; the loop below is already going
                 return
             try:
@@ -53,15 +63,39 @@ class Program:
                 _guard(bool(_queues))
 
 
+def _hand_over(source: Stream, target: Stream) -> None:
+    first, second = (torch.Stream(number, device, _DEVICE_TYPE) for device, number in (source, target))
+    second.wait_stream(first)
+    native.set_stream(*target)
+
+
 @contextlib.contextmanager
-def _as_the_chip(stream: Stream) -> Iterator[None]:
+def _at_home(stream: Stream, home: Home) -> Iterator[None]:
+    """A cached block serves only its own stream, so a replay goes there to use the memory that its capture took."""
+    visited = stream if home.stream in streams.capturing or home.stream in _queues else home.stream
+    outer_pool = native.exchange_pool(stream[0], home.pool)
+    _hand_over(stream, visited)
+    try:
+        yield
+    finally:
+        _hand_over(visited, stream)
+        native.exchange_pool(stream[0], outer_pool)
+
+
+@contextlib.contextmanager
+def _as_the_chip(stream: Stream, home: Home | None) -> Iterator[None]:
     """Run on `stream`, out of reach of the caller's autocast, autograd and default device."""
     device, outer_device, outer = stream[0], native.current_device(), current_stream(stream[0])
     native.set_device(device)
     native.set_stream(*stream)
     _running.add(stream)
     try:
-        with torch.inference_mode(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        with (
+            _at_home(stream, home) if home else contextlib.nullcontext(),
+            torch.inference_mode(),
+            torch._C._DisableAutocast(),
+            torch._C.DisableTorchFunction(),
+        ):
             yield
     finally:
         _running.discard(stream)
@@ -72,10 +106,10 @@ def _as_the_chip(stream: Stream) -> Iterator[None]:
 def _advance(stream: Stream) -> bool:
     """Run the stream's oldest work as far as it goes. True if that may let other work go on."""
     queue, recorded = _queues[stream], Signal.records
-    paused = False
+    (steps, home), paused = queue[0], False
     try:
-        with _as_the_chip(stream):
-            paused = next(queue[0], None) is not None
+        with _as_the_chip(stream, home):
+            paused = next(steps, None) is not None
     finally:
         if not paused:
             queue.popleft()

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from npusim.errors import suffix
+from npusim.graphs.recorder import CaptureMode
 from npusim.graphs.tasks import Group, mapped, tensors
 from torch_npu.npu import _graph_tasks, streams
 
@@ -95,17 +95,13 @@ class _Record:
         self.event.record(stream)
 
 
-class AutoDispatch(TorchDispatchMode):
+class AutoDispatch(CaptureMode):
     _update_streams: ClassVar[dict[int, streams.Stream]] = {}
 
     def __init__(self) -> None:
         super().__init__()
         self._records: list[_Record] = []
         self._device = streams.current_stream().device_index
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, handler = kwargs or {}, _handlers.get(func.__name__)

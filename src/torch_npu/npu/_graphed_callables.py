@@ -50,6 +50,8 @@ class _Graphed:
     def capture_backward(self, capture: Capturer) -> None:
         self.seeds = [torch.zeros_like(output) for output in self.outputs if output.requires_grad]
         self.replay_backward, self.gradients = capture(lambda: self._gradients(self.outputs, self.seeds))
+        # The captured autograd graph would tie the parameters' accumulators to the capture's stream.
+        self.outputs = [output.detach().requires_grad_(output.requires_grad) for output in self.outputs]
 
     def __call__(self, *args: Any) -> Any:
         given = tree_leaves(args)
@@ -72,7 +74,9 @@ class _Replay(torch.autograd.Function):
         ctx.graphed = graphed
         _refill(graphed.inputs, given)
         graphed.replay_forward()
-        return tuple(output.detach() for output in graphed.outputs)
+        outputs = tuple(output.detach() for output in graphed.outputs)
+        ctx.mark_non_differentiable(*(new for new, old in zip(outputs, graphed.outputs) if not old.requires_grad))
+        return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from npusim.errors import suffix
 
 _OPTIMIZE = {
@@ -36,9 +38,8 @@ def check_options(optimize_options: Any, debug_options: Any) -> None:
 
 
 def super_kernel_scope_begin(scope_name: str | None = None) -> None:
-    if scope_name is not None and not (isinstance(scope_name, str) and scope_name.strip()):
-        raise RuntimeError(f"scope_name should be None or a non-empty string, but is {scope_name!r}." + suffix())
+    torch.ops.npu.super_kernel_scope_begin(scope_name)
 
 
 def super_kernel_scope_end(scope_name: str | None = None) -> None:
-    super_kernel_scope_begin(scope_name)
+    torch.ops.npu.super_kernel_scope_end(scope_name)

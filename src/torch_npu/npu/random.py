@@ -4,6 +4,7 @@ import torch
 
 from npusim import runtime
 from npusim.core import native
+from npusim.graphs.capture import check_generator_use, check_seed
 from torch_npu.npu._device import Device, _get_device_index, device_count
 
 __all__ = [
@@ -47,29 +48,35 @@ def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
 
 
 def _get_rng_state_offset(device: Device = "npu") -> int:
+    check_generator_use("get_offset")
     return _get_generator(device).get_offset()
 
 
 def _set_rng_state_offset(offset: int, device: Device = "npu") -> None:
+    check_generator_use("set_offset")
     _get_generator(device).set_offset(offset)
 
 
 def manual_seed(seed: int) -> None:
     if device_count():
+        check_seed(_get_generator(None), int(seed))
         _get_generator(None).manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
+    manual_seed(seed)
     for generator in _default_generators():
         generator.manual_seed(int(seed))
 
 
 def seed() -> None:
+    check_generator_use("seed")
     if device_count():
         _get_generator(None).seed()
 
 
 def seed_all() -> None:
+    check_generator_use("seed")
     if device_count():
         manual_seed_all(_get_generator(None).seed())
 
