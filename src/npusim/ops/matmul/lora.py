@@ -14,13 +14,14 @@ from npusim.ops.registry import operator
 _ARGUMENTS = """Tensor x, Tensor weight_b, Tensor indices, Tensor? weight_a=None, int layer_idx=0, float scale=1e-3,
     int y_offset=0, int y_slice_size=-1"""
 _OPTIONS = {
-    "shape": lambda self: self,
     "dtypes": {**dict.fromkeys(("self", "x", "weight_a", "weight_b"), (torch.float16,)), "indices": (torch.int32,)},
     "source": DOCSTRINGS,
 }
 
 
-@operator(f"npu::npu_batch_gather_matmul_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", **_OPTIONS)
+@operator(
+    f"npu::npu_batch_gather_matmul_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", shape=lambda self: self, **_OPTIONS
+)
 def npu_batch_gather_matmul_(
     self: Tensor,
     x: Tensor,
@@ -52,7 +53,12 @@ def npu_batch_gather_matmul_(
     return self
 
 
-@operator(f"npu::npu_batch_gather_matmul(Tensor self, {_ARGUMENTS}) -> Tensor", writes=("self",), **_OPTIONS)
+@operator(
+    f"npu::npu_batch_gather_matmul(Tensor self, {_ARGUMENTS}) -> Tensor",
+    shape=lambda self: self.clone(),
+    writes=("self",),
+    **_OPTIONS,
+)
 @functools.wraps(npu_batch_gather_matmul_)
 def npu_batch_gather_matmul(**arguments: Any) -> Tensor:
     return npu_batch_gather_matmul_(**arguments).clone()  # upstream's functional form changes self too
