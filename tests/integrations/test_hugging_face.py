@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-import torch_npu  # noqa: F401
+import torch_npu
 
 transformers = pytest.importorskip("transformers")
 
