@@ -117,7 +117,7 @@ def _memory(chip: str, use: MemoryUse) -> _Markup:
         _tag("h3", f"{chip}, {use.label}"),
         _tag("p", f"Peak: {use.summary}", class_="error" if use.peak_reserved > use.capacity else ""),
         _tag("div", _chart(use), class_="wide"),
-        _related("reached at", use.peak_site),
+        _related("reached at", use.peak_site) if use.peak_allocated else "",
         class_="card",
     )
 

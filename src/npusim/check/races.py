@@ -17,6 +17,8 @@ Clock = dict[Lane, int]
 # The storage's number and whether it is written. For a part of it, also the item size, offset, sizes and strides.
 Touch = tuple[int, ...]
 
+HCCL_STREAM = 255  # the core's streams have lower numbers
+
 # Older history is forgotten, which can hide a race but never invents one.
 _VIEWS_KEPT = 64  # for each storage and stream
 _FREED_KEPT = 256
@@ -51,13 +53,8 @@ def lane_of(device: int, stream: int) -> Lane:
 
 def lane_name(lane: Lane) -> str:
     device, stream = divmod(lane, 256)
-    return (f"stream {stream}" if stream else "the default stream") + (f" of npu:{device}" if device else "")
-
-
-def _join(clock: Clock, other: Clock) -> None:
-    for lane, time in other.items():
-        if time > clock.get(lane, 0):
-            clock[lane] = time
+    name = {0: "the default stream", HCCL_STREAM: "HCCL's stream"}.get(stream, f"stream {stream}")
+    return f"{name} of npu:{device}" if device else name
 
 
 _ANCHOR = np.zeros(1, np.uint8)
@@ -93,7 +90,7 @@ class Detector:
     def _clock(self, lane: Lane) -> Clock:
         return self._clocks.get(lane) or self._clocks.setdefault(lane, {lane: 1})
 
-    def _mark(self, lane: Lane) -> Clock:
+    def mark(self, lane: Lane) -> Clock:
         """All that the stream has been given so far, and nothing that it is given later."""
         clock = self._clock(lane)
         mark = clock.copy()
@@ -103,23 +100,30 @@ class Detector:
     def _is_before(self, access: Access, lane: Lane) -> bool:
         return access.time <= max(self._clock(lane).get(access.lane, 0), self._host.get(access.lane, 0))
 
+    def wait(self, lane: Lane | None, mark: Clock) -> None:
+        """None is the host."""
+        clock = self._host if lane is None else self._clock(lane)
+        for other, time in mark.items():
+            if time > clock.get(other, 0):
+                clock[other] = time
+
     def host_waits(self, lane: Lane) -> None:
-        _join(self._host, self._mark(lane))
+        self.wait(None, self.mark(lane))
 
     def meet(self, one: Lane, other: Lane) -> None:
         """Make two streams wait for each other."""
-        marks = self._mark(one), self._mark(other)
-        _join(self._clock(one), marks[1])
-        _join(self._clock(other), marks[0])
+        marks = self.mark(one), self.mark(other)
+        self.wait(one, marks[1])
+        self.wait(other, marks[0])
 
     def act(self, action: str, lane: Lane, subject: int) -> None:
         """Apply an action of `npusim.streams`. A query counts as a wait, because its answer here is always yes."""
         if action == "record_event":
-            self._events[subject] = self._mark(lane)
+            self._events[subject] = self.mark(lane)
         elif action == "wait_event":
-            _join(self._clock(lane), self._events.get(subject, {}))
+            self.wait(lane, self._events.get(subject, {}))
         elif action in ("synchronize_event", "query_event"):
-            _join(self._host, self._events.get(subject, {}))
+            self.wait(None, self._events.get(subject, {}))
         elif action in ("synchronize_stream", "query_stream"):
             self.host_waits(lane)
         elif action == "synchronize_device":
@@ -127,6 +131,8 @@ class Detector:
                 self.host_waits(other)
         elif action == "record_stream":
             self._recorded.add(subject)
+        elif action == "erase_stream":
+            self._recorded.discard(subject)
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -137,9 +143,9 @@ class Detector:
                 self._recorded.remove(storage.pointer)
                 continue
             for lane, accesses in storage.accesses.items():
-                if lane != storage.home and not self._is_before(
-                    last := next(reversed(accesses.values())), storage.home
-                ):
+                last = next(reversed(accesses.values()))
+                is_kept = lane % 256 == HCCL_STREAM  # a collective holds on to its tensors
+                if lane != storage.home and not is_kept and not self._is_before(last, storage.home):
                     self._freed.append((storage, last))
 
     def _earlier_uses(self, new: _Storage, lane: Lane) -> Iterator[Access]:

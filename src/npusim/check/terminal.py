@@ -47,7 +47,7 @@ def print_findings(console: Console, findings: Iterable[Finding], chips: int = 1
             where = f", only on {' and '.join(finding.chips)}" if 0 < len(finding.chips) < chips else ""
             severity = (f"  {finding.severity}".ljust(_INDENT), f"bold {_COLOURS[finding.severity]}")
             console.print(Text.assemble(severity, (finding.rule, "bold"), (f"  {finding.tally}{where}", "dim")))
-            _print_indented(console, _text(finding.message))
+            _print_indented(console, _text(finding.message.replace(",DT_", ", DT_")))  # so that a dtype list wraps
             for label, related in finding.related:
                 _print_site(console, related, f"{label} ", _INDENT)
             _print_indented(console, Text("Fix: ", "green") + _text(finding.cure, "green"))
@@ -77,7 +77,8 @@ def _print_memory(console: Console, report: Report) -> None:
             chip = f"{run.chip} " if len(report.runs) > 1 else ""
             console.print(Text.assemble((f"Peak memory on {chip}{use.label}  ", "bold"), bar))
             _print_indented(console, Text(use.summary), 2)
-            _print_site(console, use.peak_site, "reached at ", 2)
+            if use.peak_allocated:
+                _print_site(console, use.peak_site, "reached at ", 2)
     if any(run.memory for run in report.runs):
         console.print()
 

@@ -6,7 +6,10 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+
+from torch import Tensor
 
 from npusim import machine, runtime, streams
 from npusim.aten import support
@@ -21,7 +24,7 @@ HOT = 20  # waits from one line
 
 _SIMULATION = tuple(os.path.join(Path(__file__).parents[1], name, "") for name in ("ops", "aten", "rules", "hccl"))
 _CAUSES = {
-    "aten::_local_scalar_dense": "Reading a value, as .item() and `if tensor` do,",
+    "aten::_local_scalar_dense": "Reading a tensor's value",
     "aten::index.Tensor": "Indexing with a mask",
     "synchronize_device": "torch.npu.synchronize()",
     "synchronize_stream": "Stream.synchronize()",
@@ -105,6 +108,25 @@ class StreamWatch:
         with self._lock:
             self._detector.act(action, races.lane_of(device, stream), subject)
 
+    def on_collective(self, name: str, reads: list[Tensor], writes: list[Tensor]) -> Callable[..., None]:
+        """Returns a function that has the current stream, or the host, wait for it."""
+        device = reads[0].get_device()
+        stream, own_lane = native.current_stream(device), races.lane_of(device, races.HCCL_STREAM)
+        with self._lock:
+            self._detector.wait(own_lane, self._detector.mark(races.lane_of(device, stream)))
+            native.set_stream(device, races.HCCL_STREAM)
+            try:
+                native.observe(name, reads, writes)
+            finally:
+                native.set_stream(device, stream)
+            mark = self._detector.mark(own_lane)
+
+        def wait(host: bool = False) -> None:
+            with self._lock:
+                self._detector.wait(None if host else races.lane_of(device, native.current_stream(device)), mark)
+
+        return wait
+
     def on_host_wait(self, cause: str, device: int) -> None:
         if cause == "synchronize_event" or _is_simulation_detail():  # an event lets later work go on
             return
@@ -117,7 +139,7 @@ class StreamWatch:
             self._computed_at[origin] = self._computed
         self._waits[origin, cause] += 1
         if (count := self._waits[origin, cause]) >= HOT and HOST_SYNC.active:
-            message = f"{_CAUSES.get(cause, cause)} makes the host wait for the device, again and again."
+            message = f"{_CAUSES.get(cause, cause)} in a loop makes the host wait for the device each time."
             self._journal.record(HOST_SYNC, message, cause, origin=origin, times=HOT if count == HOT else 1)
 
 
@@ -145,7 +167,11 @@ class MemoryWatch:
             self._journal.record(OUT_OF_MEMORY, message)
 
 
+stream_watch: StreamWatch
+
+
 def start(journal: Journal) -> None:
+    global stream_watch
     stream_watch, memory_watch = StreamWatch(journal), MemoryWatch(journal)
     callback("kernel")(stream_watch.on_kernel)
     callback("memory_sample")(memory_watch.on_sample)

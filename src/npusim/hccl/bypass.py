@@ -36,6 +36,8 @@ def current_reduce_op() -> dist.ReduceOp:
     return ops[0]
 
 
-def hand_back(work: Work) -> None:
+def hand_back(work: Work) -> bool:
+    """False if the caller is C++, which gets a handle of its own."""
     if _call.arguments:
         _call.work = work
+    return bool(_call.arguments)

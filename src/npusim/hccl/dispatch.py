@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npusim import machine, patches
+from npusim import check, machine, patches
 from npusim.chips import A2_A3
 from npusim.errors import Code
 from npusim.hccl import bypass, collectives, lingering
@@ -186,7 +186,11 @@ def _kernel(name: str, handler: Handler) -> Callable[..., Any]:
         with torch._C.DisableTorchFunction():  # a default device must not reach the CPU buffers
             result = call_by_name(handler, arguments)
         work = hccl.issued(result if isinstance(result, Work) else Work(result))
-        bypass.hand_back(work)
+        handed_back = bypass.hand_back(work)
+        if check.active():
+            from npusim.hccl import ordering
+
+            ordering.observe(name, arguments, work, sees_wait=handed_back and hccl._batch is None)
         return (args[0], work.for_dispatcher()) if returns_first_argument else work.for_dispatcher()
 
     return kernel

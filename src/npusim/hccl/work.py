@@ -29,6 +29,7 @@ class Work(dist.Work):
         self._error: Exception | None = None
         self._future: torch.futures.Future = torch.futures.Future()
         self._thread = None
+        self.on_wait: Callable[..., None] = lambda host=False: None  # for the race detector
         if task is None:
             self._future.set_result(self._outputs)
         else:
@@ -71,6 +72,7 @@ class Work(dist.Work):
             rules.report_mismatch(str(self._error))
         if self._error:
             raise self._error
+        self.on_wait()
         return True
 
     def synchronize(self) -> None:
@@ -80,7 +82,9 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        return self._future.done()
+        if done := self._future.done():
+            self.on_wait(host=True)
+        return done
 
     def is_success(self) -> bool:
         return self._error is None
@@ -92,6 +96,7 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future:
+        self.on_wait(host=True)  # we cannot tell which streams will wait for the future
         return self._future
 
     def for_dispatcher(self) -> torch.ScriptObject:

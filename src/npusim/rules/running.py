@@ -5,7 +5,7 @@ from npusim.rules.rule import Rule
 STREAM_RACE = Rule(
     "stream-race",
     "Streams run in any order, so two that touch the same bytes, one of them writing, need a wait between them",
-    "Make the later stream wait for the earlier one: later.wait_stream(earlier), or an event.",
+    "Wait in between: later.wait_stream(earlier), an event, or a collective's work.wait().",
     "pytorch:torch_npu/npu/_stream_check.py",
 )
 STREAM_REUSE = Rule(
@@ -18,7 +18,7 @@ STREAM_REUSE = Rule(
 HOST_SYNC = Rule(
     "host-sync",
     "Reading a value or a blocking copy stops the host until the stream is empty, which in a loop starves the chip",
-    "Keep values on the device and read them after the loop; copy pinned memory with non_blocking=True.",
+    "Read values after the loop, and copy from pinned memory with non_blocking=True.",
     "pytorch:torch_npu/csrc/aten/ops/op_api/CopyKernelOpApi.cpp",
     severity="warning",
 )
