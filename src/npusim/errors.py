@@ -14,32 +14,33 @@ _warned: set[str] = set()
 
 
 class Code(Enum):
-    PARAM = (1, "invalid parameter")
-    TYPE = (2, "invalid type")
-    VALUE = (3, "invalid value")
-    PTR = (4, "invalid pointer")
-    INTERNAL = (5, "internal error")
-    MEMORY = (6, "memory error")
-    NOT_SUPPORT = (7, "feature not supported")
-    NOT_FOUND = (8, "resource not found")
-    UNAVAIL = (9, "resource unavailable")
-    SYSCALL = (10, "system call failed")
-    TIMEOUT = (11, "timeout error")
-    PERMISSION = (12, "permission error")
-    ACL = (100, "call acl api failed")
-    HCCL = (200, "call hccl api failed")
-    GE = (300, "call ge api failed")
+    """How the `[ERROR]` line ends, after the number of the module."""
+
+    PARAM = "001 {module} invalid parameter"
+    TYPE = "002 {module} invalid type"
+    VALUE = "003 {module} invalid value"
+    PTR = "004 {module} invalid pointer"
+    INTERNAL = "005 {module} internal error"
+    MEMORY = "006 {module} memory error"
+    NOT_SUPPORT = "007 {module} feature not supported"
+    NOT_FOUND = "008 {module} resource not found"
+    UNAVAIL = "009 {module} resource unavailable"
+    SYSCALL = "010 {module} system call failed"
+    TIMEOUT = "011 {module} timeout error"
+    PERMISSION = "012 {module} permission error"
+    ACL = "100 {module} call acl api failed"
+    HCCL = "200 {module} call hccl api failed"
+    GE = "300 {module} call ge api failed"
 
 
 def suffix(code: Code = Code.PARAM, module: str = "PTA") -> str:
     """The `[ERROR] ... ERR00001 PTA invalid parameter` line that ends the backend's messages."""
     if os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
         return ""
-    number, text = code.value
     backend = sys.modules.get("torch_npu.npu")
     device = backend.current_device() if backend and backend.is_initialized() else -1
     where = f"(PID:{os.getpid()}, Device:{device}, RankID:{os.environ.get('RANK', -1)})"
-    label = f"ERR{_MODULES.index(module):02}{number:03} {module} {text}"
+    label = f"ERR{_MODULES.index(module):02}{code.value.format(module=module)}"
     return f"\n[ERROR] {time.strftime('%Y-%m-%d-%H:%M:%S')} {where} {label}"
 
 

@@ -106,7 +106,7 @@ def npu_format_cast_(
     """Give the tensor a storage in another format."""
     with torch.no_grad():
         result = npu_format_cast(self, acl_format, customize_dtype, input_dtype)
-        return self if result is self else self.set_(result)
+        return self if result is self else self.set_(result)  # type: ignore[call-overload]
 
 
 @operator(

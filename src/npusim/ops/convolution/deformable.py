@@ -1,6 +1,6 @@
 """Deformable convolution: sample the input at shifted taps, then convolve the samples."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ _KERNEL_SIZE = limit(
 )
 
 
-class _Sampler(NamedTuple):
+@dataclass
+class _Sampler:
     """`stride` and `dilation` are in NCHW order, and `padding` is top, bottom, left, right."""
 
     kernel_size: list[int]

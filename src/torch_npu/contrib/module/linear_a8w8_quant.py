@@ -24,7 +24,7 @@ _DTYPES = {
 class LinearA8W8Quant(LinearQuant):
     """`LinearQuant` without the int32 result."""
 
-    @functools.wraps(LinearQuant.__init__)
+    @functools.wraps(LinearQuant.__init__)  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         message = "torch_npu.contrib.module.LinearA8W8Quant is deprecated; use torch_npu.contrib.module.LinearQuant."
         warnings.warn(message, FutureWarning, stacklevel=2)
