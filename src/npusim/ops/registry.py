@@ -144,7 +144,13 @@ class Operator:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self.bind(args, kwargs)
         self._check(arguments)
-        result = call_by_name(self.body, arguments)
+        try:
+            result = call_by_name(self.body, arguments)
+        except (AttributeError, TypeError):  # the dispatcher lets None through for a tensor that is not optional
+            for name, argument in zip(self.defaults, self.overload._schema.arguments):
+                if isinstance(argument.type, torch.TensorType):
+                    require(arguments[name] is not None, f"{self.name} needs a tensor for {argument.name}, not None")
+            raise
         return self._store(result, arguments) if self.destinations else result
 
     def infer(self, *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,7 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = required,
+        lr: float = required,  # type: ignore[assignment]
         warmup: float = -1,
         t_total: int = -1,
         schedule: str = "warmup_linear",
@@ -41,7 +41,7 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
         e: float = 1e-6,
         weight_decay: float = 0.01,
         max_grad_norm: float = 1.0,
-    ) -> None:  # type: ignore[assignment]
+    ) -> None:
         validated(torch.optim.Adam, lr=0.0 if lr is required else lr, betas=(float(b1), float(b2)), eps=e)
         if warmup != -1 and not 0 <= warmup < 1:
             raise ValueError(f"Invalid warmup: {warmup}. It must be -1 or lie in [0, 1).")

@@ -15,12 +15,12 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
     def __init__(
         self,
         params: ParamsT,
-        lr: float = required,
+        lr: float = required,  # type: ignore[assignment]
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
-    ) -> None:  # type: ignore[assignment]
+    ) -> None:
         settings = validated(
             torch.optim.SGD,
             lr=0.0 if lr is required else lr,

@@ -1,6 +1,7 @@
 """The product of one expert's weight with its tokens, in every quantised mode."""
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from npusim.aten.half_precision import MIN_EXTENT, emulated_dtypes
 from npusim.errors import require
 from npusim.ops.matmul.groups import Groups, occupied
-from npusim.ops.preconditions import require_broadcast
+from npusim.ops.preconditions import require_broadcast, require_shape
 from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales, ceil_div
 from npusim.ops.quant.number_formats import E2M1, E8M0, INT4, INT8, NumberFormat, decode, encode, find_format
 from npusim.ops.quant.packing import PACKED_SCALES, truncate_scale, unpack_int4, unpack_offset, unpack_scale
@@ -91,7 +92,7 @@ class Expert:
     antiquant_offset: Tensor | None = None
 
     def __getitem__(self, number: int) -> "Expert":
-        parts = {}
+        parts: dict[str, Any] = {}
         for name in (field.name for field in fields(self)):
             stack = getattr(self, name)
             if isinstance(stack, Tensor) and (stack.dim() > 1 or len(self.weight) > 1):
@@ -210,6 +211,9 @@ def grouped_columns(x: Tensor, x_scale: Tensor | None, whole: Expert, groups: Gr
     in_blocks = scale is not None and (is_mx(scale) or scale.shape == (blocks, ceil_div(n, block)))
     if in_blocks and x_scale is not None and x_scale.shape[:2] != (m, blocks):
         x_scale = x_scale.transpose(0, 1)
+    for name, scales in (("x", x_scale), ("the weight", scale)):
+        if scales is not None and not in_blocks:
+            require_shape(f"the scale of {name}", scales, count, *(None,) * (scales.dim() > 1))
     for number, stretch in occupied(groups):
         left, right = None, None
         if x_scale is not None:

@@ -1,6 +1,7 @@
 """`npu_ffn`: two matrix products around an activation, for one expert or many."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,9 @@ from npusim.ops.preconditions import limit, require_broadcast, require_choice, r
 from npusim.ops.quant.number_formats import INT8, encode
 from npusim.ops.registry import operator
 
-_PLAIN = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu, "fastgelu": lambda x: swish(x, 1.702)}
-_GATED = {"reglu": F.relu, "geglu": F.gelu, "swiglu": F.silu}
+_Activations = dict[str, Callable[[Tensor], Tensor]]
+_PLAIN: _Activations = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu, "fastgelu": lambda x: swish(x, 1.702)}
+_GATED: _Activations = {"reglu": F.relu, "geglu": F.gelu, "swiglu": F.silu}
 _GATED_MODE = limit(
     "npu_ffn.gated",
     "has geglu, swiglu and reglu only for one unquantised float16 expert with `inner_precise` 1",

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from npusim.errors import require
 from npusim.ops.bodies import has_values
+from npusim.ops.preconditions import require_shape
 
 _BLOCK = 1 << 18  # elements widened at a time, so that they stay in the cache
 
@@ -77,6 +79,9 @@ def combine_backward(
     grad: Tensor, slots: Tensor, row_count: int, rows: Tensor | None, weights: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of `combine` for its rows, which no two slots share, and in float32 for its weights."""
+    require(row_count >= 0, f"the number of permuted tokens must not be negative, but is {row_count}")
+    if rows is not None:
+        require_shape("permuted_tokens", rows, row_count, grad.shape[1])
     k = slots.shape[1]
     places = slots.flatten().long()
     places = places.masked_fill((places < 0) | (places >= row_count), row_count)

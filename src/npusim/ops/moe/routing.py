@@ -296,6 +296,7 @@ def npu_moe_re_routing(
     counts, count = expert_token_num_per_rank, tokens.shape[0] if tokens.dim() else 0
     require_rank("tokens", tokens, 2)
     require_rank("expert_token_num_per_rank", counts, 2)
+    require(counts.shape[1] > 0, "expert_token_num_per_rank needs a column for each expert, but has none")
     require_choice("expert_token_num_type", expert_token_num_type, 0, 1)
     require_choice("idx_type", idx_type, 0, 1)
     require_choice(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npusim.chips import FROM_A2
-from npusim.dtypes import FLOATS
+from npusim.dtypes import FLOATS, INDICES
 from npusim.errors import require
 from npusim.ops.bodies import has_values
 from npusim.ops.moe.permutation import add_rows, combine, combine_backward, sort_by_expert
@@ -23,7 +23,7 @@ _PAGES = "hicann/ops-transformer:moe/moe_token_{}_with_routing_map/README.md"
 _MAPS = (torch.bool, torch.int8)
 _UNPERMUTE_ARGUMENTS = """Tensor permuted_tokens, Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None,
     Tensor? routing_map=None, bool drop_and_pad=False"""
-_UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "probs": FLOATS, "routing_map": _MAPS}
+_UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS, "routing_map": _MAPS}
 
 
 def _experts_of_tokens(routing_map: Tensor, k: int) -> Tensor:
@@ -106,6 +106,11 @@ def npu_moe_token_permute_with_routing_map_grad(
     drop_and_pad: bool,
 ) -> Results:
     require_shape("permuted_token_out_grad", permuted_token_out_grad, sorted_indices.numel(), None)
+    require(
+        min(tokens_num, experts_num) >= 0, f"the sizes must not be negative, but are {tokens_num} and {experts_num}"
+    )
+    if probs_grad is not None:
+        require_shape("probs_grad", probs_grad, sorted_indices.numel())
     grad_probs = None if probs_grad is None else probs_grad.new_zeros(tokens_num, experts_num)
     if drop_and_pad:
         require_within("sorted_indices", sorted_indices, 0, tokens_num)
@@ -116,6 +121,8 @@ def npu_moe_token_permute_with_routing_map_grad(
         slots = _slots(sorted_indices, tokens_num)
         grad = combine(permuted_token_out_grad, slots)
         if grad_probs is not None and probs_grad is not None:
+            require_shape("routing_map", routing_map, tokens_num, experts_num)
+            require_within("sorted_indices", sorted_indices, 0, probs_grad.shape[0])
             grad_probs.scatter_(1, _experts_of_tokens(routing_map, slots.shape[1]), probs_grad[slots])
     return grad.to(permuted_token_out_grad.dtype), grad_probs
 
@@ -225,6 +232,7 @@ def npu_moe_token_unpermute_with_routing_map_grad(
     drop_and_pad: bool,
 ) -> Results:
     require_rank("unpermuted_tokens_grad", unpermuted_tokens_grad, 2)
+    require_rank("out_index", out_index, 1)
     require(probs is None or permuted_tokens is not None, "the gradient of probs needs permuted_tokens")
     grad, row_count = unpermuted_tokens_grad, out_index.shape[0]
     tokens = permuted_token_id
