@@ -59,6 +59,13 @@ def test_apply_rotary_pos_emb_writes_its_inputs():
         call("npu_apply_rotary_pos_emb", query, key, cos.float(), sin.float())
 
 
+def test_apply_rotary_pos_emb_turns_views_of_one_projection_once():
+    fused, cos, sin = half(1, 301, 10, 128), half(1, 301, 1, 128), half(1, 301, 1, 128)
+    written = fused.npu()
+    torch_npu.npu_apply_rotary_pos_emb(written[:, :, :8], written[:, :, 7:9], cos.npu(), sin.npu())
+    assert_near(written, torch.cat((rotated(*exact((fused[:, :, :9], cos, sin))), fused[:, :, 9:]), 2))
+
+
 def test_the_950_applies_other_layouts_and_modes(use_chip):
     use_chip("950")
     query, key, cos, sin = half(2, 4, 3, 8), half(2, 1, 3, 8), half(1, 1, 3, 8), half(1, 1, 3, 8)

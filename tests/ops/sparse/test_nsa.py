@@ -137,3 +137,16 @@ def test_paged_selected_attention(layout, shape):
         actual_seq_kvlen=lengths,
     )
     assert_near(found, attend_to(*exact((query, key, value)), listed(indices, ranges, 16), 0.05)[0].view(shape))
+
+
+def test_selected_attention_rounds_its_normalised_weights():
+    query, key, value = (
+        torch.zeros(1, 1, 192).bfloat16(),
+        half(48, 1, 192).bfloat16(),
+        torch.zeros(48, 1, 128).bfloat16(),
+    )
+    value[0] = 1.25
+    ends = {"actual_seq_qlen": [1], "actual_seq_kvlen": [48]}
+    out = call("npu_nsa_select_attention", query, key, value, ints(0, 1, 2)[None, None], 1.0, 1, 16, 3, **ends)[0]
+    twice, once = torch.tensor(1 / 48).bfloat16() * 1.25, torch.tensor(1.25 / 48).bfloat16()
+    assert twice != once and (out == twice).all()

@@ -160,3 +160,10 @@ def test_quantised_cache(stored, use_chip):
     assert_near(run_op("npu_kv_quant_sparse_flash_attention", *arguments, **options), expected[0])
     with refused("npu_kv_quant_sparse_flash_attention.head_size"):
         call("npu_kv_quant_sparse_flash_attention", *arguments, **options, tile_size=64)
+
+
+def test_keys_have_one_head():
+    query, key, value, query_rope, key_rope = operands()
+    key, value, key_rope = (part.repeat(1, 2, 1) for part in (key, value, key_rope))
+    with refused("npu_sparse_flash_attention.key_heads"):
+        run(pick(visible(QUERIES, KEYS), 6, 9, heads=2), query, key, value, query_rope, key_rope, runner=call)

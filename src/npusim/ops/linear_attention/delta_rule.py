@@ -47,6 +47,7 @@ class _Tokens:
         require_shape("key", self.key, *self.query.shape)
         require(self.value.numel() and self.query.numel(), "query, key and value cannot be empty")
         require(self.scale is not None, "scale cannot be empty")
+        self._scale = self.scale or 0.0
         key_heads, self.key_size = self.key.shape[1:]
         require(self.heads % key_heads == 0, f"the {key_heads} heads of key must divide the {self.heads} of value")
         self._beta = given("beta", self.beta, "to the gated delta rule")
@@ -63,7 +64,7 @@ class _Tokens:
         query, key = (part[rows].float().repeat_interleave(share, 1) for part in (self.query, self.key))
         beta = self._beta[rows].float()[..., None]
         log_decay = torch.zeros_like(beta) if self.g is None else self.g[rows].float()[..., None]
-        return query * self.scale, key, self.value[rows].float(), beta, log_decay
+        return query * self._scale, key, self.value[rows].float(), beta, log_decay
 
 
 _DTYPES = {

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from npusim.dtypes import widen
 from npusim.errors import require
+from npusim.ops.bodies import blocks
 from npusim.ops.preconditions import require_broadcast
 
 MODES = ("half", "interleave", "quarter", "interleave-half")
@@ -17,8 +18,7 @@ def _pairs(x: Tensor, mode: str) -> tuple[Tensor, ...]:
     if mode == "quarter":
         quarters = x.unflatten(-1, (2, 2, x.shape[-1] // 4))
         return quarters[..., 0, :], quarters[..., 1, :]
-    half = x.shape[-1] // 2
-    return x[..., :half], x[..., half:]
+    return x.tensor_split(2, -1)
 
 
 def check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
@@ -39,13 +39,25 @@ def _evens_first(x: Tensor) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
     """The rotated tensor, unrounded. "interleave-half" reads interleaved pairs and writes them as halves."""
     check(x, cos, sin, mode)
-    return turn(x, cos, sin, mode)
+    return _turn(x, cos, sin, mode)
 
 
-def turn(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
-    """`rotate`, for arguments that `check` has passed."""
+def rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    """Round the rotation into `out`, which may be `x`, through two buffers that stay in the cache."""
+    check(x, cos, sin, mode)
+    parts = blocks(-1, x, out, widen(cos), widen(sin))
+    wide = result = None
+    for part, target, part_cos, part_sin in parts:
+        if wide is None or wide.shape != part.shape:
+            wide = part.new_empty(part.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+            result = torch.empty_like(wide)
+        target.copy_(_turn(wide.copy_(part), part_cos, part_sin, mode, result))
+    return out
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, mode: str, space: Tensor | None = None) -> Tensor:
     x = widen(_evens_first(x) if mode == "interleave-half" else x)
-    result = x * widen(cos)
+    result = torch.mul(x, widen(cos), out=space)
     (first, second), (first_sin, second_sin) = _pairs(x, mode), _pairs(widen(sin), mode)
     first_result, second_result = _pairs(result, mode)
     first_result.addcmul_(second, first_sin, value=-1)
@@ -61,7 +73,7 @@ def rotate_leading(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> T
 
 
 def turn_back(grad: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
-    """The transpose of `turn`, applied to `grad`."""
+    """The transpose of `rotate`, applied to `grad`."""
     grad = widen(grad)
     result = grad * widen(cos)
     (first, second), (first_sin, second_sin) = _pairs(grad, mode), _pairs(widen(sin), mode)

@@ -8,7 +8,7 @@ from torch import Tensor
 from npusim.chips import A2_A3, BEFORE_950, FROM_A2
 from npusim.dtypes import FLOATS, HALVES, widen
 from npusim.errors import require
-from npusim.ops.bodies import blocks, blockwise
+from npusim.ops.bodies import blockwise
 from npusim.ops.preconditions import SameDtype, limit, page, require_broadcast, require_choice, require_shape
 from npusim.ops.registry import Arguments, operator
 from npusim.ops.rotary import core
@@ -84,8 +84,7 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotat
     _check_mode("npu_rotary_mul", rotary_mode)
     cos, sin = r1.to(self.dtype), r2.to(self.dtype)
     if rotate is None:
-        core.check(self, cos, sin, rotary_mode)
-        result = blockwise(partial(core.turn, mode=rotary_mode), self.shape, -1, self, widen(cos), widen(sin))
+        result = core.rotate_into(self.new_empty(self.shape), self, cos, sin, rotary_mode)
     else:
         require_shape("rotate", rotate, *self.shape[-1:] * 2)
         require_broadcast("r1", r1, self.shape)
@@ -142,17 +141,10 @@ def npu_apply_rotary_pos_emb(
     _APPLY_FORM.check(rotary_mode == "half" and axes in ("BSND", "TND"), f"{rotary_mode} and {layout}")
     per_token = cos.shape[:-1] == (*query.shape[:-2], 1)
     _APPLY_SHAPE.check(per_token and {query.shape[-1], cos.shape[-1]} <= {64, 128}, (query.shape, cos.shape))
-    turning = [x[..., : cos.shape[-1]] for x in (query, key)]
-    for x in turning:
-        core.check(x, cos, sin, rotary_mode)
-    if query.untyped_storage().data_ptr() == key.untyped_storage().data_ptr():  # they may overlap
-        sources = [turning[0], turning[1].clone()]
-    else:
-        sources = turning
-    tables = widen(cos), widen(sin)
-    for source, target in zip(sources, turning):
-        for part, written, *table_parts in blocks(-1, source, target, *tables):
-            written.copy_(core.turn(part, *table_parts, mode=rotary_mode))
+    queries, keys = (x[..., : cos.shape[-1]] for x in (query, key))
+    rotated = core.rotate_into(keys.new_empty(keys.shape), keys, cos, sin, rotary_mode)  # key may overlap query
+    core.rotate_into(queries, queries, cos, sin, rotary_mode)
+    keys.copy_(rotated)
     return query, key
 
 

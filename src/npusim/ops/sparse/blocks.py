@@ -80,7 +80,7 @@ class _Call:
         covers = mask.shape[2] >= needed[0] and mask.shape[3] >= needed[1]
         require(covers, f"block_sparse_mask must cover {needed} blocks, but has shape {list(mask.shape)}")
         for span, bias in zip(spans, torch.where(mask == 0, -math.inf, 0.0)):
-            scoring = Scoring(self.scale_value, bias=partial(_tile_bias, bias, *shape))
+            scoring = Scoring(self.scale_value, bias=partial(_tile_bias, bias, shape[0], shape[1]))
             yield span, (span.of_queries(self.q), span.of_keys(self.k), span.of_keys(self.v), scoring)
 
 

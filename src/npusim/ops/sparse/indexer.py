@@ -100,7 +100,8 @@ _KEYWORDS = f"""*, {_LENGTHS}, Tensor? block_table=None, str layout_query="BSND"
 _NEAR_TIES = "Keys whose scores differ only by rounding may be ordered otherwise than on the chip."
 
 
-def _outputs(indices: Tensor, values: Tensor, return_value: bool) -> tuple[Tensor, Tensor]:
+def _outputs(ranked: tuple[Tensor, Tensor], return_value: bool) -> tuple[Tensor, Tensor]:
+    indices, values = ranked
     return indices, values if return_value else values.new_empty(0)
 
 
@@ -117,7 +118,7 @@ def _gradient(call: _Call, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...
 @operator(
     f"""npu::{_PLAIN}(Tensor query, Tensor key, Tensor weights, {_KEYWORDS}, bool return_value=False)
     -> (Tensor, Tensor)""",
-    shape=takes(_Call)(lambda call, return_value: _outputs(*call.rank(None, call.query.dtype), return_value)),
+    shape=takes(_Call)(lambda call, return_value: _outputs(call.rank(None, call.query.dtype), return_value)),
     gradient=_gradient,
     non_differentiable=(0,),
     unsaved=lambda: (1,),
@@ -133,7 +134,7 @@ def npu_lightning_indexer(call: _Call, return_value: bool) -> tuple[Tensor, Tens
     _PLAIN_LIMITS.check_call(call)
     _HALF_WEIGHTS.check(call.weights.dtype != torch.float32, "float32")
     _PAGED_VALUES.check(not (return_value and call.layout_key == PAGED), f"layout {PAGED}")
-    return _outputs(*call.rank(lambda rows, slots: scorer.score(rows, slots)[0], call.query.dtype), return_value)
+    return _outputs(call.rank(lambda rows, slots: scorer.score(rows, slots)[0], call.query.dtype), return_value)
 
 
 @operator(

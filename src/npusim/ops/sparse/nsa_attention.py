@@ -151,7 +151,8 @@ class _Ranking:
         require(count <= blocks, f"select_block_count is {count}, but a sequence has only {blocks} blocks")
         query, (key, value) = self._operands.query[rows], self._operands.read(strip.slots)
         scoring = Scoring(scale, discard=None if discard is None else discard[None, None])
-        found = attend(*(grouped(part, key.shape[1]) for part in (query, key, value)), scoring)
+        heads = key.shape[1]
+        found = attend(grouped(query, heads), grouped(key, heads), grouped(value, heads), scoring)
         self.out[rows], self.maximum[rows], self.total[rows] = map(ungrouped, found)
         weights = softmax_weights(query, key, scale, self.maximum[rows, :, 0], self.total[rows, :, 0])
         importance = self._by_block(weights if discard is None else weights.masked_fill_(discard, 0), blocks)
