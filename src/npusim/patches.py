@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from npusim import formats, sharing, weights
 from npusim.core import native
-from npusim.hccl import bypass
+from npusim.hccl import between_cards, bypass
 from npusim.hccl.backend import backend_of
 
 _wrappers: list[tuple[Any, str, Callable[..., Any]]] = []
@@ -144,6 +144,7 @@ def apply() -> None:
     for owner, name, wrapper in _wrappers:
         setattr(owner, name, _bound(wrapper, getattr(owner, name)))
     nn.Module.cast_weight = weights.cast_weight  # type: ignore[attr-defined]
+    vars(torch._C).update(between_cards.BINDINGS)  # nn.DataParallel calls these, and torch has them only for CUDA
     for kind in (Tensor, nn.Parameter):
         ForkingPickler.register(kind, reductions.reduce_tensor)
     torch.compiler.npugraph_mark_step_begin = torch.compiler.cudagraph_mark_step_begin  # type: ignore[attr-defined]

@@ -4,9 +4,12 @@ import torch
 from ranks import hcom, on_ranks, refused
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental._attention import context_parallel_unshard
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._pytree import tree_leaves
 
 import torch_npu
+from torch_npu.distributed.tensor.experimental import context_parallel
 
 npu = torch.ops.npu
 R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
@@ -70,6 +73,8 @@ def test_forward_and_gradient(rank, size):
         (attention("BNSD", mask), [q, kv, kv], [S1, S1, R], S1),
         (attention("BNSD", mask[0, 0], npu.npu_fusion_attention_v3), [q, one_head, one_head], [S1, R, R], S1),
         (attention("BNSD", mask), [q, kv, kv], [S2, S2, S2], R),
+        (lambda *qkv: sdpa(*qkv, is_causal=True, enable_gqa=True), [q, kv, kv], [S1, S1, S1], S1),
+        (lambda *qkv: sdpa(*qkv, attn_mask=~mask), [q, q, q], [S0, R, S2], S0),
         (attention("SBH"), [randn(6, 2, 32)] * 3, [S1, S1, S1], S1),
     ]:
         compare(mesh, *case)
@@ -150,6 +155,22 @@ def test_operators_without_a_gradient(rank, size):
     scattered = npu.npu_mm_reduce_scatter_base(place(a, mesh, S1), place(b, mesh, R), hcom(), size)
     assert [each.placements for each in (product, gathered, scattered)] == [(S1,), (R,), (S0,)]
     torch.testing.assert_close([each.full_tensor() for each in (product, gathered, scattered)], [a @ b, a, a @ b])
+
+
+@on_ranks(2)
+def test_context_parallel(rank, size):
+    mesh, wholes = init_device_mesh("npu", (size,)), [randn(2, 2, 8, 4) for _ in range(4)]
+
+    def attend(*tensors):
+        *inputs, seed = (tensor.detach().requires_grad_() for tensor in tensors)
+        out = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+        return [out.detach(), *torch.autograd.grad(out, inputs, seed)]
+
+    expected, parts = attend(*wholes), [whole.clone() for whole in wholes]
+    with context_parallel(mesh, buffers=parts, buffer_seq_dims=[2] * 4):
+        found = attend(*parts)
+    assert found[0].shape == (2, 2, 4, 4)
+    torch.testing.assert_close(context_parallel_unshard(mesh, found, [2] * 4), expected)
 
 
 @on_ranks(4)

@@ -109,7 +109,8 @@ def test_two_nodes(start, script):
     job = script(
         JOIN,
         """
-        dist.all_gather_into_tensor(nodes := torch.empty(2).npu(), torch.tensor([float(os.environ["GROUP_RANK"])]).npu())
+        node = torch.tensor([float(os.environ["GROUP_RANK"])]).npu()
+        dist.all_gather_into_tensor(nodes := torch.empty(2).npu(), node)
         print(rank, nodes.device, nodes.tolist())
         dist.destroy_process_group()
         """,
@@ -133,7 +134,8 @@ def test_accelerate_launch(start, script):
                 optimizer.zero_grad()
 
         torch.manual_seed(0)
-        accelerator, data = accelerate.Accelerator(), torch.utils.data.TensorDataset(torch.randn(16, 3), torch.randn(16, 2))
+        accelerator = accelerate.Accelerator()
+        data = torch.utils.data.TensorDataset(torch.randn(16, 3), torch.randn(16, 2))
         alone = copy.deepcopy(model := torch.nn.Linear(3, 2))
         ours, theirs = (
             (each, torch.optim.SGD(each.parameters(), 0.1), torch.utils.data.DataLoader(data, size))

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
@@ -69,10 +70,34 @@ def test_ddp(rank, size):
         model = DistributedDataParallel(model, device_ids=[rank], **options)
         problem.train(model, rank, size)
         problem.check(model)
-    model = DistributedDataParallel(problem.model())
-    model.register_comm_hook(None, fp16_compress_hook)
-    problem.train(model, rank, size)
-    problem.check(model, atol=1e-3)
+    in_python, built_in = (DistributedDataParallel(problem.model()) for _ in range(2))
+    in_python.register_comm_hook(None, fp16_compress_hook)
+    built_in._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    for model in (in_python, built_in):
+        problem.train(model, rank, size)
+        problem.check(model, atol=1e-3)
+
+
+def test_data_parallel_in_one_process():
+    problem = Problem()
+    model = nn.DataParallel(problem.model(), device_ids=[0, 1, 2])
+    problem.train(model)
+    problem.check(model.module)
+    assert model(problem.batches[0][0]).device == torch.device("npu", 0)
+
+
+def test_copies_between_cards():
+    comm, whole = torch.nn.parallel.comm, torch.arange(10.0).view(2, 5)
+    parts = comm.scatter(whole, [2, 1], chunk_sizes=[1, 4], dim=1)
+    assert [(part.get_device(), part.shape[1]) for part in parts] == [(2, 1), (1, 4)]
+    assert torch.equal(comm.gather(parts, 1, "cpu"), whole)
+    comm.scatter(-whole, dim=1, out=parts)
+    assert torch.equal(comm.gather(parts, 1, out=torch.empty(2, 5, device="npu:3")).cpu(), -whole)
+    copies = comm.broadcast(whole, [0, 3])
+    comm.broadcast(whole + 1, out=copies)
+    assert torch.equal(comm.reduce_add(copies, 3).cpu(), 2 * whole + 2)
+    with pytest.raises(RuntimeError, match="1 chunk_sizes for 2 devices"):
+        comm.scatter(whole, [0, 1], chunk_sizes=[2])
 
 
 @on_ranks(2)
@@ -156,11 +181,14 @@ def test_a_checkpoint_moves_training_to_another_layout(rank, size):
 
 @on_ranks(2)
 def test_pipeline(rank, size):
-    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+    from torch.distributed.pipelining import ScheduleGPipe, SplitPoint
+
+    from torch_npu.distributed.pipelining import pipeline
 
     problem = Problem()
-    part = problem.model()[2 * rank : 2 * rank + 2]
-    schedule = ScheduleGPipe(PipelineStage(part, rank, size, torch.device("npu", rank)), 2, nn.functional.mse_loss)
+    pipe = pipeline(problem.model(), (torch.ones(4, 6).npu(),), split_spec={"2": SplitPoint.BEGINNING})
+    part, stage = pipe.get_stage_module(rank), pipe.build_stage(rank, torch.device("npu", rank))
+    schedule = ScheduleGPipe(stage, 2, nn.functional.mse_loss)
     optimizer = sgd(part)
     for x, y in problem.batches:
         schedule.step(*[x.npu()][rank:], target=y.npu() if rank else None)

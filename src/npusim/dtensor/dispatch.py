@@ -4,7 +4,7 @@ Each of those steps has a gradient, so the operator's own backward never meets a
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -24,51 +24,65 @@ def _distributed(values: Any) -> list[DTensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, DTensor)]
 
 
-def _run(declared: Operator, describe: Describe, arguments: Arguments) -> Any:
+def run(
+    title: str,
+    call: Callable[[Arguments], Any],
+    layout: Layout,
+    arguments: Arguments,
+    written: Collection[str] = (),
+    on_host: Collection[str | int] = (),
+) -> Any:
+    """`on_host` holds the names of arguments, and the positions of results, that stay ordinary tensors."""
     mesh, *others = (tensor.device_mesh for tensor in _distributed(arguments))
-    require(all(other == mesh for other in others), f"the DTensors of {declared.name} must share one device mesh")
-    require(mesh.get_coordinate() is not None, f"call {declared.name} only on the ranks of its mesh, {mesh}")
-    layout = call_by_name(describe, {**arguments, "arguments": arguments})
-    split, written = Split(layout, arguments, mesh), {}
+    require(all(other == mesh for other in others), f"the DTensors of {title} must share one device mesh")
+    require(mesh.get_coordinate() is not None, f"call {title} only on the ranks of its mesh, {mesh}")
+    split, originals = Split(layout, arguments, mesh), {}
 
     def local_part(name: str, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
-            if name in declared.on_host:
+            if name in on_host:
                 return tensor
             replicated = layout.plain or tensor.numel() == 1 or DTensor._op_dispatcher._allow_implicit_replication
-            require(replicated, f"{declared.name} got mixed torch.Tensor and DTensor: make {name} a DTensor")
+            require(replicated, f"{title} got mixed torch.Tensor and DTensor: make {name} a DTensor")
             tensor = DTensor.from_local(tensor, mesh)
         placements = split.of_input(name, tensor)
-        if name not in declared.written:
+        if name not in written:
             return tensor.redistribute(mesh, placements).to_local(grad_placements=split.of_gradient(name, tensor))
         require(
             list(tensor.placements) == placements,
-            f"{declared.name} writes into {name}, which must be placed as {placements}, not {list(tensor.placements)}",
+            f"{title} writes into {name}, which must be placed as {placements}, not {list(tensor.placements)}",
         )
-        written[id(local := tensor.to_local())] = tensor
+        originals[id(local := tensor.to_local())] = tensor
         return local
 
     parts = {name: tree_map_only(Tensor, functools.partial(local_part, name), arguments[name]) for name in arguments}
-    results, structure = tree_flatten(call_operator(declared, parts | layout.localise(parts)))
+    results, structure = tree_flatten(call(parts | layout.localise(parts)))
     for position, result in enumerate(results):
-        if isinstance(result, Tensor) and position not in declared.host_results:
-            results[position] = written[id(result)] if id(result) in written else split.wrap(result, position)
+        if isinstance(result, Tensor) and position not in on_host:
+            results[position] = originals[id(result)] if id(result) in originals else split.wrap(result, position)
     return tree_unflatten(results, structure)
 
 
-def _register(declared: Operator, describe: Describe) -> None:
-    @torch.no_grad()
-    def below_autograd(operator: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        return _run(declared, describe, declared.bind(args, kwargs))
+def handlers() -> dict[Any, Callable[..., Any]]:
+    """DTensor's own. Sharding strategies, the public way, cannot change an argument such as the number of heads."""
+    return DTensor._op_dispatcher._custom_op_handlers
 
-    # Sharding strategies, the public way, cannot change an argument such as the number of heads.
-    DTensor._op_dispatcher._custom_op_handlers[declared.overload] = below_autograd
+
+def _register(declared: Operator, describe: Describe) -> None:
+    def distribute(args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        arguments, call = declared.bind(args, kwargs), functools.partial(call_operator, declared)
+        layout = call_by_name(describe, {**arguments, "arguments": arguments})
+        return run(
+            declared.name, call, layout, arguments, declared.written, {*declared.on_host, *declared.host_results}
+        )
+
+    handlers()[declared.overload] = torch.no_grad()(lambda operator, args, kwargs: distribute(args, kwargs))
     if declared.gradient:
         for_plain_tensors = torch.library.get_kernel(declared.overload, "AutogradPrivateUse1")
 
         def with_autograd(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
             if keys.has(torch._C.DispatchKey.Python) and _distributed((args, kwargs)):
-                return _run(declared, describe, declared.bind(args, kwargs))
+                return distribute(args, kwargs)
             return for_plain_tensors.call_boxed(keys, *args, **kwargs)
 
         library("npu").impl(declared.overload_name, with_autograd, "AutogradPrivateUse1", with_keyset=True)

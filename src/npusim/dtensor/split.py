@@ -104,7 +104,7 @@ class Split:
         else:
             return DTensor.from_local(local, self._mesh)
         whole = torch.empty(shape, device="meta")
-        return DTensor.from_local(local, self._mesh, placements, shape=whole.shape, stride=whole.stride())
+        return DTensor.from_local(local.contiguous(), self._mesh, placements, shape=whole.shape, stride=whole.stride())
 
     def _of_output(self, letters: str, shape: list[int]) -> tuple[list[int], list[Placement]]:
         for dim, letter in enumerate(letters):

@@ -101,7 +101,10 @@ class Work(dist.Work):
 
     def for_dispatcher(self) -> torch.ScriptObject:
         """A C++ handle on the same future. It outlives this object, which C++ callers such as DDP do not keep."""
-        return torch._C._distributed_c10d._create_work_from_future(self._future).boxed()
+        future = self._future
+        if self._outputs and not self._thread:  # DDP's built-in hooks want a typed list, which only `fork` makes
+            future = torch._C.fork(lambda: self._outputs)  # type: ignore[assignment]
+        return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def wait_for_transfers(seconds: float | None = None) -> None:
