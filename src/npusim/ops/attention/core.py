@@ -1,7 +1,7 @@
 """Attention and its gradient over [batch, heads, length, size] tensors, in float32, a tile at a time.
 
-Memory grows with the length and not its square. ATen's flash kernel is no quicker than these tiles, and gives neither
-the softmax's maximum and sum apart nor values of another size than the keys.
+Memory grows with the length and not its square. On large calls ATen's flash kernel is little quicker, and it takes no
+values of another size than the keys, nor gives the softmax's maximum and sum apart.
 """
 
 import math

@@ -1,14 +1,15 @@
 """Attention over sequences of different lengths, whose keys may lie in the pages of a cache."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from npusim.errors import require
-from npusim.ops.attention.core import Attended, Scoring, attend
+from npusim.ops.attention.core import Attended, Scoring, attend, require_matching
 from npusim.ops.attention.layouts import Span
 from npusim.ops.preconditions import require_rank
 
@@ -18,6 +19,7 @@ Reader = Callable[[Entries, slice], Tensor]
 
 _STEP = 64  # decoding sequences whose lengths round up to the same multiple of this run together
 _TOKENS_AT_ONCE = 2048
+_SHORT = 1 << 18  # elements of the keys
 
 
 def dense(tensor: Tensor) -> Reader:
@@ -73,10 +75,24 @@ class Pages:
         return pages.view(numbers.shape[0], -1, self.heads, self.size)[:, tokens].transpose(1, 2)
 
 
-def _sees_everything(span: Span, scoring: Scoring) -> bool:
+def _sees_everything(queries: int, keys: int, scoring: Scoring) -> bool:
     window = scoring.window
     plain = scoring.bias is None and scoring.discard is None
-    return plain and span.sizes[0] == 1 and window.low <= 0 and window.high >= span.sizes[1] - 1
+    return plain and queries == 1 and window.low <= 0 and window.high >= keys - 1
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Attended:
+    """`attend`, with maximum and total merged. A short decoding step is all overhead, so it takes one ATen kernel."""
+    batch, heads, queries, size = query.shape
+    plain = scoring.sink is None and scoring.round_weights is None and _sees_everything(queries, key.shape[2], scoring)
+    if not (plain and key.shape == value.shape and query.numel() and key.numel() <= _SHORT):
+        return attend(query, key, value, scoring)
+    require_matching(query, key, value)
+    rows = query.reshape(batch, key.shape[1], -1, size)  # the heads that share a key head
+    wide = (part.float() if part.stride(3) == 1 else part.float().contiguous() for part in (rows, key, value))
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(*wide, scale=scoring.scale)
+    lse = lse.reshape(batch, heads, 1, 1)
+    return Attended(out.reshape(query.shape), lse, torch.ones_like(lse))
 
 
 def _decode(query: Tensor, key: Reader, value: Reader, parts: list[tuple[Span, Scoring]], into: Attended) -> None:
@@ -95,8 +111,22 @@ def _decode(query: Tensor, key: Reader, value: Reader, parts: list[tuple[Span, S
         past_end = torch.arange(tokens.stop) >= torch.tensor(lengths)[:, None]
         scoring.discard = past_end[:, None, None]
         values[:, :, shortest:].masked_fill_(past_end[:, None, shortest:, None], 0)  # unused slots may hold NaN
-    for whole, part in zip(into, attend(query[rows][:, :, None], keys, values, scoring)):
+    for whole, part in zip(into, _attend(query[rows][:, :, None], keys, values, scoring)):
         whole[rows] = part[:, :, 0]
+
+
+def assemble(
+    query: Tensor, value_size: int, pieces: Iterable[tuple[Span, Attended]], dtype: torch.dtype = torch.float32
+) -> Attended:
+    """The results of some spans as one, rounded to `dtype` if they are copied. Queries in no span give zeros."""
+    result = None
+    for span, piece in pieces:
+        if span.covers(query):
+            return piece
+        result = result or Attended.of_nothing(query, value_size, dtype)
+        for whole, part in zip(result, piece):
+            span.of_queries(whole).copy_(part)
+    return result or Attended.of_nothing(query, value_size, dtype)
 
 
 def attend_sequences(
@@ -104,25 +134,20 @@ def attend_sequences(
 ) -> Attended:
     """Attention for each span. If `paged`, the readers go by the number of a sequence and not by its batch entry.
 
-    The scorings may differ only in window, mask and bias. Queries that no span covers give zeros.
+    The scorings may differ only in window, mask and bias. Only the log-sum-exp of the statistics has a meaning.
     """
 
-    def attend_one(span: Span, scoring: Scoring) -> Attended:
+    def attend_alone(span: Span, scoring: Scoring) -> tuple[Span, Attended]:
         entries = slice(span.number, span.number + 1) if paged else span.batch
-        return attend(span.of_queries(query), key(entries, span.keys), value(entries, span.keys), scoring)
+        return span, _attend(span.of_queries(query), key(entries, span.keys), value(entries, span.keys), scoring)
 
-    if len(parts) == 1 and all(parts[0][0].sizes) and parts[0][0].covers(query):
-        return attend_one(*parts[0])
-    result = Attended.of_nothing(query, value_size)
+    alone: list[tuple[Span, Scoring]] = []
     decoding: dict[int, list[tuple[Span, Scoring]]] = defaultdict(list)
     for span, scoring in parts:
-        if not all(span.sizes):
-            continue
-        if paged and _sees_everything(span, scoring):
-            decoding[-(-span.sizes[1] // _STEP) * _STEP].append((span, scoring))
-            continue
-        for whole, part in zip(result, attend_one(span, scoring)):
-            span.of_queries(whole).copy_(part)
+        if all(span.sizes):
+            together = paged and len(parts) > 1 and _sees_everything(*span.sizes, scoring)
+            (decoding[-(-span.sizes[1] // _STEP) * _STEP] if together else alone).append((span, scoring))
+    result = assemble(query, value_size, itertools.starmap(attend_alone, alone))
     for tokens, alike in decoding.items():
         count = max(1, _TOKENS_AT_ONCE // tokens)
         for start in range(0, len(alike), count):

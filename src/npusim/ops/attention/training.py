@@ -21,6 +21,7 @@ from npusim.ops.attention.layouts import (
     to_bnsd,
     to_sequence_major,
 )
+from npusim.ops.attention.sequences import assemble
 from npusim.ops.attention.tiles import length
 from npusim.ops.attention.training_masks import DOC, TrainingMask
 from npusim.rules.rule import Rule
@@ -222,12 +223,13 @@ class Training:
     def forward(self, kept: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
         """The output, the softmax's maximum and sum, and an unused tensor. `kept` is the packed dropout mask."""
         query, key = self._with_rope()
-        out, maximum, total = Attended.of_nothing(query, self.v.shape[3], query.dtype)
-        for span, scoring, _ in self._parts(kept):
-            found = attend(span.of_queries(query), span.of_keys(key), span.of_keys(self.v), scoring)
-            for whole, part in zip((out, maximum, total), found):
-                span.of_queries(whole).copy_(part)
-        return from_bnsd(out, self.layout), *map(self._store_statistics, (maximum, total)), query.new_empty(0)
+        pieces = (
+            (span, attend(span.of_queries(query), span.of_keys(key), span.of_keys(self.v), scoring))
+            for span, scoring, _ in self._parts(kept)
+        )
+        out, maximum, total = assemble(query, self.v.shape[3], pieces, query.dtype)
+        statistics = map(self._store_statistics, (maximum, total))
+        return from_bnsd(out, self.layout, query.dtype), *statistics, query.new_empty(0)
 
     def backward(
         self,
