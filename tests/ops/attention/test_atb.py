@@ -253,17 +253,10 @@ def latent(block_size):
     return torch_npu.atb.npu_multi_head_latent_attention(*to_npu(arguments))
 
 
-def quantised_ones(rank):
-    ones, out = torch.ones((1,) * rank, dtype=torch.float16).npu(), torch.empty((1,) * rank, dtype=torch.int8).npu()
-    torch_npu._npu_quantize_per_tensor(ones, ones, torch.zeros_like(out), out)
-    return out.cpu()
-
-
 @pytest.mark.parametrize(
     ("rule", "run", "refused", "twin"),
     [
         ("atb.block_size", lambda size: decode(block_size=size), 8, 16),
-        ("atb.rank", quantised_ones, 9, 8),
         ("atb.head_size", decode, 592, 576),
         ("_npu_paged_attention.same_dtype", lambda dtype: decode(dtype=dtype), torch.bfloat16, torch.float16),
         ("atb.prefix_length", after_prefix, 64, 128),

@@ -18,6 +18,7 @@ from attention_formulas import operands as any_operands
 from support import run_op, to_cpu, to_npu
 
 import torch_npu
+from npusim.ops.attention import sequences
 
 NAME = "npu_fused_infer_attention_score"
 HEADS = {"num_heads": 4, "num_key_value_heads": 2}
@@ -388,3 +389,14 @@ def test_bad_pages(change, message):
     tensors, options = paged(16)
     with pytest.raises(RuntimeError, match=message):
         score(*tensors, **options | change)
+
+
+@pytest.mark.parametrize("short", [0, 1 << 18])
+@pytest.mark.parametrize("layout", ["BNSD", "BSH"])
+def test_short_and_long_decoding_steps_agree(short, layout, monkeypatch):
+    monkeypatch.setattr(sequences, "_SHORT", short)
+    query, key, value = operands(queries=1, keys=40)
+    transposed = (arrange(tensor, layout).mT.contiguous().mT for tensor in (query, key, value))
+    out, lse = score(*transposed, input_layout=layout, scale=0.3, softmax_lse_flag=True)
+    assert_rounds_to(out, arrange(attention(query, key, value, 0.3), layout))
+    assert_rounds_to(lse, scores_of(query, key, 0.3).logsumexp(3, keepdim=True))
