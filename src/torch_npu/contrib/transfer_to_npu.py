@@ -164,6 +164,7 @@ def _redirect_cuda() -> None:
     _copy(npu.random.__all__, npu.random, torch.cuda.random)
     _copy((*amp.__all__, "autocast_mode", "common", "grad_scaler"), amp, torch.cuda.amp)
     vars(torch.cuda).update(CUDAGraph=npu.NPUGraph, DoubleTensor=npu.FloatTensor)
+    npu._lazy_call(lambda: vars(torch.cuda).update(default_generators=npu.default_generators))
     vars(torch).update(Generator=_taking_cuda_devices(torch.Generator), Event=_taking_cuda_devices(torch.Event))
     for owner in (torch.Tensor, torch.nn.Module):
         owner.cuda = owner.npu  # type: ignore[attr-defined, method-assign]
