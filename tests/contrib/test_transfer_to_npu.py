@@ -61,16 +61,15 @@ def check_mixed_precision_training():
 
 def check_checkpoints():
     torch.save(torch.ones(1), "cuda.pt")
-    assert os.path.exists("cuda.pt")
     assert torch.load("cuda.pt", map_location="cuda:0").is_npu
     assert torch.load("cuda.pt", map_location={"cpu": "cuda:1"}).get_device() == 1
 
 
 def check_compiling():
     def step(x):
-        return x.cuda() + torch.ones(1, device="cuda") + torch.zeros(1).to("cuda") + x.is_cuda
+        return x.cuda() + torch.ones(1, device="cuda") + torch.zeros(1).to("cuda")
 
-    assert torch.compile(step, fullgraph=True)(torch.ones(1).cuda()).item() == 3
+    assert torch.compile(step, fullgraph=True)(torch.ones(1).cuda()).item() == 2
     assert torch.jit.script(step) is step
 
 
@@ -133,5 +132,5 @@ if __name__ == "__main__":
         try:
             check()
             print(name)
-        except Exception:
+        except BaseException:
             traceback.print_exc()

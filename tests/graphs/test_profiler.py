@@ -100,12 +100,12 @@ def marked():
         ({"mstx": True, "mstx_domain_exclude": ["loader"]}, {"outer"}),
     ],
 )
-def test_ranges_are_kept_by_domain_and_enclose_their_operators(tmp_path, settings, expected):
+def test_ranges_are_kept_by_domain(tmp_path, settings, expected):
     events = traced(tmp_path, marked, experimental_config=profiler._ExperimentalConfig(**settings))
     ranges = [event for event in events if event["cat"].startswith("mstx")]
     assert {event["name"] for event in ranges} == expected
     product = next(event for event in events if event["name"] == "aten::mm")
-    assert all(abs(event["ts"] - product["ts"]) < event["dur"] + 1e6 for event in ranges)
+    assert all(abs(event["ts"] - product["ts"]) < event["dur"] + 1e6 for event in ranges)  # on one clock, to a second
 
 
 def test_pushed_ranges_nest_in_each_domain():

@@ -1,12 +1,10 @@
 """One stretch of recording, and the trace that it gives."""
 
 import gc
-import json
 import os
-import tempfile
+import re
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,17 +23,29 @@ def supported_activities() -> set[ProfilerActivity]:
     return {ProfilerActivity.CPU, ProfilerActivity.PrivateUse1}
 
 
+def _span(event: Any, origin: int) -> Event:
+    details = {"Input Dims": event.shapes(), "Input type": event.dtypes(), "flops": event.flops()}
+    is_python = re.search(r"\(\d+\): |^<built-in |^nn\.Module: ", event.name())
+    return {
+        "ph": "X",
+        "cat": "user_annotation" if event.is_user_annotation() else "python_function" if is_python else "cpu_op",
+        "name": event.name(),
+        "tid": event.device_resource_id(),
+        "ts": (event.start_ns() - origin) / 1000,
+        "dur": event.duration_ns() / 1000,
+        "args": {name: value for name, value in details.items() if value},
+    }
+
+
 def _without_insides(events: list[Event]) -> list[Event]:
     """Drop what npusim runs to compute a custom operator, which on the chip is one kernel."""
     kept = []
-    inside_until: dict[Any, float] = {}
-    for event in sorted(events, key=lambda event: (event.get("ts", 0), -event.get("dur", 0))):
-        if event["ph"] == "X":
-            if event["ts"] < inside_until.get(event["tid"], float("-inf")):
-                continue
+    inside_until: dict[int, float] = {}
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        if event["ts"] >= inside_until.get(event["tid"], float("-inf")):
+            kept.append(event)
             if event["name"].startswith(("npu::", "atb::", "npusim::")):
                 inside_until[event["tid"]] = event["ts"] + event["dur"]
-        kept.append(event)
     return kept
 
 
@@ -57,10 +67,7 @@ class Recording:
         gc.callbacks.remove(self._on_collection)
         _listeners.remove(self._on_range)
         self.host.stop()
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "trace.json")
-            self.host.export_chrome_trace(str(path))
-            self.trace = self._finished(json.loads(path.read_text(), strict=False))
+        self.trace = self._finished(self.host.profiler.kineto_results)  # type: ignore[union-attr]
 
     def _on_range(self, message: str, domain: str, start: int) -> None:
         if self._config._collects(domain):
@@ -73,9 +80,10 @@ class Recording:
         elif threshold is not None and now - self._collection_began >= threshold * 1e6:
             self._spans.append(("GC", "GC", threading.get_native_id(), self._collection_began, now))
 
-    def _finished(self, raw: dict[str, Any]) -> list[Event]:
-        pid, origin = os.getpid(), raw.get("baseTimeNanoseconds", 0)
-        events = _without_insides([event for event in raw["traceEvents"] if event["ph"] == "X" and event["pid"] == pid])
+    def _finished(self, results: Any) -> list[Event]:
+        """Built from torch's events, because its own trace file does not escape the names in it."""
+        pid, origin = os.getpid(), results.trace_start_ns()
+        events = _without_insides([_span(event, origin) | {"pid": pid} for event in results.events()])
         title = f"Host times, simulating {machine.chip().name} (npusim)"
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}})
         tracks: dict[str, int] = {}  # ranges need not nest with operators, so they get tracks of their own

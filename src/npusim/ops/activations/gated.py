@@ -1,5 +1,7 @@
 """Gated linear units: one half of a dimension, activated, multiplies the other."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -83,7 +85,7 @@ def npu_clipped_swiglu(
     """The SwiGLU of GPT-OSS, which clamps both halves and adds a bias to the linear one."""
     shape = _halved(x, dim)
     # The dimensions from `dim` on count as one, so interleaving alternates along the last of them.
-    rows = widen(x).reshape(x.shape[:dim].numel(), x.shape[dim:].numel())
+    rows = widen(x).reshape(math.prod(x.shape[:dim]), math.prod(x.shape[dim:]))
     gate, linear = (rows[:, ::2], rows[:, 1::2]) if interleaved else halves(rows)
     result = clipped_swiglu(gate, linear, alpha, limit, bias)
     if group_index is not None:

@@ -1,5 +1,7 @@
 """Softmax over the last dimension, fused with scaling and masking."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -88,7 +90,7 @@ def npu_masked_softmax_with_rel_pos_bias(
         require_rank("atten_mask", atten_mask, 3, 4, 5)
         require_broadcast("atten_mask", atten_mask, (*atten_mask.shape[:-2], *x.shape[-2:]))
         planes = atten_mask.flatten(0, -3)[:, None]
-        count, windows = planes.shape[0], x.shape[:-3].numel()
+        count, windows = planes.shape[0], math.prod(x.shape[:-3])
         require(count and windows % count == 0, f"atten_mask has {count} windows, which must divide x's {windows}")
         scores = scores.reshape(windows // count, count, *x.shape[-3:]) + planes
     return (scores + relative_pos_bias).softmax(-1).reshape(x.shape).to(x.dtype)

@@ -1,5 +1,6 @@
 """Normalising and rotating new keys on their way into a cache."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -207,7 +208,7 @@ def _dequantise(x: Tensor, weight_scale: Tensor | None, activation_scale: Tensor
         require_shape("weight_scale", weight_scale.flatten(), x.shape[-1])
         values = values * weight_scale.flatten()
     if activation_scale is not None:
-        require_shape("activation_scale", activation_scale.flatten(), x.shape[:-1].numel())
+        require_shape("activation_scale", activation_scale.flatten(), math.prod(x.shape[:-1]))
         values = values * activation_scale.reshape(*x.shape[:-1], 1)
     return values + bias.flatten() if bias is not None and bias.is_floating_point() else values
 
@@ -262,7 +263,7 @@ def npu_rope_quant_kvcache(
         len(size_splits) == 3 and sum(size_splits) == x.shape[-1] and not any(part % size for part in size_splits),
         f"size_splits must cut x's {x.shape[-1]} features into three runs of heads of {size}, but is {size_splits}",
     )
-    require_shape("cos, flattened,", cos.flatten(), tokens.numel() * size)
+    require_shape("cos, flattened,", cos.flatten(), math.prod(tokens) * size)
     require_shape("sin", sin, *cos.shape)
     cos, sin = (table.reshape(*tokens, 1, size) for table in (cos, sin))
     values = _dequantise(x, weight_scale, activation_scale, bias).to(cos.dtype)

@@ -1,5 +1,6 @@
 """Sinkhorn's iteration, which makes each matrix of logits doubly stochastic."""
 
+import math
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def _axis(step: int) -> int:
 
 
 def _shapes(x: Tensor, num_iters: int, out_flag: int) -> tuple[Tensor | None, ...]:
-    floats = 2 * num_iters * x.shape[:-2].numel() * _ROW
+    floats = 2 * num_iters * math.prod(x.shape[:-2]) * _ROW
     return (x, x.new_empty(floats * x.shape[-1]), x.new_empty(floats)) if out_flag else (x, None, None)
 
 

@@ -1,5 +1,7 @@
 """Group normalisation followed by a swish."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -28,7 +30,7 @@ def _sizes(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None) -
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
             require_shape(name, tensor, channels)
-    return batch, channels, x.shape[2:].numel()
+    return batch, channels, math.prod(x.shape[2:])
 
 
 def _group_norm_swish(

@@ -1,5 +1,7 @@
 """Layer normalisation and its fusions with a residual sum."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,7 @@ def _layer_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, rst
     require_shape("the gradient", dy, *x.shape)
     leading = x.shape[: normalised_dims(x, gamma)[0]]
     require(
-        mean.numel() == rstd.numel() == leading.numel(),
+        mean.numel() == rstd.numel() == math.prod(leading),
         f"the statistics must hold a value for each of {list(leading)}, but have {list(mean.shape)} and "
         f"{list(rstd.shape)}",
     )

@@ -1,5 +1,7 @@
 """RMS normalisation and its fusions with a residual sum."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -64,7 +66,7 @@ def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor)
     """The gradients of the input and, in float32, of gamma."""
     leading = normalised_dims(self, gamma)[0]
     require_shape("dy", dy, *self.shape)
-    rows, width = self.shape[:leading].numel(), gamma.numel()
+    rows, width = math.prod(self.shape[:leading]), gamma.numel()
     require(rstd.numel() == rows, f"rstd must hold one value for each of {rows} rows, but has {list(rstd.shape)}")
     x, grad = widen(self).reshape(rows, width), widen(dy).reshape(rows, width)
     scale, weight = rstd.reshape(rows).to(x.dtype), gamma.reshape(width).to(x.dtype)

@@ -1,5 +1,6 @@
 """Checking and shaping the scales, group lists and type codes that quantised operators take."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -124,7 +125,7 @@ class Groups:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def require_matrices(name: str, tensor: Tensor) -> None:

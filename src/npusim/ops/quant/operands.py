@@ -1,5 +1,6 @@
 """The operands of quantised matrix products, and the one product that applies their scales."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -103,7 +104,7 @@ def _row_scale(scale: Tensor | None, sums: Tensor) -> Tensor | None:
     if scale is None:
         return None
     rows = sums.shape[-2]
-    if scale.dim() == 1 and scale.shape[0] == sums.shape[:-1].numel():
+    if scale.dim() == 1 and scale.shape[0] == math.prod(sums.shape[:-1]):
         return scale.reshape(*sums.shape[:-1], 1)
     if not (scale.shape == (rows,) or scale.shape == (1,) or scale.shape == (rows, 1)):
         require(False, f"the scale of x1 must have shape [{rows}] or [1], but has {list(scale.shape)}")

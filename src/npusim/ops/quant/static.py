@@ -1,6 +1,7 @@
 """Quantising and dequantising with given scales."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -146,7 +147,7 @@ def npu_quant_max(
     """Quantise, and report the largest magnitude of each group of `x[i]`, from which to set the next scale."""
     kind = number_format(dst_dtype, (HIFLOAT8, *FLOAT8), "dst_dtype")
     require(x.dim() > 0, "x must have at least one dimension, but is a scalar")
-    rows = x.reshape(x.shape[0], x.shape[1:].numel())
+    rows = x.reshape(x.shape[0], math.prod(x.shape[1:]))
     index = group_list if group_list is not None and group_list.numel() > 1 else None
     groups = Groups(index, x.shape[0], complete=True, name="group_list")
     require_shape("scale", scale, groups.count)

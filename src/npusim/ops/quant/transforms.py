@@ -100,7 +100,9 @@ def npu_rotate_quant(
     fits = x.dim() == rotation.dim() == 2 and 128 <= x.shape[-1] <= 16000 and 16 <= size <= 1024
     _ROTATE_SHAPES.check(fits, f"{list(x.shape)} and {list(rotation.shape)}")
     values = (
-        _product(x.reshape(x.shape[:-1].numel(), runs, size).transpose(0, 1), rotation).transpose(0, 1).reshape(x.shape)
+        _product(x.reshape(math.prod(x.shape[:-1]), runs, size).transpose(0, 1), rotation)
+        .transpose(0, 1)
+        .reshape(x.shape)
     )
     if kind.is_integer:
         require(

@@ -33,6 +33,17 @@ class GradScaler(torch.amp.GradScaler):
             self._in_step = True
         return super().scale(outputs)
 
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """torch's inverts the scale in float64, which the chip warns about. Upstream's own scaler does not."""
+        scale: Any = self._scale
+        if scale is None:
+            return super().unscale_(optimizer)
+        scale.double = scale.float
+        try:
+            super().unscale_(optimizer)
+        finally:
+            del scale.double
+
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
