@@ -39,6 +39,11 @@ def _answer(name: str, arguments: list[Any]) -> Any:
         return _callbacks[name](*arguments)
 
 
+# Between the graphs of a compiled function, Dynamo would otherwise compile the callbacks as the user's code.
+_frames = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(_answer.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
+
+
 def _load() -> None:
     require_sole_owner()
     owner = torch._C._get_privateuse1_backend_name()

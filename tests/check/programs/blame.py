@@ -7,6 +7,17 @@ import sys
 import installed_library
 import torch
 
+from npusim.core.plans import Judge, planner
+from npusim.rules.rule import Rule
+
+BACKWARD = Rule("test-backward", "tanh has no backward", "Use another activation.", "pytorch:none")
+
+
+@planner
+def refuse_a_backward_kernel(name, plan):
+    if name == "aten::tanh_backward":
+        plan.judges.append(Judge(lambda arguments: BACKWARD.broken("no kernel"), always=True))
+
 
 def widen():
     return torch.ones(2, device="npu").double()  # float64-cast 3
@@ -40,10 +51,11 @@ x = torch.arange(3, dtype=torch.float64, device="npu")
 assert x.repeat_interleave(2).tolist() == [0, 0, 1, 1, 2, 2]  # repeat_interleave.dtype 1
 installed_library.stretch(x)  # repeat_interleave.dtype 1
 
-leaf = torch.ones(3, dtype=torch.float64).npu().requires_grad_()
-narrow = leaf.float()  # float64-cast 1
-loss = (narrow * 2).sum()
-loss.backward()
+leaf = torch.ones(3, device="npu", requires_grad=True)
+for _ in range(2):
+    hidden = (leaf * 2).tanh()  # test-backward 2
+    loss = hidden.square().sum()
+    loss.backward()
 Widening.apply(torch.ones(2, device="npu", requires_grad=True)).sum().backward()
 
 total = torch.zeros(4, device="npu")
