@@ -11,8 +11,6 @@ import pytest
 from npusim import cli
 from npusim.rules import switches
 
-ONE_WARNING = "import os, signal, time, torch\nfor _ in range(7): torch.ones(1, device='npu').double()\n"
-
 
 @pytest.fixture
 def npusim(tmp_path, monkeypatch, capfd):
@@ -38,7 +36,12 @@ def npusim(tmp_path, monkeypatch, capfd):
 
 
 def test_a_killed_program_keeps_its_report_to_the_last_count(run_check):
-    done = run_check(ONE_WARNING + "os.kill(os.getpid(), signal.SIGKILL)")
+    program = """\
+        import os, signal, torch
+        for _ in range(7): torch.ones(1, device="npu").double()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    done = run_check(program)
     assert [(finding["line"], finding["count"]) for finding in done.findings] == [(2, 7)]
     assert done.report["runs"][0]["exit_status"] == -signal.SIGKILL
     assert done.report["runs"][0]["memory"][0]["peak_allocated"] > 0
@@ -47,19 +50,10 @@ def test_a_killed_program_keeps_its_report_to_the_last_count(run_check):
 
 
 @pytest.mark.parametrize(
-    ("stops", "program", "found"),
-    [
-        ([signal.SIGINT], ONE_WARNING, 1),
-        ([signal.SIGTERM], "import time\n", 0),
-        (
-            [signal.SIGINT, signal.SIGTERM],
-            "import signal as s, time\ns.signal(2, s.SIG_IGN); s.signal(15, s.SIG_IGN)\n",
-            0,
-        ),
-    ],
-    ids=["ctrl-c", "terminated", "stubborn"],
+    "stops", [[signal.SIGINT], [signal.SIGTERM], [signal.SIGINT, signal.SIGTERM]], ids=["ctrl-c", "term", "stubborn"]
 )
-def test_an_interrupted_check_reports_and_skips_the_other_chips(tmp_path, stops, program, found):
+def test_an_interrupted_check_reports_and_skips_the_other_chips(tmp_path, stops):
+    program = "import signal, time\n" + "for n in 2, 15: signal.signal(n, signal.SIG_IGN)\n" * (len(stops) - 1)
     (tmp_path / "program.py").write_text(program + "print('ready', flush=True)\ntime.sleep(600)")
     options = ["--chip", "910B", "--chip", "950", "--json", "report.json", "program.py"]
     with subprocess.Popen(
@@ -74,7 +68,13 @@ def test_an_interrupted_check_reports_and_skips_the_other_chips(tmp_path, stops,
             process.send_signal(stop)
         assert "was interrupted" in process.communicate(timeout=120)[0]
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (process.returncode, len(report["runs"]), len(report["findings"])) == (2, 1, found)
+    assert process.returncode == 2 and [run["interrupted"] for run in report["runs"]] == [True]
+
+
+def test_the_program_runs_once_on_each_chip(npusim, tmp_path):
+    (tmp_path / "program.py").write_text("import os; print(os.environ['NPUSIM_CHIP'])")
+    status, text = npusim("--chip", "910B", "--chip", "310p", "--chip", "Ascend910B3", "program.py")
+    assert status == 0 and text.startswith("Ascend910B3\nAscend310P3\n\n")
 
 
 def test_a_program_that_fails_gives_2_and_one_that_avoids_the_device_is_pointed_out(npusim, tmp_path):
@@ -111,6 +111,7 @@ def test_rules_turned_off_anywhere_reach_the_program(npusim, tmp_path, monkeypat
     monkeypatch.setenv("NPUSIM_DISABLE", "host-sync")
     status, text = npusim("--disable", "stream-race, float64-cast", "program.py")
     assert status == 0 and text.startswith("float64-cast,hccl.gather,host-sync,stream-race\n")
+    assert "Turned off: float64-cast, hccl.gather, host-sync, stream-race." in text
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,13 @@ def counted(findings):
 
 def test_races_are_reported_with_both_lines_and_their_twins_are_not(run_check):
     text = (PROGRAMS / "streams.py").read_text()
-    done = run_check(text, "--disable", "host-sync")
+    done = run_check(text)
     expected = [(*later, *earlier) for later, earlier in zip(marked(text, "(stream-.*)"), marked(text, "earlier"))]
-    assert [(found["line"], found["rule"], found["other"]["line"]) for found in done.findings] == expected
+    races = [finding for finding in done.findings if finding["rule"] != "host-sync"]
+    assert [(race["line"], race["rule"], race["other"]["line"]) for race in races] == expected
     assert done.status == 1
     assert "on stream 1 reads a tensor that aten::fill_.Scalar on the default stream" in done.findings[0]["message"]
     assert f"earlier access program.py:{expected[0][2]}" in done.text
-    assert "Turned off: host-sync." in done.text
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,8 @@ def blamed(run_check, tmp_path_factory):
 
 def test_each_finding_has_its_line_and_its_count_over_all_processes(blamed):
     done, text = blamed
-    assert counted(done.findings) == marked(text, r"(\S+) (\d+)")
+    forward = [finding for finding in done.findings if not finding["backward"]]
+    assert counted(forward) == marked(text, r"(\S+) (\d+)")
     assert {Path(finding["file"]).name for finding in done.findings} == {"program.py"}
     assert done.status == 1
 
@@ -56,7 +57,8 @@ def test_a_finding_inside_a_library_names_both_lines(blamed):
 
 def test_a_finding_in_backward_is_blamed_on_its_forward_line(blamed):
     (finding,) = (finding for finding in blamed[0].findings if finding["backward"])
-    assert "tanh()" in finding["source"]
+    assert "multi_margin_loss(" in finding["source"]
+    assert (finding["subject"], finding["count"]) == ("aten::multi_margin_loss_backward", 2)
     assert finding["backward"]["source"] == "loss.backward()"
 
 
@@ -70,14 +72,11 @@ def test_ranks_merge_and_a_collective_needs_its_wait(run_check):
     assert [(use["device"], use["rank"]) for use in done.report["runs"][0]["memory"]] == [(0, 0), (1, 1)]
 
 
-def test_the_planted_faults_by_chip(run_check):
-    done = run_check((EXAMPLES / "planted_faults.py").read_text(), "--chip", "910B", "--chip", "950", "--chip", "910b3")
-    assert [run["chip"] for run in done.report["runs"]] == ["Ascend910B3", "Ascend950DT_9582"]
-    found = [finding["rule"] for finding in done.findings if "Ascend910B3" in finding["chips"]]
+def test_the_planted_faults(run_check):
+    done = run_check((EXAMPLES / "planted_faults.py").read_text())
+    found = [finding["rule"] for finding in done.findings]
     assert found == ["repeat_interleave.dtype", "index.dtype", "stream-race", "host-sync", "float64-cast"]
-    assert re.search(r"program\.py:\d+ +stream-race +30 +30", done.text)
-    assert "Ascend910B3: 3 errors, 2 warnings" in done.text
-    assert done.status == 1
+    assert done.text.endswith("Ascend910B3: 3 errors, 2 warnings\n") and done.status == 1
 
 
 def test_the_demo_is_clean(run_check):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from npusim.check import races, timeline
-from npusim.check.journal import Journal, read_findings
+from npusim.check.journals import Journal, read_findings
 from npusim.rules.running import HOST_SYNC, STREAM_RACE
 
 

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from npusim.check.journal import Journal
+    from npusim.check.journals import Journal
 
 DIRECTORY = "NPUSIM_CHECK_DIR"  # each process that finds this variable keeps a journal there
 
@@ -20,7 +20,7 @@ def start_if_asked() -> None:
     global journal
     if os.environ.get(DIRECTORY) and not journal:
         from npusim.check import watch
-        from npusim.check.journal import Journal
+        from npusim.check.journals import Journal
 
         journal = Journal(os.environ[DIRECTORY])
         watch.start(journal)

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 from npusim import check, launch, machine
-from npusim.check.journal import read_findings
+from npusim.check.journals import read_findings
 from npusim.check.report import SEVERITIES, Report, Run
 from npusim.check.timeline import read_memory
 from npusim.chips import find_chip

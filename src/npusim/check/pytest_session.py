@@ -13,7 +13,7 @@ from collections.abc import Generator
 import pytest
 
 from npusim import check, launch, machine
-from npusim.check.journal import read_findings
+from npusim.check.journals import read_findings
 from npusim.check.report import Finding, printable
 from npusim.chips import find_chip
 from npusim.pytest_plugin import MARKER

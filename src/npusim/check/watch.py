@@ -14,7 +14,7 @@ from torch import Tensor
 from npusim import machine, runtime, streams
 from npusim.aten import support
 from npusim.check import origins, races, timeline
-from npusim.check.journal import Journal
+from npusim.check.journals import Journal
 from npusim.check.places import Owner, owner_of
 from npusim.check.report import size_text
 from npusim.core import callback, native

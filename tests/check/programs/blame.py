@@ -7,17 +7,6 @@ import sys
 import installed_library
 import torch
 
-from npusim.core.plans import Judge, planner
-from npusim.rules.rule import Rule
-
-BACKWARD = Rule("test-backward", "tanh has no backward", "Use another activation.", "pytorch:none")
-
-
-@planner
-def refuse_a_backward_kernel(name, plan):
-    if name == "aten::tanh_backward":
-        plan.judges.append(Judge(lambda arguments: BACKWARD.broken("no kernel"), always=True))
-
 
 def widen():
     return torch.ones(2, device="npu").double()  # float64-cast 3
@@ -53,8 +42,8 @@ installed_library.stretch(x)  # repeat_interleave.dtype 1
 
 leaf = torch.ones(3, device="npu", requires_grad=True)
 for _ in range(2):
-    hidden = (leaf * 2).tanh()  # test-backward 2
-    loss = hidden.square().sum()
+    margin = torch.nn.functional.multi_margin_loss(leaf * 2, torch.tensor(0).npu())  # cpu-fallback 2
+    loss = margin.square().sum()
     loss.backward()
 Widening.apply(torch.ones(2, device="npu", requires_grad=True)).sum().backward()
 
