@@ -182,7 +182,7 @@ def _from_backend(original: Callable[..., Any], group: dist.ProcessGroup) -> Any
 
 def _all_gather_backward(original: Callable[..., Any], ctx: Any, grad: Tensor) -> Any:
     """torch's backward refuses every backend that it does not list."""
-    if not (hccl := backend_of(ctx.group or dist.group.WORLD)):
+    if not (hccl := backend_of(ctx.group or dist.distributed_c10d._get_default_group())):
         return original(ctx, grad)
     share = grad.new_empty(len(grad) // hccl.size(), *grad.shape[1:])
     dist.reduce_scatter(share, list(grad.contiguous().chunk(hccl.size())), group=ctx.group)

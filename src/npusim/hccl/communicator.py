@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from npusim.hccl.agreement import Call, compare, dtype_text, shape_text
-from npusim.hccl.connection import bytes_of, connect, explained
+from npusim.hccl.connection import Gloo, bytes_of, connect, explained
 from npusim.hccl.reduction import SUM, Reduction
 from npusim.hccl.window import Window
 
@@ -23,7 +23,7 @@ class Communicator:
         self.store, self.rank, self.global_ranks, self.timeout = store, rank, global_ranks, timeout
         self.size = len(global_ranks)
         self.calls = 0
-        self.gloo: dist.ProcessGroupGloo | None = None
+        self.gloo: Gloo | None = None
         self.window: Window | None = None
         self._turn = threading.RLock()  # backward runs on another thread
 
@@ -41,7 +41,7 @@ class Communicator:
             records = [row.tobytes() for row in theirs.numpy()]
         compare(dict(zip(self.global_ranks, map(Call.decode, records))))
 
-    def _connected(self, timeout: timedelta) -> dist.ProcessGroupGloo:
+    def _connected(self, timeout: timedelta) -> Gloo:
         if self.gloo is None:
             self.gloo = connect(self.store, "all", self.rank, self.size, timeout)
         return self.gloo

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from npusim.errors import Code, suffix
+
+Gloo = Any  # a ProcessGroupGloo, whose type stubs lack its collectives
 
 
 def unused_part(store: dist.Store, key: str, rank: int) -> dist.Store:
@@ -16,7 +19,12 @@ def unused_part(store: dist.Store, key: str, rank: int) -> dist.Store:
     return dist.PrefixStore(f"{key}/{generation}", store)
 
 
-def connect(store: dist.Store, key: str, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+def own_client(store: dist.Store) -> dist.Store:
+    """For a background thread: a client serves one request at a time, and a request may wait for a peer."""
+    return store.clone()  # type: ignore[attr-defined]
+
+
+def connect(store: dist.Store, key: str, rank: int, size: int, timeout: timedelta) -> Gloo:
     return dist.ProcessGroupGloo(unused_part(store, key, rank), rank, size, timeout)
 
 

@@ -6,11 +6,10 @@ import queue
 import threading
 
 import torch
-import torch.distributed as dist
 
 from npusim.hccl.agreement import Call, dtype_text, shape_text
 from npusim.hccl.communicator import Communicator
-from npusim.hccl.connection import bytes_of, connect, explained
+from npusim.hccl.connection import Gloo, bytes_of, connect, explained, own_client
 from npusim.hccl.work import MismatchError, Work
 
 
@@ -26,7 +25,7 @@ class Channel:
         self._side = int(communicator.rank > peer)
         self._sent, self._received = itertools.count(), itertools.count()
         self._connecting = threading.Lock()
-        self._gloo: dist.ProcessGroupGloo | None = None
+        self._gloo: Gloo | None = None
 
     def send(self, tensor: torch.Tensor) -> Work:
         number, call = next(self._sent), _describe("send", tensor)
@@ -61,13 +60,12 @@ class Channel:
     def _global(self, rank: int) -> int:
         return self._communicator.global_ranks[rank]
 
-    def _connected(self) -> dist.ProcessGroupGloo:
+    def _connected(self) -> Gloo:
         with self._connecting:
             if self._gloo is None:
                 low, high = sorted((self._communicator.rank, self._peer))
                 store, timeout = self._communicator.store, self._communicator.timeout
-                # A client serves one request at a time, and this one waits for the peer.
-                self._gloo = connect(store.clone(), f"{low}-{high}", self._side, 2, timeout)
+                self._gloo = connect(own_client(store), f"{low}-{high}", self._side, 2, timeout)
             return self._gloo
 
     def _put(self, tag: int, data: torch.Tensor) -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from npusim.core import native
 from npusim.errors import Code
-from npusim.hccl.connection import explained, unused_part
+from npusim.hccl.connection import explained, own_client, unused_part
 from npusim.hccl.rules import require
 
 Write = tuple[int, bytes]  # an offset in the window, and what goes there
@@ -53,7 +53,7 @@ class Window:
     def __init__(self, store: dist.Store, rank: int, size: int, peers: Sequence[int], timeout: timedelta) -> None:
         self.memory, self.timeout = torch.zeros(size, dtype=torch.int8, device="npu"), timeout
         self._bytes = native.to_host(self.memory).view(torch.uint8).numpy().data
-        self._store, self._rank = unused_part(store.clone(), "window", rank), rank
+        self._store, self._rank = unused_part(own_client(store), "window", rank), rank
         self._store.set(f"{rank}/size", str(size))
         with explained("window exchange", timeout):
             self._store.wait([f"{peer}/size" for peer in peers], timeout)
@@ -86,7 +86,8 @@ class Window:
         with contextlib.suppress(dist.DistError):  # the store's rank has gone, which every writer finds out itself
             while not self._closing.wait(_POLL_SECONDS):
                 while self._store.check([expected]):
-                    waiting.append((expected, *map(int, self._store.get(expected).split())))
+                    chunks, unless_busy = map(int, self._store.get(expected).split())
+                    waiting.append((expected, chunks, unless_busy))
                     expected = next(keys)
                 waiting = [message for message in waiting if not self._deliver(*message)]
             self._store.set(f"{self._rank}/closed", "")

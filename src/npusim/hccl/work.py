@@ -104,7 +104,7 @@ class Work(dist.Work):
         future = self._future
         if self._outputs and not self._thread:  # DDP's built-in hooks want a typed list, which only `fork` makes
             future = torch._C.fork(lambda: self._outputs)  # type: ignore[assignment]
-        return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def wait_for_transfers(seconds: float | None = None) -> None:
