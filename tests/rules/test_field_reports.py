@@ -12,7 +12,7 @@ def test_repeat_interleave_refuses_float64():
         values.npu().repeat_interleave(2, dim=1)
 
 
-@pytest.mark.parametrize("name", "uint8 int8 int16 int32 int64 bool float16 float32 bfloat16".split())
+@pytest.mark.parametrize("name", ["uint8", "int8", "int16", "int32", "int64", "bool", "float16", "float32", "bfloat16"])
 def test_repeat_interleave_takes_the_dtypes_in_the_log(name):
     values = torch.arange(6).view(2, 3).to(getattr(torch, name))
     assert torch.equal(values.npu().repeat_interleave(2, dim=1).cpu(), values[:, [0, 0, 1, 1, 2, 2]])
@@ -66,6 +66,7 @@ def test_another_package_s_cpu_operator_runs_and_warns_once():
 
 
 def test_a_child_forked_after_the_device_was_used_cannot_use_it(run_python):
+    """The report had get_device_name, which has since stopped starting the device."""
     done = run_python("""
         import multiprocessing, torch, torch_npu
 
@@ -75,7 +76,7 @@ def test_a_child_forked_after_the_device_was_used_cannot_use_it(run_python):
             except RuntimeError as error:
                 print(error, flush=True)
 
-        for step in (torch.npu.is_available, torch.npu.get_device_name):
+        for step in (torch.npu.get_device_name, torch.npu.get_device_properties):
             step()
             process = multiprocessing.get_context("fork").Process(target=child)
             process.start()

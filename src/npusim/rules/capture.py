@@ -5,7 +5,7 @@ from npusim.rules.rule import Rule
 
 _GRAPH = "pytorch:torch_npu/csrc/core/npu/NPUGraph.cpp"
 _GENERATOR = "pytorch:torch_npu/csrc/aten/NPUGeneratorImpl.cpp"
-_RESTRICTIONS = "cann-runtime:docs/zh/FAQ/ACLGraph_restrictions.md"
+_RESTRICTIONS = "hicann/runtime:docs/zh/FAQ/ACLGraph_restrictions.md"
 _ACL = (Code.ACL, "PTA")
 _UNSUPPORTED = (Code.NOT_SUPPORT, "PTA")
 

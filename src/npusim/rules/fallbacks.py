@@ -39,11 +39,12 @@ UNSUPPORTED = Rule(
 )
 
 # Steps of the way that we compute an operator which the chip runs with kernels of its own.
-_OUR_DETOURS = (
+OUR_DETOURS = (
     "aten::_scaled_dot_product_flash_attention_for_cpu",
     "aten::_scaled_dot_product_flash_attention_for_cpu_backward",
     "aten::_weight_norm_interface_backward",
 )
+_DETOUR_IN_BACKWARD = "LinalgSlogdetBackward0"
 
 
 def _reported_name(name: str) -> str:
@@ -58,6 +59,9 @@ def _reported_name(name: str) -> str:
 
 
 def _fall_back(name: str, arguments: Arguments) -> None:
+    node = torch._C._current_autograd_node()
+    if node is not None and node.name() == _DETOUR_IN_BACKWARD:
+        return
     if os.environ.get(FORBIDDING_VARIABLE) == "1" and FORBIDDEN_FALLBACK.active:
         message = (
             f"The operator '{name}' would run on the CPU, but CPU fallback is disabled by {FORBIDDING_VARIABLE}=1."
@@ -79,7 +83,7 @@ def _refuse(name: str, arguments: Arguments) -> None:
 def _plan_fallback(name: str, plan: Plan) -> None:
     traits = support.traits(name)
     is_foreign = not name.startswith(("aten::", "npusim::")) and name not in OPERATORS
-    if name in _OUR_DETOURS or not (is_foreign or traits & {"fallback", "unsupported"}):
+    if name in OUR_DETOURS or not (is_foreign or traits & {"fallback", "unsupported"}):
         return
     if torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "CPU"):
         if "unsupported" not in traits and (FALLBACK.active or FORBIDDEN_FALLBACK.active):

@@ -36,7 +36,7 @@ _WORDS = {
     "e5m2": (torch.float8_e5m2,),
 }
 JUDGED = tuple(dtype for (dtype,) in _WORDS.values())  # the table says nothing about any other dtype
-_GROUPS = {
+GROUPS = {
     "floats": "f32 f16 bf16",
     "ints": "u8 i8 i16 i32 i64",
     "uints": "u16 u32 u64",
@@ -53,7 +53,7 @@ def parse_dtypes(words: str) -> tuple[torch.dtype, ...]:
     found: set[torch.dtype] = set()
     for word in words.split():
         name = word.lstrip("+-")
-        dtypes = {_WORDS[member][0] for member in _GROUPS.get(name, name).split()}
+        dtypes = {_WORDS[member][0] for member in GROUPS.get(name, name).split()}
         found = found - dtypes if word.startswith("-") else found | dtypes
     return tuple(dtype for dtype in JUDGED if dtype in found)
 
@@ -75,40 +75,37 @@ class Kernel:
         own = self.columns[_COLUMNS[family]]
         return parse_dtypes(f"{self.columns[0]} {own.lstrip('=')}")
 
-    def _tensors(self, arguments: Arguments) -> list[tuple[str, Tensor]]:
-        values = [(key, arguments.get(key)) for key in self.arguments]
-        pairs = [(key, item) for key, value in values for item in (value if isinstance(value, list) else [value])]
-        return [(key, item) for key, item in pairs if isinstance(item, Tensor)]
-
     def check(self, arguments: Arguments) -> None:
-        tensors = self._tensors(arguments)
-        on_device = [(key, tensor) for key, tensor in tensors if not tensor.is_cpu]
-        if not on_device or not all(tensor.numel() for _, tensor in on_device):
+        values = [(key, arguments.get(key)) for key in self.arguments]
+        operands = [(key, item) for key, value in values for item in (value if isinstance(value, list) else [value])]
+        tensors = [(key, item) for key, item in operands if isinstance(item, Tensor) and not item.is_cpu]
+        if any(not tensor.numel() and key != "out" for key, tensor in tensors):
             return  # many operators return before they reach the kernel
-        if any(formats.is_private(formats.format_of(tensor)) for _, tensor in on_device):
+        if any(formats.is_private(formats.format_of(tensor)) for _, tensor in tensors):
             return  # an older kernel takes the call
+        if (arguments.get("correction") or 0) % 1:
+            return  # a variance with a fractional correction is computed on the CPU
         if self.limits_rank:
-            for key, tensor in on_device:
+            for key, tensor in tensors:
                 cann.check_rank(self.name, key, tensor)
         accepted = self.accepted(machine.chip().family)
-        if any(tensor.dtype in accepted for _, tensor in tensors) and _promoted(tensors) in accepted:
-            return
-        for key, tensor in on_device:
-            if tensor.dtype in JUDGED and tensor.dtype not in accepted:
-                message = cann.wrong_dtype(self.name, key, tensor.dtype, accepted)
-                return self.rule.broken(message, short_name(tensor.dtype))
+        refused = [(key, t.dtype) for key, t in tensors if t.dtype in JUDGED and t.dtype not in accepted]
+        if refused and not arguments.get("dtype") and _promoted([item for _, item in operands]) not in accepted:
+            key, dtype = refused[0]
+            self.rule.broken(cann.wrong_dtype(self.name, key, dtype, accepted), short_name(dtype))
 
 
-def _promoted(tensors: list[tuple[str, Tensor]]) -> torch.dtype | None:
-    """The dtype that the operands meet in. A mix may be cast to it before the kernel checks anything."""
-    first, *rest = sorted((tensor for _, tensor in tensors), key=Tensor.dim, reverse=True)
-    dtype = first.dtype
+def _promoted(operands: list[Tensor | complex | None]) -> torch.dtype | None:
+    """The dtype that the operands meet in. Some kernels check only that."""
+    given = (operand for operand in operands if operand is not None)
+    first, *rest = sorted(given, key=lambda operand: -getattr(operand, "ndim", -1))
+    assert isinstance(first, Tensor)
     try:
-        for tensor in rest:
-            dtype = torch.result_type(torch.empty([1] * min(first.dim(), 1), dtype=dtype, device="meta"), tensor)
+        for operand in rest:
+            first = torch.empty(first.shape, dtype=torch.result_type(first, operand), device="meta")
     except RuntimeError:  # float8 and the wide unsigned types promote to nothing
         return None
-    return dtype
+    return first.dtype
 
 
 def _read() -> list[Kernel]:

@@ -143,6 +143,7 @@ class _NPUDeviceProperties:
 
 def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
     physical, chip = runtime.visible_devices()[_existing_index(device_name)], machine.chip()
+    init()
     identity = uuid.uuid5(uuid.NAMESPACE_OID, f"npusim {chip.name} {physical}")
     figures = (chip.cube_cores, chip.vector_cores, chip.l2_cache)
     return _NPUDeviceProperties(chip.name, machine.capacity(), *figures, identity, chip.vector_cores)
