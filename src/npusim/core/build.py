@@ -26,7 +26,7 @@ def cache_dir() -> Path:
 def _flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     extra = shlex.split(os.environ.get("NPUSIM_CXXFLAGS", ""))
-    return ["-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w", abi, *extra]
+    return ["-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-w", abi, *extra]
 
 
 def library_path() -> Path:

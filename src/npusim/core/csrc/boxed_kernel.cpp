@@ -1,56 +1,13 @@
 // The one kernel that runs every operator: check, lend the tensors to the CPU kernel, relabel its results.
 #include <c10/util/ScopeExit.h>
 
-#include "twins.h"
+#include "call.h"
 
 namespace npusim {
 namespace {
 
 // Above zero inside a composite operator that was judged as a whole.
 thread_local int inside_composite = 0;
-
-// What one pass over a call's arguments finds.
-struct Survey {
-  c10::DeviceIndex device = -1;
-  uint64_t dtypes = 0;
-  uint64_t judged = 0;
-  int64_t rank = 0;
-  int64_t min_extent = INT64_MAX;
-  bool private_format = false;
-};
-
-[[noreturn]] void raise_mixed_devices(const c10::OperatorHandle& op, size_t position, c10::Device found) {
-  const auto& name = op.schema().arguments()[position].name();
-  C10_THROW_ERROR(Error, c10::str("Expected all tensors to be on the same device, but found at least two devices. ",
-                                  found.is_cpu() ? "Expected NPU tensor, but " : "", "argument '", name, "' of ",
-                                  op.operator_name(), " is on ", found, ". Move it with .to(device)."));
-}
-
-void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const Argument& argument, const at::Tensor& tensor,
-                   bool check_devices, Survey& found) {
-  if (!tensor.defined()) return;
-  const auto& impl = *tensor.unsafeGetTensorImpl();
-  if (impl.is_wrapped_number()) return;
-  const auto check = check_devices ? argument.check : DeviceCheck::kNone;
-  const int64_t rank = impl.dim();
-  if (is_npu(tensor)) {
-    const auto device = impl.device();
-    if (found.device < 0) found.device = device.index();
-    if (found.device != device.index() && check != DeviceCheck::kNone)
-      raise_mixed_devices(op, argument.position, device);
-    if (plan.judge_private_formats && impl.has_storage() && check_devices)
-      found.private_format |= private_format(tensor) != 0;
-  } else if (check == DeviceCheck::kStrict || (check == DeviceCheck::kScalars && (rank > 0 || argument.written))) {
-    raise_mixed_devices(op, argument.position, impl.device());
-  }
-  const uint64_t dtype = uint64_t{1} << static_cast<int>(tensor.scalar_type());
-  found.dtypes |= dtype;
-  found.judged |= dtype & argument.judged;
-  found.rank = std::max(found.rank, rank);
-  if (plan.stand_in_min_extent && rank >= 2 && check_devices) {
-    found.min_extent = std::min({found.min_extent, impl.size(-1), impl.size(-2)});
-  }
-}
 
 Survey survey(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue* values, bool check_devices) {
   Survey found;
@@ -75,9 +32,7 @@ Survey survey(const c10::OperatorHandle& op, const Plan& plan, const c10::IValue
 }
 
 void judge(const Plan& plan, const Survey& found, const c10::IValue* values) {
-  if (C10_LIKELY(!plan.judge_always && !found.judged && found.rank <= plan.judge_above_rank && !found.private_format)) {
-    return;
-  }
+  if (C10_LIKELY(!needs_judging(plan, found))) return;
   std::vector<c10::IValue> arguments{plan.name, inside_composite > 0, int64_t(found.dtypes), found.rank,
                                      found.private_format};
   arguments.insert(arguments.end(), values, values + plan.argument_count);
@@ -105,16 +60,15 @@ void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins
   }
 }
 
+}  // namespace
+
 void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
-  constexpr uint64_t kFloat32 = uint64_t{1} << static_cast<int>(at::kFloat);
   ensure_started();
   const size_t base = stack.size() - plan.argument_count;
   const Survey found = survey(op, plan, stack.data() + base, true);
   judge(plan, found, stack.data() + base);
 
-  const bool stands_in = plan.stand_in &&
-                         (plan.stand_in_dtypes == UINT64_MAX || (plan.stand_in_dtypes & found.dtypes)) &&
-                         found.min_extent >= plan.stand_in_min_extent;
+  const bool stands_in = needs_stand_in(plan, found);
   TORCH_CHECK_NOT_IMPLEMENTED(
       stands_in || plan.has_cpu_kernel || op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "The operator '",
       plan.name, "' is not currently supported on the NPU backend, and has ", "no CPU kernel to fall back to.");
@@ -132,8 +86,7 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
     }
   }
 
-  c10::impl::ExcludeDispatchKeyGuard below_autograd(
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView.add(kEngineAutocastKey));
+  c10::impl::ExcludeDispatchKeyGuard below_autograd(kAboveTheEngine);
   if (stands_in) {
     plan.stand_in->redispatchBoxed(kEngineKeys, &stack);
   } else if (plan.has_rescue && found.dtypes != kFloat32) {
@@ -146,6 +99,13 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
     if (!(plan.host_results >> index & 1)) twins.adopt(stack[base + index]);
   }
   if (seen) seen->report(stack.data() + base);
+}
+
+namespace {
+
+template <typename Kernel, typename... Arguments>
+c10::KernelFunction boxed(Arguments... arguments) {
+  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(arguments...));
 }
 
 struct BoxedKernel final : c10::OperatorKernel {
@@ -183,11 +143,11 @@ struct BorrowedKernel final : c10::OperatorKernel {
 };
 
 // Names that this release of torch lacks, or that have a kernel for `key` already, are passed over.
-template <typename Kernel, typename... Arguments>
-void register_all(const std::vector<std::string>& names, c10::DispatchKey key, Arguments... arguments) {
+void register_all(const std::vector<std::string>& names, c10::DispatchKey key,
+                  const std::function<c10::KernelFunction(const c10::OperatorHandle&)>& make) {
   for (const auto& name : names) {
     if (const auto op = find_operator(name); op && !op->hasKernelForDispatchKey(key)) {
-      register_kernel(*op, key, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(arguments...)));
+      register_kernel(*op, key, make(*op));
     }
   }
 }
@@ -203,7 +163,10 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
       if (name.name.starts_with("aten::"))
         names.push_back(name.name + (name.overload_name.empty() ? "" : "." + name.overload_name));
     }
-    register_all<BoxedKernel>(names, c10::DispatchKey::PrivateUse1);
+    register_all(names, c10::DispatchKey::PrivateUse1, [](const auto& op) {
+      const auto quicker = unboxed_kernel_for(op);
+      return quicker ? *quicker : boxed<BoxedKernel>();
+    });
   });
   m.def("judge_composites", [](std::vector<std::string> names) {
     std::erase_if(names, [](const auto& name) {
@@ -211,11 +174,13 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
       return !op || !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
              op->hasKernelForDispatchKey(c10::DispatchKey::CPU);
     });
-    register_all<CompositeKernel>(names, c10::DispatchKey::AutogradPrivateUse1);
-    register_all<CompositeKernel>(names, c10::DispatchKey::PrivateUse1);
+    for (const auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {
+      register_all(names, key, [](const auto&) { return boxed<CompositeKernel>(); });
+    }
   });
   m.def("borrow_kernels", [](std::vector<std::string> names, std::string key, std::string lender) {
-    register_all<BorrowedKernel>(names, c10::parseDispatchKey(key), c10::parseDispatchKey(lender));
+    register_all(names, c10::parseDispatchKey(key),
+                 [&](const auto&) { return boxed<BorrowedKernel>(c10::parseDispatchKey(lender)); });
   });
 }
 

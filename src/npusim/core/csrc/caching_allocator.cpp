@@ -81,6 +81,7 @@ class Books {
     int64_t active_pool = 0;
     size_t next_address = 0x120000000000;
     std::map<std::tuple<int64_t, c10::StreamId, bool, bool>, Pool> pools;
+    decltype(pools)::value_type* last_pool = nullptr;
     std::set<int64_t> held_pools;  // private pools whose cache must stay
     std::deque<std::tuple<const char*, size_t, size_t, c10::StreamId, int64_t, int64_t>> trace;
     int64_t peak = 0, peak_reserved = 0, recent_peak = 0;  // kept for Python's timeline; a program cannot reset them
@@ -100,12 +101,11 @@ class Books {
     auto& device = devices[index];
     const size_t size = rounded(bytes);
     const std::tuple key{device.active_pool, current_stream(index), size <= kSmallLimit, settings.expandable};
-    auto found = device.pools.find(key);
-    if (found == device.pools.end()) {
+    if (!device.last_pool || device.last_pool->first != key) {
       const auto [owner, stream, small, expandable] = key;
-      found = device.pools.emplace(key, Pool{index, owner, stream, small, expandable}).first;
+      device.last_pool = &*device.pools.try_emplace(key, Pool{index, owner, stream, small, expandable}).first;
     }
-    Pool& pool = found->second;
+    Pool& pool = device.last_pool->second;
     Block* block = best_fit(pool, size);
     if (!block) {
       if (settings.collect_above > 0 && reserved(device) > settings.collect_above * limit(device)) trim(device);
@@ -117,10 +117,11 @@ class Books {
       block = grow(pool, size, stack, ceiling);
     }
     if (!block) return nullptr;
-    take(block);
     const size_t spare = block->size - size;
     if (pool.small || pool.expandable ? spare >= kBlockUnit : size < settings.max_split && spare > kSmallLimit) {
-      put(split(block, size));
+      block = cut_front(block, size);
+    } else {
+      take(block);
     }
     block->requested = bytes;
     block->stack = stack;
@@ -135,7 +136,8 @@ class Books {
     log(device, "free_requested", block->address, block->requested, block->pool->stream, block->stack);
     log(device, "free_completed", block->address, block->requested, block->pool->stream, block->stack);
     block->requested = 0;
-    put(coalesce(block));
+    const bool joins_next_only = is_free(block->next) && !is_free(block->previous);
+    joins_next_only ? add_front(block->next) : put(coalesce(block));
     if (!settings.caching) trim(device);
   }
 
@@ -240,6 +242,38 @@ class Books {
     count_inactive(*block, -1);
   }
 
+  static bool is_free(const Block* block) { return block && !block->requested; }
+
+  // Moves where a free block begins. It seldom changes its place among the free blocks, and leaving it there is quick.
+  void move_start(Block* block, size_t address, Block* previous) {
+    count_inactive(*block, -1);
+    block->size += block->address - address;
+    block->address = address;
+    (previous ? previous->next : block->pool->segments[address]) = block;
+    block->previous = previous;
+    count_inactive(*block, +1);
+    auto& free = block->pool->free;
+    const auto place = block->position, after = std::next(place);
+    if ((place != free.begin() && BestFit()(block, *std::prev(place))) ||
+        (after != free.end() && BestFit()(*after, block))) {
+      block->position = free.insert(free.extract(place)).position;
+    }
+  }
+
+  Block* cut_front(Block* free, size_t size) {
+    Block* front = make_block(*free->pool, free->address, size);
+    front->previous = free->previous;
+    (front->previous ? front->previous->next : free->pool->segments[front->address]) = front;
+    move_start(free, free->address + size, front);
+    return front;
+  }
+
+  void add_front(Block* free) {
+    Block* front = free->previous;
+    move_start(free, front->address, front->previous);
+    recycle(front);
+  }
+
   // Cuts `block` down to `size` and returns the rest.
   Block* split(Block* block, size_t size) {
     Block* rest = make_block(*block->pool, block->address + size, block->size - size);
@@ -258,11 +292,11 @@ class Books {
   }
 
   Block* coalesce(Block* block) {
-    if (block->next && !block->next->requested) {
+    if (is_free(block->next)) {
       take(block->next);
       absorb_next(block);
     }
-    if (block->previous && !block->previous->requested) {
+    if (is_free(block->previous)) {
       take(block = block->previous);
       absorb_next(block);
     }
@@ -287,7 +321,7 @@ class Books {
     Block* last = pool.expandable && !pool.segments.empty() ? pool.segments.rbegin()->second : nullptr;
     while (last && last->next) last = last->next;
     if (last && last->address + last->size != pool.end) last = nullptr;
-    const size_t at_hand = last && !last->requested ? std::min(last->size, size - 1) : 0;
+    const size_t at_hand = is_free(last) ? std::min(last->size, size - 1) : 0;
     const size_t extra = pool.expandable ? round_up(size - at_hand, page_size(pool)) : segment_size(size);
     if (reserved(device) + extra > ceiling) return nullptr;
     if (!pool.expandable || !pool.end) {

@@ -9,19 +9,27 @@ constexpr size_t kSpareTwins = 16;
 constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
                                          c10::DispatchKey::ZeroTensor});
 
-thread_local Twins* running = nullptr;
-thread_local std::vector<at::Tensor> spare_twins;
-
 // One past the last byte of its storage that a tensor reaches.
 size_t extent(const c10::TensorImpl& tensor) {
   if (tensor.numel() == 0) return 0;
+  if (tensor.is_contiguous()) return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
   int64_t last = tensor.storage_offset();
   const auto sizes = tensor.sizes(), strides = tensor.strides();
   for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
   return (last + 1) * tensor.itemsize();
 }
 
+bool same_geometry(const c10::TensorImpl& a, const c10::TensorImpl& b) {
+  const auto sizes = a.sizes(), strides = a.strides(), other_sizes = b.sizes(), other_strides = b.strides();
+  if (sizes.size() != other_sizes.size() || a.storage_offset() != b.storage_offset()) return false;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != other_sizes[dim] || strides[dim] != other_strides[dim]) return false;
+  }
+  return true;
+}
+
 void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to) {
+  if (same_geometry(from, to)) return;
   to.set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
 }
 
@@ -35,8 +43,9 @@ at::Tensor rebase(const at::Tensor& like, c10::Storage storage) {
 }
 
 void check_extent(const at::Tensor& tensor) {
-  const size_t needed = extent(*tensor.unsafeGetTensorImpl()), held = tensor.storage().nbytes();
-  TORCH_CHECK(tensor._is_zerotensor() || (needed <= held && (!needed || tensor.storage().data())), "A tensor of shape ",
+  const auto& storage = tensor.storage();
+  const size_t needed = extent(*tensor.unsafeGetTensorImpl()), held = storage.nbytes();
+  TORCH_CHECK((needed <= held && (!needed || storage.data())) || tensor._is_zerotensor(), "A tensor of shape ",
               tensor.sizes(), " needs ", needed, " bytes, but its storage holds ", held,
               ". The storage was freed or shrunk; resize it before using the tensor.");
 }
@@ -62,11 +71,12 @@ void saturate(const at::Tensor& tensor) {
 
 at::Tensor to_device(at::Tensor tensor, c10::DeviceIndex device) {
   auto* impl = tensor.unsafeGetTensorImpl();
-  auto storage = adopt_storage(impl->storage(), device, tensor._is_zerotensor() ? 0 : impl->storage().nbytes());
+  const bool in_use = tensor.use_count() > 1 || impl->autograd_meta() || !impl->allow_tensor_metadata_change();
+  auto& host = const_cast<c10::Storage&>(impl->storage());
+  const size_t booked = tensor._is_zerotensor() ? 0 : host.nbytes();
+  auto storage = adopt_storage(in_use ? host : std::move(host), device, booked);
   memory_of(storage)->tag.describe(*impl);
-  if (tensor.use_count() > 1 || impl->autograd_meta() || !impl->allow_tensor_metadata_change()) {
-    return rebase(tensor, std::move(storage));
-  }
+  if (in_use) return rebase(tensor, std::move(storage));
   impl->_change_backend_component_keys({kNpu, device});
   impl->set_storage_keep_dtype(std::move(storage));
   return tensor;
@@ -74,20 +84,23 @@ at::Tensor to_device(at::Tensor tensor, c10::DeviceIndex device) {
 
 }  // namespace
 
+thread_local Twins::PerThread Twins::per_thread;
+
 Twins::Twins(const Plan& plan, c10::DeviceIndex device, bool reusable)
     : plan_(plan),
+      thread_(per_thread),
       device_(device),
       outer_device_(std::exchange(kernel_device, device)),
-      outer_(std::exchange(running, this)),
+      outer_(std::exchange(thread_.running, this)),
       reusable_(reusable) {}
 
 Twins::~Twins() {
-  running = outer_;
+  thread_.running = outer_;
   kernel_device = outer_device_;
-  auto& spares = spare_twins;
+  auto& spares = thread_.spares;
   for (auto& loan : loans_) {
     if (!loan.host) continue;
-    if (loan.written) follow_host(loan.original.storage());  // the kernel may have grown it and then raised
+    if (loan.written) follow_host(loan.original->storage());  // the kernel may have grown it and then raised
     auto* twin = loan.twin.unsafeGetTensorImpl();
     if (reusable_ && spares.size() < kSpareTwins && loan.twin.use_count() == 1 && !twin->key_set().has_any(kLazyKeys)) {
       twin->release_resources();
@@ -96,14 +109,27 @@ Twins::~Twins() {
   }
 }
 
-at::Tensor Twins::lend(at::Tensor tensor, bool written) {
-  if (!is_npu(tensor)) {
-    if (written && tensor.defined()) loans_.push_back({tensor, tensor, nullptr, true});
-    return tensor;
+at::Tensor Twins::make_twin(const at::Tensor& tensor, c10::Storage host) {
+  auto& spares = thread_.spares;
+  if (!reusable_ || spares.empty() || tensor.key_set().has_any(kLazyKeys)) return rebase(tensor, std::move(host));
+  at::Tensor twin = std::move(spares.back());
+  spares.pop_back();
+  twin.unsafeGetTensorImpl()->set_storage_and_dtype(std::move(host), tensor.dtype());
+  copy_geometry(*tensor.unsafeGetTensorImpl(), *twin.unsafeGetTensorImpl());
+  return twin;
+}
+
+at::Tensor& Twins::lend(c10::MaybeOwned<at::Tensor> tensor, bool written) {
+  if (!loans_.empty() && loans_.back().original->is_same(*tensor) && loans_.back().written >= written) {
+    return loans_.back().twin;
   }
-  check_extent(tensor);
-  const auto& storage = tensor.storage();
-  c10::Storage host = host_storage(storage, written && !tensor._is_zerotensor());
+  if (!is_npu(*tensor)) {
+    at::Tensor itself = *tensor;
+    return loans_.emplace_back(Loan{std::move(tensor), std::move(itself), nullptr, written}).twin;
+  }
+  check_extent(*tensor);
+  const auto& storage = tensor->storage();
+  c10::Storage host = host_storage(storage, written && !tensor->_is_zerotensor());
   if (!memory_of(storage)) {
     const auto* key = storage.unsafeGetStorageImpl();
     const auto known =
@@ -111,27 +137,25 @@ at::Tensor Twins::lend(at::Tensor tensor, bool written) {
     host = known == foreign_.end() ? foreign_.emplace_back(key, host).second : known->second;
   }
   const auto* host_impl = host.unsafeGetStorageImpl();
-  at::Tensor twin;
-  if (auto& spares = spare_twins; reusable_ && !spares.empty() && !tensor.key_set().has_any(kLazyKeys)) {
-    twin = std::move(spares.back());
-    spares.pop_back();
-    twin.unsafeGetTensorImpl()->set_storage_and_dtype(std::move(host), tensor.dtype());
-    copy_geometry(*tensor.unsafeGetTensorImpl(), *twin.unsafeGetTensorImpl());
-  } else {
-    twin = rebase(tensor, std::move(host));
-  }
-  loans_.push_back({std::move(tensor), twin, host_impl, written});
-  return twin;
+  at::Tensor twin = make_twin(*tensor, std::move(host));
+  return loans_.emplace_back(Loan{std::move(tensor), std::move(twin), host_impl, written}).twin;
 }
 
 void Twins::lend(c10::IValue& argument, bool written) {
+  const auto replace = [&](at::Tensor& tensor) {
+    if (tensor.defined() && (written || is_npu(tensor))) {
+      tensor = lend(c10::MaybeOwned<at::Tensor>::owned(std::move(tensor)), written);
+    }
+  };
   if (argument.isTensor()) {
-    auto& tensor = argument.toTensor();
-    tensor = lend(std::move(tensor), written);
+    replace(argument.toTensor());
   } else if (argument.isList()) {
     auto list = argument.toList().copy();
     for (size_t index = 0; index < list.size(); ++index) {
-      if (auto item = list.get(index); item.isTensor()) list.set(index, lend(std::move(item).toTensor(), written));
+      if (auto item = list.get(index); item.isTensor()) {
+        replace(item.toTensor());
+        list.set(index, std::move(item));
+      }
     }
     argument = std::move(list);
   }
@@ -141,8 +165,8 @@ void Twins::write_back() {
   for (const auto& [original, twin, host, written] : loans_) {
     if (!written || !host) continue;
     if (plan_.saturate) saturate(twin);
-    if (plan_.bumps_versions && !original.is_inference()) original.unsafeGetTensorImpl()->bump_version();
-    auto* impl = original.unsafeGetTensorImpl();
+    auto* impl = original->unsafeGetTensorImpl();
+    if (plan_.bumps_versions && !impl->is_inference()) impl->bump_version();
     const bool replaced = twin.storage().unsafeGetStorageImpl() != host;
     if (replaced) {
       const auto copy = to_device(twin.clone(), device_);
@@ -150,13 +174,11 @@ void Twins::write_back() {
       copy_geometry(*copy.unsafeGetTensorImpl(), *impl);
       continue;
     }
-    const bool grown = follow_host(original.storage());
-    if (twin.sizes() != original.sizes() || twin.strides() != original.strides()) {
-      copy_geometry(*twin.unsafeGetTensorImpl(), *impl);
-    }
-    if (original.is_conj() != twin.is_conj()) impl->_set_conj(twin.is_conj());
+    const bool grown = follow_host(impl->storage());
+    copy_geometry(*twin.unsafeGetTensorImpl(), *impl);
+    if (impl->is_conj() != twin.is_conj()) impl->_set_conj(twin.is_conj());
     if (grown) {
-      Memory& memory = *memory_of(original.storage());
+      Memory& memory = *memory_of(impl->storage());
       memory.tag = {};
       memory.tag.describe(*impl);
       release_block(std::exchange(memory.block, book_block(device_, memory.host.nbytes())));
@@ -167,7 +189,7 @@ void Twins::write_back() {
 const Twins::Loan* Twins::find_loan(const at::Tensor& tensor) {
   const Loan* alias = nullptr;
   for (const auto& loan : loans_) {
-    if (loan.twin.is_same(tensor)) return &loan;
+    if (loan.twin.is_same(tensor) && (loan.host || loan.written)) return &loan;
     if (loan.host == tensor.storage().unsafeGetStorageImpl() && (!alias || loan.written)) alias = &loan;
   }
   return alias;
@@ -180,7 +202,7 @@ at::Tensor Twins::adopt(at::Tensor result) {
   if (!keep) {
     const Loan* loan = find_loan(result);
     if (loan && (loan->written || !plan_.fresh_results)) {
-      return loan->twin.is_same(result) ? loan->original : rebase(result, loan->original.storage());
+      return loan->twin.is_same(result) ? *loan->original : rebase(result, loan->original->storage());
     }
   } else if (plan_.fresh_results) {
     keep = result.storage().nbytes() == result.nbytes();  // a slice would pin, and book, all of a temporary
@@ -207,8 +229,9 @@ void Twins::adopt(c10::IValue& result) {
 }
 
 const at::Tensor* Twins::lender_of(const at::Tensor& tensor) {
+  Twins* running = per_thread.running;
   const Loan* loan = running && tensor.has_storage() ? running->find_loan(tensor) : nullptr;
-  return loan && loan->host ? &loan->original : nullptr;
+  return loan && loan->host ? &*loan->original : nullptr;
 }
 
 TORCH_LIBRARY_FRAGMENT(npusim, m) {

@@ -22,27 +22,37 @@ class Twins {
   ~Twins();
 
   void lend(c10::IValue& argument, bool written);
+  at::Tensor& lend(c10::MaybeOwned<at::Tensor> tensor, bool written);  // valid for a call's first few tensors only
   void stop_reuse() { reusable_ = false; }
 
   // Carries what the kernel did to written twins (a new shape, a larger storage) over to their originals.
   void write_back();
   void adopt(c10::IValue& result);
+  at::Tensor adopt(at::Tensor result);
 
   // The device tensor whose bytes this CPU tensor of the running kernel is a view of, or null.
   static const at::Tensor* lender_of(const at::Tensor& tensor);
 
  private:
   struct Loan {
-    at::Tensor original, twin;
+    c10::MaybeOwned<at::Tensor> original;
+    at::Tensor twin;
     const c10::StorageImpl* host;
     bool written;
   };
 
-  at::Tensor lend(at::Tensor tensor, bool written);
-  at::Tensor adopt(at::Tensor result);
+  // Twins of this thread's earlier calls, and the call that it is in.
+  struct PerThread {
+    std::vector<at::Tensor> spares;
+    Twins* running = nullptr;
+  };
+  static thread_local PerThread per_thread;
+
+  at::Tensor make_twin(const at::Tensor& tensor, c10::Storage host);
   const Loan* find_loan(const at::Tensor& tensor);
 
   const Plan& plan_;
+  PerThread& thread_;
   const c10::DeviceIndex device_, outer_device_;
   Twins* const outer_;
   bool reusable_;

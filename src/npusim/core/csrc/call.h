@@ -1,0 +1,69 @@
+// What the boxed and the unboxed kernels share: a look over one call's arguments, and what follows from it.
+#pragma once
+
+#include "twins.h"
+
+namespace npusim {
+
+constexpr uint64_t kFloat32 = uint64_t{1} << static_cast<int>(at::kFloat);
+constexpr auto kAboveTheEngine =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::DispatchKeySet(kEngineAutocastKey);
+
+// What one pass over a call's arguments finds.
+struct Survey {
+  c10::DeviceIndex device = -1;
+  uint64_t dtypes = 0;
+  uint64_t judged = 0;
+  int64_t rank = 0;
+  int64_t min_extent = INT64_MAX;
+  bool private_format = false;
+};
+
+[[noreturn]] inline void raise_mixed_devices(const c10::OperatorHandle& op, size_t position, c10::Device found) {
+  const auto& name = op.schema().arguments()[position].name();
+  C10_THROW_ERROR(Error, c10::str("Expected all tensors to be on the same device, but found at least two devices. ",
+                                  found.is_cpu() ? "Expected NPU tensor, but " : "", "argument '", name, "' of ",
+                                  op.operator_name(), " is on ", found, ". Move it with .to(device)."));
+}
+
+inline void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const Argument& argument,
+                          const at::Tensor& tensor, bool check_devices, Survey& found) {
+  if (!tensor.defined()) return;
+  const auto& impl = *tensor.unsafeGetTensorImpl();
+  if (impl.is_wrapped_number()) return;
+  const auto check = check_devices ? argument.check : DeviceCheck::kNone;
+  const int64_t rank = impl.dim();
+  if (is_npu(tensor)) {
+    const auto device = impl.device();
+    if (found.device < 0) found.device = device.index();
+    if (found.device != device.index() && check != DeviceCheck::kNone)
+      raise_mixed_devices(op, argument.position, device);
+    if (plan.judge_private_formats && impl.has_storage() && check_devices)
+      found.private_format |= private_format(tensor) != 0;
+  } else if (check == DeviceCheck::kStrict || (check == DeviceCheck::kScalars && (rank > 0 || argument.written))) {
+    raise_mixed_devices(op, argument.position, impl.device());
+  }
+  const uint64_t dtype = uint64_t{1} << static_cast<int>(tensor.scalar_type());
+  found.dtypes |= dtype;
+  found.judged |= dtype & argument.judged;
+  found.rank = std::max(found.rank, rank);
+  if (plan.stand_in_min_extent && rank >= 2 && check_devices) {
+    found.min_extent = std::min({found.min_extent, impl.size(-1), impl.size(-2)});
+  }
+}
+
+inline bool needs_judging(const Plan& plan, const Survey& found) {
+  return plan.judge_always || found.judged || found.rank > plan.judge_above_rank || found.private_format;
+}
+
+inline bool needs_stand_in(const Plan& plan, const Survey& found) {
+  return plan.stand_in && (plan.stand_in_dtypes == UINT64_MAX || (plan.stand_in_dtypes & found.dtypes)) &&
+         found.min_extent >= plan.stand_in_min_extent;
+}
+
+// Runs any call, whose arguments are on top of the stack.
+void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack);
+
+std::optional<c10::KernelFunction> unboxed_kernel_for(const c10::OperatorHandle& op);
+
+}  // namespace npusim
