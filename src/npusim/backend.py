@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 
 from npusim import aten, check, machine, ops, patches, runtime
-from npusim.rules import atb, copies, fallbacks, kernels, private_formats, saturation, situations  # noqa: F401
+from npusim.rules import atb, catalogue, copies, fallbacks, kernels, private_formats, saturation, situations, switches  # noqa: F401
 
 
 def register(device_module: ModuleType) -> None:
@@ -21,4 +21,6 @@ def register(device_module: ModuleType) -> None:
     aten.register_all()
     ops.register_all()
     patches.apply()
+    if switches.disabled():
+        switches.validate(catalogue.every_rule())
     check.start_if_asked()

@@ -125,7 +125,7 @@ def test_findings_fail_the_test_that_caused_them(checked, test, outcome, text):
 
 
 def test_findings_that_fail_nothing_are_still_shown(checked):
-    assert "FindingWarning: test_it.py:5: warning [float64-cast]" in checked[0].stdout
+    assert "test_it.py:5: FindingWarning: Device do not support double" in checked[0].stdout
     assert "npusim findings" in checked[0].stdout  # beside the failure of test_own_failure
 
 

@@ -63,7 +63,7 @@ def prepare(config: pytest.Config, options: argparse.Namespace) -> None:
 
 class Checker:
     def __init__(self, config: pytest.Config, threshold: str, patch: pytest.MonkeyPatch) -> None:
-        self._config, self._threshold = config, threshold
+        self._threshold = threshold
         # Under `npusim check`, the journals go inside its folder and stay there for its report.
         outer = os.environ.get(check.DIRECTORY)
         if not outer:
@@ -86,31 +86,53 @@ class Checker:
         # Tests read results back in loops all the time.
         return [finding for finding in read_findings(finished) if finding.rule != HOST_SYNC.id]
 
-    def _judge(
-        self, report: pytest.TestReport | pytest.CollectReport, findings: list[Finding], threshold: str
-    ) -> list[str]:
-        """Describe the findings that are grave enough, and show the rest among pytest's warnings."""
-        for finding in findings:
-            if not finding.fails(threshold):
-                site = finding.site
-                message = warnings.WarningMessage(
-                    FindingWarning(describe(finding)), FindingWarning, site.file, site.line
-                )
-                details = {"warning_message": message, "when": "runtest", "nodeid": report.nodeid, "location": None}
-                self._config.hook.pytest_warning_recorded.call_historic(kwargs=details)
-        return [describe(finding) for finding in findings if finding.fails(threshold)]
+    def _complaints(self, node: pytest.Item | pytest.Collector, threshold: str) -> list[str]:
+        """Describe the new findings that are grave enough, and show the rest among pytest's warnings."""
+        findings = self._take_findings()
+        self._seen.update(finding.rule for finding in findings)
+        expected = _expected(node) if isinstance(node, pytest.Item) else []
+        complaints = []
+        for finding in (finding for finding in findings if finding.rule not in expected):
+            if finding.fails(threshold):
+                complaints.append(describe(finding))
+                continue
+            warning = FindingWarning(f"{finding.message} {finding.cure} [{finding.rule}]")
+            message = warnings.WarningMessage(warning, FindingWarning, finding.site.file, finding.site.line)
+            details = {"warning_message": message, "when": "runtest", "nodeid": node.nodeid, "location": None}
+            node.ihook.pytest_warning_recorded.call_historic(kwargs=details)
+        return complaints
+
+    def _step(self, item: pytest.Item, when: str) -> Generator[None, object, object]:
+        try:
+            result = yield
+        except BaseException:
+            item.add_report_section(when, "npusim findings", "\n\n".join(self._complaints(item, self._threshold)))
+            raise
+        complaints = self._complaints(item, self._threshold)
+        if when == "call":
+            missing = (rule for rule in _expected(item) if rule not in self._seen and RULES[rule].active)
+            complaints += [f"The test is marked {MARKER}({rule!r}), but did not break that rule." for rule in missing]
+        if complaints:
+            pytest.fail("\n\n".join(complaints), pytrace=False)
+        return result
 
     def pytest_report_header(self) -> str:
         return f"npusim: checking against {machine.chip().name}"
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         """What the chip refuses while a module is imported would stop its collection there too."""
         report = yield
-        _fail(report, self._judge(report, self._take_findings(), "error"))
+        if (complaints := self._complaints(collector, "error")) and not report.failed:
+            report.outcome, report.longrepr = "failed", "\n\n".join(complaints)
         return report
 
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._seen.clear()
+        result = yield from self._step(item, "setup")
         for marker in item.iter_markers(MARKER):
             try:
                 if marker.kwargs or not marker.args or not all(isinstance(rule, str) for rule in marker.args):
@@ -118,26 +140,16 @@ class Checker:
                 switches.require_known(marker.args, catalogue.every_rule(), MARKER)
             except ValueError as error:
                 raise pytest.fail.Exception(str(error), pytrace=False) from None
+        return result
 
-    @pytest.hookimpl(wrapper=True, trylast=True)  # inside pytest's own wrapper, so that xfail applies
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        expected = [rule for marker in item.iter_markers(MARKER) for rule in marker.args]
-        findings = self._take_findings()
-        self._seen = {finding.rule for finding in findings} | (self._seen if report.when != "setup" else set())
-        complaints = self._judge(report, [found for found in findings if found.rule not in expected], self._threshold)
-        if report.when == "call" and report.passed:
-            missing = (rule for rule in expected if rule not in self._seen and RULES[rule].active)
-            complaints += [f"The test is marked {MARKER}({rule!r}), but did not break that rule." for rule in missing]
-        _fail(report, complaints)
-        return report
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        return (yield from self._step(item, "call"))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
+        return (yield from self._step(item, "teardown"))
 
 
-def _fail(report: pytest.TestReport | pytest.CollectReport, complaints: list[str]) -> None:
-    if not complaints:
-        return
-    text = "\n\n".join(complaints)
-    if report.failed:
-        report.sections.append(("npusim findings", text))
-    else:
-        report.outcome, report.longrepr = "failed", text
+def _expected(item: pytest.Item) -> list[str]:
+    return [rule for marker in item.iter_markers(MARKER) for rule in marker.args]
