@@ -66,7 +66,7 @@ def _plan_host_syncs(name: str, plan: Plan) -> None:
 
     def if_blocking_transfer(arguments: Arguments) -> None:
         target, source = arguments["self"], arguments["src"]
-        if target.is_cpu != source.is_cpu and not arguments["non_blocking"]:
+        if target.is_cpu != source.is_cpu and not arguments["non_blocking"] and target.numel():
             direction = "to the host" if target.is_cpu else "to the device"
             _host_waits(f"a copy {direction}", max(target.get_device(), source.get_device()))
 

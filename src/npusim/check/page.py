@@ -39,11 +39,10 @@ def _related(label: str, site: Site) -> _Markup:
 
 
 def _finding(finding: Finding, chips: int) -> _Markup:
-    where = f", only on {' and '.join(finding.chips)}" if len(finding.chips) < chips else ""
     head = _tag("b", finding.severity, class_=finding.severity), " ", _tag("b", finding.rule)
     return _tag(
         "div",
-        _tag("p", *head, _soft(f" · {finding.tally}{where}")),
+        _tag("p", *head, _soft(f" · {finding.tally(chips)}")),
         _tag("p", finding.message.strip(), class_="message"),
         *itertools.starmap(_related, finding.related),
         _tag("p", _tag("b", "Fix: ", class_="good"), finding.cure),
@@ -54,7 +53,8 @@ def _finding(finding: Finding, chips: int) -> _Markup:
 def _findings(report: Report) -> list[_Markup]:
     """A table of them by chip, then a card for each line."""
     chips = [run.chip for run in report.runs]
-    rows = [_tag("tr", *(_tag("th", title) for title in ("Line", "Severity", "Rule", *chips)))]
+    titles = ("Line", "Severity", "Rule", *(chip.removeprefix("Ascend") for chip in chips))
+    rows = [_tag("tr", *(_tag("th", title) for title in titles))]
     cards = []
     for number, (site, group) in enumerate(itertools.groupby(report.findings, lambda finding: finding.site)):
         findings = list(group)

@@ -33,7 +33,7 @@ def describe(finding: Finding) -> str:
         *(f"{label} {site}  {site.source}" for label, site in finding.related),
         f"Fix: {finding.cure}",
     ]
-    head = printable(f"{finding.site}: {finding.severity} [{finding.rule}] {finding.tally}")
+    head = printable(f"{finding.site}: {finding.severity} [{finding.rule}] {finding.tally()}")
     return f"{head}\n{textwrap.indent(os.linesep.join(map(printable, details)), '    ')}"
 
 

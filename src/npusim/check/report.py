@@ -59,11 +59,11 @@ class Finding:
         labelled = (("earlier access", self.other), ("inside", self.via), ("in backward from", self.backward))
         return [(label, site) for label, site in labelled if site]
 
-    @property
-    def tally(self) -> str:
-        """How often and where, as in `12 times, ranks 0, 1`."""
+    def tally(self, chips: int = 0) -> str:
+        """How often and where, as in `12 times, ranks 0, 1`. `chips` is how many the program ran on."""
+        only = f", only on {' and '.join(self.chips)}" if len(self.chips) < chips else ""
         ranks = f", rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}" if self.ranks else ""
-        return ("once" if self.count == 1 else f"{self.count:,} times") + ranks
+        return ("once" if self.count == 1 else f"{self.count:,} times") + ranks + only
 
     def fails(self, threshold: str) -> bool:
         return SEVERITIES.index(self.severity) <= SEVERITIES.index(threshold)

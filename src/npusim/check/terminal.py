@@ -3,11 +3,9 @@
 import itertools
 import shlex
 import sys
-from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -40,17 +38,21 @@ def _print_site(console: Console, site: Site, label: str = "", indent: int = 0) 
             _print_indented(console, source, indent + 4)
 
 
-def print_findings(console: Console, findings: Iterable[Finding], chips: int = 1) -> None:
-    for site, group in itertools.groupby(findings, lambda finding: finding.site):
+def _print_finding(console: Console, finding: Finding, chips: int) -> None:
+    severity = (f"  {finding.severity}".ljust(_INDENT), f"bold {_COLOURS[finding.severity]}")
+    console.print(Text.assemble(severity, (finding.rule, "bold"), (f"  {finding.tally(chips)}", "dim")))
+    _print_indented(console, _text(finding.message.replace(",DT_", ", DT_")))  # so that a dtype list wraps
+    for label, related in finding.related:
+        _print_site(console, related, f"{label} ", _INDENT)
+
+
+def _print_findings(console: Console, report: Report) -> None:
+    for site, on_line in itertools.groupby(report.findings, lambda finding: finding.site):
         _print_site(console, site)
-        for finding in group:
-            where = f", only on {' and '.join(finding.chips)}" if 0 < len(finding.chips) < chips else ""
-            severity = (f"  {finding.severity}".ljust(_INDENT), f"bold {_COLOURS[finding.severity]}")
-            console.print(Text.assemble(severity, (finding.rule, "bold"), (f"  {finding.tally}{where}", "dim")))
-            _print_indented(console, _text(finding.message.replace(",DT_", ", DT_")))  # so that a dtype list wraps
-            for label, related in finding.related:
-                _print_site(console, related, f"{label} ", _INDENT)
-            _print_indented(console, Text("Fix: ", "green") + _text(finding.cure, "green"))
+        for cure, alike in itertools.groupby(on_line, lambda finding: finding.cure):
+            for finding in alike:
+                _print_finding(console, finding, len(report.runs))
+            _print_indented(console, _text(f"Fix: {cure}", "green"))
         console.print()
 
 
@@ -90,9 +92,9 @@ def show(report: Report) -> None:
     console.print()
     console.rule(_text(f"npusim check {shlex.join(report.command)}", "bold"), align="left", style="dim")
     console.print()
-    print_findings(console, report.findings, len(report.runs))
+    _print_findings(console, report)
     if len(report.runs) > 1 and report.findings:
-        console.print(Padding(_by_chip(report), (0, 0, 1, 0), expand=False))
+        console.print(_by_chip(report), "")
     _print_memory(console, report)
     for caveat in report.caveats:
         _print_indented(console, _text(caveat, "yellow"), 0)
