@@ -1,12 +1,9 @@
 """Write docs/rules.md from the rules themselves. With --check, only say whether it is up to date."""
 
-import argparse
-import html
-import re
-import sys
 import textwrap
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
+
+from pages import cell, publish, table
 
 import torch_npu  # noqa: F401
 from npusim.aten import support
@@ -17,8 +14,6 @@ from npusim.rules import fallbacks, kernels
 from npusim.rules.catalogue import every_rule
 from npusim.rules.rule import Rule
 from npusim.rules.sources import url_of
-
-PAGE = Path(__file__).parents[1] / "docs" / "rules.md"
 
 PREFACE = """\
 # Rules
@@ -55,19 +50,6 @@ and `torch_npu` does not list it as verified.
 | word | dtypes |
 |---|---|
 """
-
-
-def cell(text: str) -> str:
-    """Text for a table: only code spans keep their meaning."""
-    parts = re.split(r"(`[^`]*`)", " ".join(text.split()))
-    parts[::2] = [re.sub(r"([\\*\[\]~])", r"\\\1", html.escape(part, quote=False)) for part in parts[::2]]
-    return "".join(parts).replace("|", "\\|")
-
-
-def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (heading, *rows)]
-    lines.insert(1, "|---" * len(heading) + "|")
-    return "\n".join(lines) + "\n"
 
 
 def linked_id(rule: Rule) -> str:
@@ -117,16 +99,5 @@ def render() -> str:
     return "\n".join([PREFACE, *(f"## {title}\n\n{body}" for title, body in sections.items())])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="write nothing, and exit with 1 if the page is stale")
-    checking, page = parser.parse_args().check, render()
-    if not checking:
-        PAGE.parent.mkdir(exist_ok=True)
-        PAGE.write_text(page, encoding="utf-8")
-    elif not PAGE.exists() or PAGE.read_text(encoding="utf-8") != page:
-        sys.exit("docs/rules.md is out of date. Run python tools/generate_rules_doc.py.")
-
-
 if __name__ == "__main__":
-    main()
+    publish("rules.md", render())

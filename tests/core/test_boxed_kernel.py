@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from npusim.aten.stand_ins import STAND_INS
+
 
 def test_results_are_on_the_device_of_the_arguments():
     x = torch.arange(6.0, device="npu:3")
@@ -158,6 +160,21 @@ def test_in_place_operators_invalidate_saved_tensors():
     torch._foreach_add_([y.detach()], 1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_result_made_in_python_is_adopted_without_a_copy(monkeypatch):
+    addresses, kept = [], []
+
+    def body(input, mask, scale):
+        result = input * scale
+        addresses.append(result.data_ptr())
+        kept.extend([result] * (scale < 0))
+        return result
+
+    monkeypatch.setitem(STAND_INS, "aten::_masked_scale", body)
+    x = torch.ones(4, device="npu")
+    assert torch._masked_scale(x, x, 2).data_ptr() == addresses[0]
+    assert torch._masked_scale(x, x, -2).data_ptr() != addresses[1]  # Python still holds this one
 
 
 def test_threads_leave_the_books_balanced():

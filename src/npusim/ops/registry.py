@@ -112,6 +112,11 @@ class Operator:
         """Upstream's code generator renames `self` to `input` in `torch.ops.npu`, so that it can be a keyword."""
         return re.sub(r"\bself\b", "input", text) if self.namespace == "npu" else text
 
+    @property
+    def family(self) -> str:
+        """The module or folder under `npusim.ops` that holds the body."""
+        return getattr(self.body, "func", self.body).__module__.split(".")[2]
+
     @functools.cached_property
     def overload(self) -> torch._ops.OpOverload:
         packet = getattr(getattr(torch.ops, self.namespace), self.name)

@@ -53,11 +53,11 @@ void check_extent(const at::Tensor& tensor) {
 // Since torch 2.10 a tensor's Python object holds a reference to it even when Python has let go.
 template <typename Tensor>
 bool is_unshared(const Tensor& tensor) {
-  if constexpr (requires { tensor.is_uniquely_owned(); }) {
-    return tensor.is_uniquely_owned() && tensor.storage().use_count() == 1;
-  } else {
-    return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
+  size_t owners = 1;
+  if constexpr (requires { tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference(); }) {
+    owners += tensor.use_count() == 2 && tensor.unsafeGetTensorImpl()->pyobj_slot()->has_unique_reference();
   }
+  return tensor.use_count() == owners && tensor.storage().use_count() == 1;
 }
 
 // The status register that a saturating chip sets, as its results show no overflow.

@@ -1,0 +1,36 @@
+# Every target works in its own virtual environment. TORCH picks the release of torch: make test TORCH=2.9.1
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv-torch$(TORCH)
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint docs bench
+
+demo: $(READY)
+	$(BIN)/npusim run examples/llama.py
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror src/npusim/core/csrc/*
+
+docs: $(READY)
+	$(BIN)/python tools/generate_operators_doc.py $(ARGS)
+	$(BIN)/python tools/generate_rules_doc.py $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/attention_memory.py
+	$(BIN)/python benchmarks/all_reduce.py
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==$(TORCH)
+	$(BIN)/pip install -q -e ".[test,models,lint]"
+	$(BIN)/npusim build
+	touch $@
