@@ -140,6 +140,14 @@ def _with_npu_options(original: Callable[..., None], wrapper: Any, options: dict
     original(wrapper, {name: value for name, value in (options or {}).items() if name not in theirs})
 
 
+@_wraps(torch.autograd.profiler.profile, "__init__")
+def _profile_on_host(original: Callable[..., None], profiler: Any, *args: Any, **kwargs: Any) -> None:
+    """There are no device timers, and without them torch prints a C++ stack trace for every operator."""
+    if kwargs.get("use_device") == "npu":
+        kwargs.update(use_device=None, use_cpu=True)
+    original(profiler, *args, **kwargs)
+
+
 def apply() -> None:
     for owner, name, wrapper in _wrappers:
         setattr(owner, name, _bound(wrapper, getattr(owner, name)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from npusim import backend, compat
+from npusim import backend, compat, installation
 from npusim.dtypes import CANN_TYPES
 from npusim.formats import Format
 from npusim.ops.registry import OPERATORS
@@ -17,6 +17,7 @@ from torch_npu import _wrappers, distributed, npu
 __version__ = ".".join(map(str, compat.TORCH)) + ".0"  # upstream's releases carry the number of the torch they are for
 __all__ = ["Format", "distributed", "npu"]
 
+installation.answer_for_torch_npu(__version__)
 backend.register(npu)
 importlib.import_module("torch_npu.dynamo")  # it acts at once if Dynamo is loaded, and then needs the device
 

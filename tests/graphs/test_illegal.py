@@ -23,6 +23,11 @@ def _with_side_stream(x, join):
         torch.npu.current_stream().wait_stream(side)
 
 
+def _attention(x, keep_prob):
+    q = x.new_ones(1, 1, 4, 16).half()
+    return torch_npu.npu_fusion_attention(q, q, q, 1, "BNSD", keep_prob=keep_prob)
+
+
 def _pinned():
     return torch.ones(4).pin_memory()
 
@@ -46,6 +51,7 @@ CASES = {
     ),
     "fallback": ("capture-cpu-fallback", lambda x: torch.fmax(x, x), lambda x: torch.maximum(x, x)),
     "randperm": ("during NPU graph capture", lambda x: torch.randperm(4, device="npu"), torch.rand_like),
+    "attention dropout": ("capture-random", lambda x: _attention(x, 0.9), lambda x: _attention(x, 1)),
     "seed": ("same as the original seed", lambda x: torch.manual_seed(1), lambda x: torch.manual_seed(0)),
     "offset": ("during NPU graph capture", lambda x: torch.npu._get_rng_state_offset(), lambda x: None),
     "unjoined": ("107025", lambda x: _with_side_stream(x, False), lambda x: _with_side_stream(x, True)),

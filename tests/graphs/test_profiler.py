@@ -132,9 +132,10 @@ def test_stacks_name_the_caller(tmp_path):
     assert "work" in (tmp_path / "stacks.log").read_text()
 
 
-def test_torchs_own_profilers_see_the_operators():
+def test_torchs_own_profilers_see_the_operators(capfd):
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.PrivateUse1]
     for session in (torch.profiler.profile(activities=activities), torch.autograd.profiler.profile(use_device="npu")):
         with session:
             work()
         assert "npu::npu_rms_norm" in {event.key for event in session.key_averages()}
+    assert "Exception" not in capfd.readouterr().err

@@ -296,3 +296,18 @@ def test_what_make_graphed_callables_refuses():
         torch.npu.make_graphed_callables(hooked, (x,))
     with pytest.raises(RuntimeError, match="autocast caching"), torch.autocast("npu"):
         torch.npu.make_graphed_callables(torch.neg, (x,))
+
+
+def test_attention_dropout_has_the_same_mask_in_forward_and_backward(captured):
+    q = torch.randn(1, 2, 8, 16, device="npu").half().requires_grad_()
+
+    def step():
+        y = torch_npu.npu_fusion_attention_v3(q, q, q, 2, "BNSD", keep_prob=0.5)[0]
+        return y.detach(), *torch.autograd.grad(y.sum(), q)
+
+    state, expected = torch.npu.get_rng_state(), [step(), step()]
+    graph, results = captured(step)
+    torch.npu.set_rng_state(state)
+    for wanted in expected:
+        graph.replay()
+        assert_close(results, wanted)

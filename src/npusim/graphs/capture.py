@@ -227,11 +227,21 @@ def _prefers_aclop(given: list[torch.Tensor]) -> bool:
     return options.compiles_just_in_time() or any(formats.is_private(formats.format_of(tensor)) for tensor in given)
 
 
+def _seeds_on_host(name: str, arguments: Arguments) -> bool:
+    if name == "npu::npu_fusion_attention":
+        return 0 < arguments["keep_prob"] < 1 and arguments["dropout_mask"] is None
+    return name.startswith(_HOST_SEEDED) or (name == "aten::exponential_" and machine.chip().family == Family.A5)
+
+
 def _judge(name: str, arguments: Arguments) -> None:
     given = tensors(arguments)
     on_device = [tensor for tensor in given if not tensor.is_cpu]
     capture = _capture_of(current_stream(on_device[0].get_device() if on_device else -1))
-    if capture is None or _is_ours(capture):
+    if capture is None:
+        return
+    if _seeds_on_host(name, arguments) and (name in OPERATORS or not _is_ours(capture)):
+        rules.RANDOM.broken(f"{name}: Cannot call philox_engine_inputs during NPU graph capture.", name)
+    if _is_ours(capture):
         return
     traits = support.traits(name)
     if name == "aten::copy_":
@@ -241,8 +251,6 @@ def _judge(name: str, arguments: Arguments) -> None:
         rules.CPU_FALLBACK.broken(f"{name} falls back to the CPU: aclrtMemcpy, error code is 107030", name)
     elif "aclop-only" in traits or ("private-by-aclop" in traits and _prefers_aclop(on_device)):
         rules.ACLOP.broken(f"Cannot run aclop operators during NPU graph capture. This one is {name}.", name)
-    elif name.startswith(_HOST_SEEDED) or (name == "aten::exponential_" and machine.chip().family == Family.A5):
-        rules.RANDOM.broken(f"{name}: Cannot call philox_engine_inputs during NPU graph capture.", name)
 
 
 @planner

@@ -138,8 +138,9 @@ class Recorder(CaptureMode):
         if communicates or written or (any(results) and operator._opname not in _ALLOCATIONS):
 
             def reference(tensor: torch.Tensor) -> View | torch.Tensor:
-                # Only a transfer reads host memory at replay. A kernel takes its host arguments by value.
-                by_value = tensor.is_cpu and "non_blocking" not in arguments and operator._opname != "copy_"
+                # A kernel takes its host arguments by value, unless the graph makes them, as it does dropout's seed.
+                is_transfer = "non_blocking" in arguments or operator._opname == "copy_"
+                by_value = tensor.is_cpu and not is_transfer and self._is_older(tensor)
                 return tensor.clone() if by_value else self._view(tensor, False)
 
             self.add(Call(operator, *mapped(reference, torch.Tensor, (args, kwargs)), results), stream)

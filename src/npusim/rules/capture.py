@@ -67,8 +67,8 @@ ACLOP = Rule(
 )
 RANDOM = Rule(
     "capture-random",
-    "`bernoulli`, `randperm`, `rrelu` and, on the 950, `exponential_` cannot be captured",
-    "Build it from torch.rand, or draw the numbers outside the graph.",
+    "`bernoulli`, `randperm`, `rrelu`, `npu_fusion_attention` with dropout and, on the 950, `exponential_`",
+    "Use torch.rand or npu_fusion_attention_v3, or draw the numbers outside the graph.",
     _GENERATOR,
     code=_UNSUPPORTED,
 )

@@ -1,5 +1,6 @@
 """A padded, packed or paged batch, cut into strips: some queries of one sequence, with the keys that they may see."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -84,7 +85,7 @@ class Batch:
 
     def new(self, *features: int, dtype: torch.dtype = torch.float32, fill: float = 0) -> Tensor:
         """[tokens, *features]; `unflatten` gives it the query's layout."""
-        return self.query.new_full((self.token_shape.numel(), *features), fill, dtype=dtype)
+        return self.query.new_full((math.prod(self.token_shape), *features), fill, dtype=dtype)
 
     def unflatten(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(*self.token_shape, *tensor.shape[1:])
