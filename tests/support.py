@@ -22,8 +22,9 @@ def run_op(name, *args, opcheck=("test_schema", "test_faketensor"), **kwargs):
     namespace, _, rest = name.rpartition("::")
     packet, _, overload = rest.partition(".")
     op = getattr(getattr(getattr(torch.ops, namespace or "npu"), packet), overload or "default")
-    if any(isinstance(t, torch.Tensor) and "float8" in str(t.dtype) for t in tree_leaves((args, kwargs))):
-        opcheck = tuple(test for test in opcheck if test != "test_schema")  # it calls allclose, which lacks float8
+    dtypes = {t.dtype for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+    if any(dtype.is_complex or "float8" in str(dtype) for dtype in dtypes):
+        opcheck = tuple(test for test in opcheck if test != "test_schema")  # it calls allclose, which lacks these
     if opcheck:
         torch.library.opcheck(op, to_npu(args), to_npu(kwargs), test_utils=opcheck)
     return to_cpu(op(*to_npu(args), **to_npu(kwargs)))
