@@ -94,6 +94,13 @@ def test_a_dtype_argument_casts_before_the_kernel():
     assert torch.tensor([True, False]).npu().mean(dtype=torch.float32).item() == 0.5
 
 
+def test_calls_that_take_another_route_pass():
+    values = torch.randn(1, 2, 3, 3, dtype=torch.float64)
+    for call in (lambda x: x.var(correction=0.5), lambda x: torch.nn.functional.adaptive_avg_pool2d(x, 1)):
+        torch.testing.assert_close(call(values.npu()).cpu(), call(values))
+    assert torch.tensor([3], dtype=torch.int8).npu().ceil().round().trunc().item() == 3
+
+
 def test_empty_operands_pass():
     assert torch.empty(0, 3, dtype=torch.float64).npu().trunc().shape == (0, 3)
 

@@ -83,8 +83,8 @@ class Kernel:
             return  # many operators return before they reach the kernel
         if any(formats.is_private(formats.format_of(tensor)) for _, tensor in tensors):
             return  # an older kernel takes the call
-        if (arguments.get("correction") or 0) % 1:
-            return  # a variance with a fractional correction is computed on the CPU
+        if (arguments.get("correction") or 0) % 1 or arguments.get("output_size") == [1, 1]:
+            return  # such a variance is computed on the CPU, and such a pooling as a mean
         if self.limits_rank:
             for key, tensor in tensors:
                 cann.check_rank(self.name, key, tensor)
