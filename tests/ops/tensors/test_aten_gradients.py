@@ -38,6 +38,7 @@ def test_repeat_interleave(kind, repeats, dim):
 
 @pytest.mark.parametrize(("normalization", "norm"), enumerate(["backward", "ortho", "forward"]))
 @pytest.mark.parametrize("length", [5, 6])
+@pytest.mark.usefixtures("rules_off")  # opcheck compares with isclose, which refuses complex tensors
 def test_real_fourier_transforms(normalization, norm, length):
     grad, expected = autograd(lambda x: torch.fft.rfft2(x, norm=norm), torch.randn(3, length))
     assert_close(run_op("fft_r2c_backward", grad, [0, 1], normalization, True, length), expected)
@@ -46,6 +47,7 @@ def test_real_fourier_transforms(normalization, norm, length):
 
 
 @pytest.mark.parametrize(("dtype", "onesided"), [(torch.float32, True), (torch.float32, False), (torch.cfloat, False)])
+@pytest.mark.usefixtures("rules_off")  # opcheck compares with isclose, which refuses complex tensors
 def test_stft(dtype, onesided):
     x, window = torch.randn(2, 21, dtype=dtype), torch.rand(6)
     grad, expected = autograd(lambda x: torch.stft(x, 8, 3, 6, window, False, "reflect", True, onesided, True), x)
