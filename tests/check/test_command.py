@@ -1,10 +1,12 @@
 """The command itself: its exit statuses, its bad usage, and the report after a program that did not end well."""
 
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
+import termios
 
 import pytest
 
@@ -61,6 +63,7 @@ def test_an_interrupted_check_reports_and_skips_the_other_chips(tmp_path, stops)
         cwd=tmp_path,
         stdout=subprocess.PIPE,
         text=True,
+        start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
     ) as process:
         assert process.stdout.readline() == "ready\n"
@@ -69,6 +72,26 @@ def test_an_interrupted_check_reports_and_skips_the_other_chips(tmp_path, stops)
         assert "was interrupted" in process.communicate(timeout=120)[0]
     report = json.loads((tmp_path / "report.json").read_text())
     assert process.returncode == 2 and [run["interrupted"] for run in report["runs"]] == [True]
+
+
+def test_ctrl_c_at_a_terminal_lets_the_program_clean_up(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import time\ntry:\n print('ready', flush=True); time.sleep(600)\nfinally:\n time.sleep(1.5); print('saved')"
+    )
+    keyboard, terminal = os.openpty()
+
+    def take_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+
+    command = [sys.executable, "-m", "npusim", "check", "program.py"]
+    session = {"stdin": terminal, "start_new_session": True, "preexec_fn": take_terminal}
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, **session) as process:
+        assert process.stdout.readline() == "ready\n"
+        os.write(keyboard, b"\x03")
+        text = process.communicate(timeout=120)[0]
+    os.close(keyboard), os.close(terminal)
+    assert text.startswith("saved\n") and "was interrupted" in text
 
 
 def test_the_program_runs_once_on_each_chip(npusim, tmp_path):

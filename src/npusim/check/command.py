@@ -18,7 +18,7 @@ from npusim.chips import find_chip
 from npusim.rules import switches
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_CTRL_C_GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 1.0
 
 
 def _output_file(text: str) -> Path:
@@ -42,6 +42,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     launch.add_program(parser)
 
 
+def _has_keyboard() -> bool:
+    """Whether Ctrl-C reaches the program by itself. A second one from us could break off its saving of a checkpoint."""
+    try:
+        with open(os.ctermid(), "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
 def _supervise(command: list[str], environment: dict[str, str]) -> tuple[int, bool]:
     """Run the program, and outlive it. Gives its exit status, and whether someone asked us to stop it."""
     stops: list[int] = []
@@ -53,10 +62,10 @@ def _supervise(command: list[str], environment: dict[str, str]) -> tuple[int, bo
         stops.append(number)
         if len(stops) > 1:
             child.kill()
-        elif number == signal.SIGINT:  # a terminal sends Ctrl-C to the program too, so give that time to work
-            signal.setitimer(signal.ITIMER_REAL, _CTRL_C_GRACE_SECONDS)
-        else:
+        elif number != signal.SIGINT:
             child.send_signal(number)
+        elif not _has_keyboard():  # it may still have gone to the whole group, so give that time to work
+            signal.setitimer(signal.ITIMER_REAL, _GRACE_SECONDS)
 
     child = subprocess.Popen(command, env=environment)
     heeded = [number for number in _STOPS if signal.getsignal(number) != signal.SIG_IGN]  # such as under nohup
