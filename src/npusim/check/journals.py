@@ -36,7 +36,7 @@ class Journal:
         """Start again from no findings. The folder and the file are made when there is one."""
         if self._file is not None:
             os.close(self._file)
-        self.directory, self._file, self._end = directory, None, 0
+        self.directory, self._file = directory, None
         self._entries: dict[tuple[Any, ...], list[int]] = {}  # where its line starts, and its count
         self._lock = threading.RLock()
 
@@ -63,15 +63,12 @@ class Journal:
                 entry[1] += times
                 os.pwrite(self._file, _COUNT % entry[1], entry[0])
                 return
-            related = [Site.of(found) if found else None for found in (via, backward, other)]
-            ranks = [] if (rank := current_rank()) is None else [rank]
-            finding = Finding(
-                rule.id, rule.severity, Site.of(place), message[:_LONGEST_MESSAGE], rule.cure, subject, *related
-            )
-            line = _COUNT % times + json.dumps(dataclasses.asdict(finding) | {"ranks": ranks}).encode() + b"\n"
-            os.pwrite(self._file, line, self._end)
-            self._entries[key] = [self._end, times]
-            self._end += len(line)
+            finding = Finding(rule.id, rule.severity, Site.of(place), message[:_LONGEST_MESSAGE], rule.cure, subject)
+            finding.via, finding.backward, finding.other = (at and Site.of(at) for at in (via, backward, other))
+            finding.ranks = [] if (rank := current_rank()) is None else [rank]
+            end = os.fstat(self._file).st_size
+            os.pwrite(self._file, _COUNT % times + json.dumps(dataclasses.asdict(finding)).encode() + b"\n", end)
+            self._entries[key] = [end, times]
 
 
 def read_findings(directory: str) -> list[Finding]:

@@ -24,7 +24,7 @@ class Owner(Enum):
 def _folders() -> list[tuple[tuple[str, ...], Owner]]:
     """In the order to try them: site-packages may lie inside the standard library's folder."""
     source = Path(__file__).parents[2]
-    ours = [source / "npusim", source / "torch_npu", *sys.modules["torch"].__path__]
+    ours = [str(source / "npusim"), str(source / "torch_npu"), *sys.modules["torch"].__path__]
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts")]
     groups = ((ours, Owner.PLUMBING), (installed, Owner.LIBRARY), ([sysconfig.get_path("stdlib")], Owner.PLUMBING))
     return [(tuple(os.path.join(folder, "") for folder in folders), owner) for folders, owner in groups]

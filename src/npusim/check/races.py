@@ -66,7 +66,8 @@ def _footprint(view: Touch) -> np.ndarray:
     item_size, offset, *rest = view
     dims = [(size, stride * item_size) for size, stride in zip(rest, rest[len(rest) // 2 :]) if size > 1]
     first = np.lib.stride_tricks.as_strided(_ANCHOR, (2, 1), (offset * item_size, 1))[1]
-    return np.lib.stride_tricks.as_strided(first, *zip(*dims, (item_size, 1)))
+    sizes, strides = zip(*dims, (item_size, 1))
+    return np.lib.stride_tricks.as_strided(first, sizes, strides)
 
 
 def overlap(one: Touch, other: Touch) -> bool:
