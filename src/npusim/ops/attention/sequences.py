@@ -89,8 +89,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Atte
         return attend(query, key, value, scoring)
     require_matching(query, key, value)
     rows = query.reshape(batch, key.shape[1], -1, size)  # the heads that share a key head
-    wide = (part.float() if part.stride(3) == 1 else part.float().contiguous() for part in (rows, key, value))
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(*wide, scale=scoring.scale)
+    rows, key, value = ((part if part.stride(3) == 1 else part.contiguous()).float() for part in (rows, key, value))
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(rows, key, value, scale=scoring.scale)
     lse = lse.reshape(batch, heads, 1, 1)
     return Attended(out.reshape(query.shape), lse, torch.ones_like(lse))
 
