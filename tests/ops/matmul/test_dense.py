@@ -65,6 +65,13 @@ def test_fused_matmul(use_chip):
     torch.testing.assert_close(call("npu_fused_matmul", a, b, fused_op_type="16cast32"), product.float())
 
 
+def test_fused_matmul_rounds_before_the_activation(use_chip):
+    use_chip("950")
+    a, b = (integers(16, 8) / 64).half(), (integers(8, 16, seed=1) / 64).half()  # float32 adds these exactly
+    rounded = (a.double() @ b.double()).half()
+    same(call("npu_fused_matmul", a, b, fused_op_type="gelu_erf"), F.gelu(rounded.float()).half())
+
+
 def test_transpose_batchmatmul():
     x, weight = integers(3, 4, 8, low=-4, high=4).half(), integers(4, 8, 6, low=-4, high=4).half()
     product, options = torch.einsum("mbk,bkn->mbn", x, weight), {"perm_x1": [1, 0, 2], "perm_y": [1, 0, 2]}

@@ -170,10 +170,11 @@ def npu_fused_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None, x3: Tensor | N
     if bias is not None:
         require_broadcast("bias", bias, product.shape)
         product += bias
+    product = product if wide else product.to(x1.dtype)  # it is rounded before the fused step
     if x3 is None:
-        return _FUSIONS[fused_op_type](product).to(torch.float32 if wide else x1.dtype)
+        return _FUSIONS[fused_op_type](product.float()).to(product.dtype)
     require_broadcast("x3", x3, product.shape)
-    return _FUSIONS[fused_op_type](product.to(x1.dtype), x3).to(x1.dtype)  # the product is rounded before it meets x3
+    return _FUSIONS[fused_op_type](product, x3).to(x1.dtype)
 
 
 @operator(

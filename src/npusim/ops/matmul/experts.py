@@ -65,6 +65,7 @@ def _scale_weight(weight: Tensor, scale: Tensor, offset: Tensor | None = None) -
     k, n = weight.shape
     if is_mx(scale):
         if scale.dim() == 3:
+            require_broadcast("the weight's scale", scale, (len(scale), n, 2))
             return apply_mx_scales(weight.float(), scale, -2)
         return weight * spread(decode(scale, E8M0), MX_BLOCK, k, 0)
     if scale.dim() == 2 and weight.is_floating_point() and scale.shape[1] == ceil_div(n, FLOAT8_BLOCK) != n:
