@@ -10,7 +10,7 @@ from npusim.aten import support
 from npusim.chips import ALL_CHIPS, Family
 from npusim.dtypes import short_name
 from npusim.ops.registry import OPERATORS
-from npusim.rules import fallbacks, kernels
+from npusim.rules import detours, kernels
 from npusim.rules.catalogue import every_rule
 from npusim.rules.rule import Rule
 from npusim.rules.sources import url_of
@@ -39,7 +39,7 @@ A CANN release may lift a limit. With its rule off, the call gives the CPU's ans
 KERNELS_PREFACE = """\
 Each row is the check that one of CANN's aclnn kernels makes of its operands, and covers the operator's in-place and
 `out=` forms. A dtype counts as refused only if both CANN 9.0.0 and its development branch of August 2026 refuse it,
-and `torch_npu` does not list it as verified.
+and `torch_npu` neither lists it as verified nor serves it by another route.
 
 - A call passes if its operands promote to an accepted dtype, if it names a `dtype=`, or if an operand is empty.
 - With JIT compile on (the default on 910A and 310P), or a private format, an older kernel serves most calls, and
@@ -77,7 +77,7 @@ def kernel_table() -> str:
 
 
 def fallback_list() -> str:
-    names = [name.removeprefix("aten::") for name in support.having("fallback") if name not in fallbacks.OUR_DETOURS]
+    names = [name.removeprefix("aten::") for name in support.having("fallback") if name not in detours.OPERATORS]
     return (
         "`cpu-fallback` applies to another package's operator that has only a CPU kernel, and to these ATen overloads."
         f"\n\n```text\n{textwrap.fill(' '.join(sorted(names)), 120)}\n```\n"

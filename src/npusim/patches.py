@@ -1,6 +1,7 @@
 """Every change to torch itself, each where torch has no hook, with the reason."""
 
 import functools
+import importlib
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -14,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.multiprocessing import reductions
 from torch.utils._pytree import tree_leaves
 
-from npusim import formats, sharing, weights
+from npusim import formats, machine, sharing, weights
+from npusim.chips import FROM_A2
 from npusim.core import native
 from npusim.hccl import between_cards, bypass
 from npusim.hccl.backend import backend_of
@@ -104,6 +106,12 @@ def _cast_weights_on_to(original: Callable[..., nn.Module], module: nn.Module, *
 def _cast_weights_on_npu(original: Callable[..., nn.Module], module: nn.Module, device: Any = None) -> nn.Module:
     weights.cast_weight(module, torch.device("npu", device) if isinstance(device, int) else device or "npu")
     return original(module, device)
+
+
+@_wraps(importlib.import_module("torch.optim.optimizer"), "_get_foreach_kernels_supported_devices")
+def _foreach_only_from_a2(original: Callable[[], list[str]]) -> list[str]:
+    """As upstream: older chips keep weights in private formats, which the foreach kernels refuse."""
+    return [device for device in original() if device != "npu" or machine.chip().family in FROM_A2]
 
 
 @_wraps(torch.amp.GradScaler, "__init__")

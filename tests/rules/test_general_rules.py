@@ -131,6 +131,7 @@ def on(x, module):
         lambda x: on(x, torch.nn.TransformerEncoderLayer(4, 2, 8))(x),
         lambda x: torch.stft(x.flatten(), 4, window=x[0].detach(), return_complex=True).real,
         lambda x: torch.cdist(x, x + 1),
+        lambda x: torch.fft.fftshift(torch.fft.fft(x)).abs(),
     ],
 )
 def test_an_operator_with_a_kernel_is_not_blamed_for_our_way_of_computing_it(call):
@@ -153,6 +154,19 @@ def test_an_operator_with_only_an_aclnn_kernel_refuses_private_formats(internal_
     with pytest.raises(RuntimeError, match=r"(?s)do not support internal format.*\[private-format\]"):
         call(nz(values))
     torch.testing.assert_close(call(torch_npu.npu_format_cast(nz(values), 2)).cpu(), call(values))
+
+
+@pytest.mark.parametrize("chip", ["910A", "310P"])
+def test_default_training_on_older_chips_keeps_private_weights_from_foreach(use_chip, chip):
+    use_chip(chip)
+    layer = torch.nn.Conv2d(1, 1, 1, bias=False).npu()
+    before = layer.weight.item()
+    layer(torch.ones(1, 1, 1, 1).npu()).sum().backward()
+    torch.nn.utils.clip_grad_norm_(layer.parameters(), 10)
+    torch.optim.SGD(layer.parameters(), lr=1).step()
+    assert layer.weight.item() == pytest.approx(before - 1)
+    with pytest.raises(RuntimeError, match=r"\[private-format\]"):
+        torch.optim.SGD(layer.parameters(), lr=1, foreach=True).step()
 
 
 def test_the_950_takes_private_formats_only_in_products(internal_formats, use_chip):

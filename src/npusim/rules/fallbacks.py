@@ -10,6 +10,7 @@ from npusim.aten.stand_ins import STAND_INS
 from npusim.core.plans import Arguments, Judge, Plan, planner
 from npusim.errors import Code
 from npusim.ops.registry import OPERATORS
+from npusim.rules import detours
 from npusim.rules.rule import Rule
 
 FORBIDDING_VARIABLE = "TORCH_NPU_FALLBACK_CPU_DISABLE"
@@ -38,14 +39,6 @@ UNSUPPORTED = Rule(
     code=(Code.NOT_SUPPORT, "OPS"),
 )
 
-# Steps of the way that we compute an operator which the chip runs with kernels of its own.
-OUR_DETOURS = (
-    "aten::_scaled_dot_product_flash_attention_for_cpu",
-    "aten::_scaled_dot_product_flash_attention_for_cpu_backward",
-    "aten::_weight_norm_interface_backward",
-)
-_DETOUR_IN_BACKWARD = "LinalgSlogdetBackward0"
-
 
 def _reported_name(name: str) -> str:
     """A structured operator reaches the fallback as its `out=` overload."""
@@ -59,8 +52,7 @@ def _reported_name(name: str) -> str:
 
 
 def _fall_back(name: str, arguments: Arguments) -> None:
-    node = torch._C._current_autograd_node()
-    if node is not None and node.name() == _DETOUR_IN_BACKWARD:
+    if detours.under_way():
         return
     if os.environ.get(FORBIDDING_VARIABLE) == "1" and FORBIDDEN_FALLBACK.active:
         message = (
@@ -83,7 +75,7 @@ def _refuse(name: str, arguments: Arguments) -> None:
 def _plan_fallback(name: str, plan: Plan) -> None:
     traits = support.traits(name)
     is_foreign = not name.startswith(("aten::", "npusim::")) and name not in OPERATORS
-    if name in OUR_DETOURS or not (is_foreign or traits & {"fallback", "unsupported"}):
+    if name in detours.OPERATORS or not (is_foreign or traits & {"fallback", "unsupported"}):
         return
     if torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "CPU"):
         if "unsupported" not in traits and (FALLBACK.active or FORBIDDEN_FALLBACK.active):

@@ -12,7 +12,7 @@ from npusim.aten import support
 from npusim.chips import Family
 from npusim.core.plans import Arguments, Judge, Plan, planner
 from npusim.dtypes import short_name
-from npusim.rules import cann
+from npusim.rules import cann, detours
 from npusim.rules.rule import Rule
 
 _WORDS = {
@@ -43,7 +43,7 @@ GROUPS = {
     "complex": "c64 c128",
     "f8": "e4m3 e5m2",
 }
-_COLUMNS = {Family.A2: 0, Family.A3: 0, Family.GEN1: 1, Family.P310: 2, Family.A5: 3}
+_COLUMNS = {Family.GEN1: 1, Family.P310: 2, Family.A2: 0, Family.A3: 0, Family.A5: 3}
 _UNKNOWN = "?"
 
 
@@ -85,6 +85,8 @@ class Kernel:
             return  # an older kernel takes the call
         if (arguments.get("correction") or 0) % 1 or arguments.get("output_size") == [1, 1]:
             return  # such a variance is computed on the CPU, and such a pooling as a mean
+        if detours.under_way():
+            return
         if self.limits_rank:
             for key, tensor in tensors:
                 cann.check_rank(self.name, key, tensor)
@@ -116,9 +118,9 @@ def _read() -> list[Kernel]:
         rule = Rule(
             f"{label}.dtype",
             f"`{label}` takes only the dtypes that `{name}` lists",
-            "Cast to a dtype in that list, or do this step on the CPU.",
+            "Cast to a dtype that the kernel lists, or do this step on the CPU.",
             source,
-            tuple(family for family in Family if family in _COLUMNS and columns[_COLUMNS[family]] != _UNKNOWN),
+            tuple(family for family, column in _COLUMNS.items() if columns[column] != _UNKNOWN),
             code=cann.CALL_FAILED,
         )
         overloads = tuple(f"aten::{operator}" for operator in operators.split())
