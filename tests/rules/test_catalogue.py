@@ -1,14 +1,11 @@
 """What holds for every rule, and the page that lists them."""
 
-import runpy
-from pathlib import Path
-
 import pytest
+from generate_rules_doc import render
+from pages import cell
 
 from npusim.rules.catalogue import every_rule
 from npusim.rules.sources import url_of
-
-GENERATOR = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "generate_rules_doc.py"))
 
 
 def test_every_rule_has_chips_a_cure_and_a_source():
@@ -25,9 +22,9 @@ def test_sources_become_links():
 
 
 def test_the_page_lists_every_rule_once():
-    page = GENERATOR["render"]()
+    page = render()
     assert [rule_id for rule_id in every_rule() if page.count(f"| [`{rule_id}`](") != 1] == []
 
 
 def test_a_rule_s_text_cannot_break_its_table():
-    assert GENERATOR["cell"]("a|b <i> [B,*]\n`x<|y`") == r"a\|b &lt;i&gt; \[B,\*\] `x<\|y`"
+    assert cell("a|b <i> [B,*]\n`x<|y`") == r"a\|b &lt;i&gt; \[B,\*\] `x<\|y`"
