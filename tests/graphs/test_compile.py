@@ -177,10 +177,10 @@ def test_printing_survives_compiling(capsys):
 
 
 def test_torchair_is_one_package_under_both_names(torchair):
+    from torch_npu.npu.npugraph_ex.scope import limit_core_num
     from torchair.configs.compiler_config import CompilerConfig
 
     from torch_npu.dynamo.torchair import CompilerConfig as Same
-    from torch_npu.npu.npugraph_ex.scope import limit_core_num
 
     assert CompilerConfig is Same is torch_npu.dynamo.torchair.CompilerConfig
     assert limit_core_num is torch.npu.npugraph_ex.scope.limit_core_num

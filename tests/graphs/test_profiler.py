@@ -139,3 +139,37 @@ def test_torchs_own_profilers_see_the_operators(capfd):
             work()
         assert "npu::npu_rms_norm" in {event.key for event in session.key_averages()}
     assert "Exception" not in capfd.readouterr().err
+
+
+@pytest.fixture
+def job(monkeypatch):
+    monkeypatch.setattr(profiler.dynamic_profile, "_job", profiler.dynamic_profile._Job())
+    return profiler.dynamic_profile
+
+
+def steps_in(folder):
+    return [event["name"] for event in spans(*folder.rglob("trace_view.json")) if "Step" in event["name"]]
+
+
+def test_an_edit_profiles_a_running_job(job, tmp_path):
+    job.init(str(tmp_path))
+    job.set_state({"cur_step": 10})
+    job.step()
+    file = tmp_path / "profiler_config.json"
+    request = json.loads(file.read_text()) | {"start_step": 14, "active": 2, "analyse": True, "prof_dir": str(tmp_path)}
+    for text, complaint in (("{", "not a valid request"), ('{"start_step": 3}', "start_step is 3")):
+        file.write_text(text)
+        with pytest.warns(UserWarning, match=complaint):
+            job.step()
+    file.write_text(json.dumps(request))
+    for _ in range(6):
+        job.step()
+    assert steps_in(tmp_path) == ["ProfilerStep#14", "ProfilerStep#15"]
+
+
+def test_start_profiles_at_once(job, tmp_path):
+    request = {"analyse": True, "prof_dir": str(tmp_path), "experimental_config": {"aic_metrics": "Memory"}}
+    (tmp_path / "now.json").write_text(json.dumps(request))
+    job.start(str(tmp_path / "now.json"))
+    job.step()
+    assert steps_in(tmp_path) == ["ProfilerStep#0"]

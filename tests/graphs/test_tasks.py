@@ -175,3 +175,11 @@ def test_collectives_run_at_replay(rank, size):
         assert total.tolist() == [4 * step + 2] * 2
         assert gathered.tolist() == [step, step, step + 1, step + 1]
         assert again.tolist() == [8 * step + 4] * 2
+
+
+def test_an_external_stream_is_a_known_one_by_its_number():
+    stream = torch.npu.Stream(1, priority=-1)
+    with torch.npu.stream(torch.npu.ExternalStream(stream.npu_stream)):
+        assert torch.npu.current_stream() == stream
+    with pytest.raises(ValueError, match="must be the npu_stream"):
+        torch.npu.ExternalStream(0x1234)

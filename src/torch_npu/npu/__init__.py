@@ -31,7 +31,7 @@ from torch_npu.npu._device import (
     synchronize,
 )
 from torch_npu.npu._graph_handlers import NpuGraphOpHandler, register_npu_graph_handler
-from torch_npu.npu._graph_tasks import ExternalEvent, _launch_host_func, _subscribe_report, _unsubscribe_report
+from torch_npu.npu._graph_tasks import _launch_host_func, _subscribe_report, _unsubscribe_report
 from torch_npu.npu._legacy_types import *
 from torch_npu.npu._recovery import restart_device, stop_device
 from torch_npu.npu.autocast_utils import *

@@ -10,12 +10,14 @@ from npusim import runtime
 from npusim.core import native
 from npusim.errors import Code, suffix
 from npusim.streams import watch_host_syncs
-from torch_npu.npu._device import Device, _exchange_device, _get_device_index
+from torch_npu.npu._device import Device, _exchange_device, _get_device_index, device_count
+from torch_npu.npu._graph_tasks import ExternalEvent
 
-__all__ = ["Event", "Stream", "SyncLaunchStream"]
+__all__ = ["Event", "ExternalEvent", "ExternalStream", "Stream", "SyncLaunchStream"]
 
 _DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
 _HIGH_PRIORITY_FROM = 33  # the core numbers 32 ordinary streams from 1
+_LAST_STREAM = 64
 _HANDLE_BASE = 1 << 40
 
 
@@ -63,6 +65,21 @@ class Stream(torch.Stream):
 
 class SyncLaunchStream(Stream):
     """A stream that bypasses the task queue, as every stream here does."""
+
+
+class ExternalStream(Stream):
+    """The stream whose `npu_stream` is `stream_ptr`. No other library can make one here."""
+
+    def __new__(cls, stream_ptr: int, device: Device = None, **kwargs: Any) -> Any:
+        index, number = divmod(stream_ptr - _HANDLE_BASE, 1 << 8)
+        if not 0 <= index < device_count() or number > _LAST_STREAM:
+            raise ValueError(f"stream_ptr must be the npu_stream of a torch.npu.Stream, but is {stream_ptr:#x}.")
+        if device is not None and _get_device_index(device, optional=True) != index:
+            raise ValueError(f"The stream {stream_ptr:#x} is on npu:{index}, not on {device}.")
+        return super().__new__(cls, stream_id=number, device_index=index, device_type=_DEVICE_TYPE, **kwargs)
+
+    def __init__(self, stream_ptr: int, device: Device = None, **kwargs: Any) -> None:
+        pass
 
 
 class Event(torch.Event):

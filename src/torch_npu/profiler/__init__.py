@@ -15,6 +15,9 @@ from torch_npu.profiler.profiler_interface import ProfilerActivity, supported_ac
 from torch_npu.profiler.scheduler import ProfilerAction
 from torch_npu.profiler.scheduler import Schedule as schedule
 
+# isort: split
+from torch_npu.profiler import dynamic_profile  # it is built from the names above
+
 __all__ = [
     "AiCMetrics",
     "ExportType",
@@ -23,6 +26,7 @@ __all__ = [
     "ProfilerActivity",
     "ProfilerLevel",
     "_ExperimentalConfig",
+    "dynamic_profile",
     "profile",
     "schedule",
     "supported_activities",

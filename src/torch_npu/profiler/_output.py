@@ -9,6 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from npusim.errors import warn_once
 from torch_npu.profiler.experimental_config import ExportType
 from torch_npu.profiler.profiler_interface import Event
@@ -20,6 +22,10 @@ _COLUMNS = ("Name", "Input Shapes", "Host Self Duration(us)", "Host Total Durati
 def write_json(path: Path, content: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, default=str))
+
+
+def rank() -> int | str | None:
+    return os.environ.get("RANK", dist.get_rank() if dist.is_initialized() else None)
 
 
 def new_folder(parent: str | os.PathLike | None, worker: str | None) -> Path:

@@ -1,7 +1,6 @@
 """`profile` and the functions that write its results. Like upstream's, it has no `key_averages` or `events`."""
 
 import json
-import os
 import uuid
 import warnings
 from collections.abc import Callable, Iterable
@@ -63,7 +62,7 @@ class profile:
         self._profile_memory = _settings.switch("profile_memory", profile_memory)
         _settings.setting("use_cuda", use_cuda, use_cuda is None, "no CUDA setting on an NPU", None)
         self.metadata: dict[str, Any] = {}
-        self.step_num = 0
+        self.step_num = self._first_step = 0
         self.current_action = self._scheduled()
         self.stopped = False
         self._trace_id = ""
@@ -103,7 +102,9 @@ class profile:
             self._trace_id = self._trace_id_callback() if self._trace_id_callback else uuid.uuid4().hex.upper()
             self._running = Recording(self.experimental_config, self._options)
         if self._running and self.schedule and not self._step_range:
-            self._step_range = torch.profiler.record_function(f"ProfilerStep#{self.step_num}").__enter__()
+            self._step_range = torch.profiler.record_function(
+                f"ProfilerStep#{self._first_step + self.step_num}"
+            ).__enter__()
 
     def _end_step(self, ends_recording: bool) -> None:
         if self._step_range:
@@ -150,7 +151,7 @@ class profile:
             result.host.export_stacks(str(output_path), metric)
 
     def _save(self, folder: Path, result: Recording) -> None:
-        rank = os.environ.get("RANK", torch.distributed.get_rank() if torch.distributed.is_initialized() else None)
+        rank = _output.rank()
         common = {
             "activities": sorted(map(str, self.activities)),
             "schedule": getattr(self.schedule, "__dict__", None),
