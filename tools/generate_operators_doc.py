@@ -1,7 +1,6 @@
 """Write docs/operators.md from the operator registry. With --check, only say whether it is up to date."""
 
 import collections
-import inspect
 from collections.abc import Iterable
 
 from pages import cell, publish, table
@@ -48,16 +47,15 @@ def _arguments(label: str, names: Iterable[str]) -> str:
 
 def row(overloads: list[Operator]) -> list[str]:
     first = overloads[0]
-    summaries = _unique((inspect.getdoc(each.body) or "").partition("\n\n")[0] for each in overloads)
     gradient = next((each.gradient for each in overloads if each.gradient), None)
     gaps = [
         *(each.limits for each in overloads),
         _arguments("Raises", (name for each in overloads for name in each.uncovered)),
-        _arguments("No effect", (name for each in overloads for name in each.hints)),
+        _arguments("No effect", (name for each in overloads for name in each.hints if name in each.defaults)),
     ]
     return [
         f"`{first.name}`" + " (atb)" * (first.namespace == "atb") + " (deprecated)" * first.deprecated,
-        cell("".join(summaries[:1])),
+        cell(first.description),
         "" if set(first.chips) == set(ALL_CHIPS) else ", ".join(family.value for family in first.chips),
         "raises" if gradient == "error" else "yes" * bool(gradient),
         cell(" ".join(_unique(gaps))),

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npusim.ops.registry import first_paragraph
+
 _BLOCK_PER_THREAD = 1 << 17  # elements whose float32 temporaries stay in a core's cache
 
 
@@ -63,6 +65,8 @@ def on_copies(body: Callable[..., Any], *written: str) -> Callable[..., tuple[An
         results = body(**arguments | copies)
         return *((results,) if isinstance(results, Tensor) else results or ()), *copies.values()
 
+    listed = ", ".join(f"`{name}`" for name in written)
+    functional.__doc__ = f"{first_paragraph(body)} This form writes into copies of {listed}, which it returns last."
     return functional
 
 

@@ -63,6 +63,7 @@ def _bit_mask_shape(self: Tensor, size: list[int]) -> Tensor:
     hints=("self", "parallel", "sync"),
 )
 def seeded_bit_mask(size: list[int], p: float, seed: int, offset: int) -> Tensor:
+    """A mask of one bit an element, set with probability `1 - p`, that depends only on `seed` and `offset`."""
     return pack_bits(draw_keep(_padded(math.prod(size)), p, torch.Generator().manual_seed(hash((seed, offset)))))
 
 
@@ -73,6 +74,7 @@ def seeded_bit_mask(size: list[int], p: float, seed: int, offset: int) -> Tensor
     hints=("dtype", "layout", "pin_memory"),
 )
 def npu_dropout_gen_mask(size: list[int], p: float, device: torch.device | None) -> Tensor:
+    """A mask of one bit an element, set with probability `1 - p`, drawn from the device's generator."""
     require(device is not None and device.type == "npu", f"device must be an npu, but is {device}")
     seed = int(torch.empty((), dtype=torch.int64, device=device).random_())
     return torch.ops.npu._npu_dropout_gen_mask(torch.empty(0, device=device), size, p, seed, 0)
@@ -83,6 +85,7 @@ def npu_dropout_gen_mask(size: list[int], p: float, device: torch.device | None)
     shape=lambda grad_output: grad_output,
 )
 def npu_dropout_backward(grad_output: Tensor, mask: Tensor, p: float) -> Tensor:
+    """The gradient of dropout, from its bit mask."""
     return drop(grad_output, read_keep(mask, grad_output, 8), p)
 
 
@@ -96,6 +99,7 @@ def _bit_gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], p: flo
     gradient=_bit_gradient,
 )
 def npu_dropout_do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Dropout by a given bit mask, and a copy of the mask."""
     return npu_dropout_backward(self, mask, p), mask.clone()
 
 
@@ -105,12 +109,14 @@ def npu_dropout_do_mask(self: Tensor, mask: Tensor, p: float) -> tuple[Tensor, T
     gradient=_bit_gradient,
 )
 def npu_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Dropout, and its bit mask."""
     keep = draw_keep(_padded(self.numel()), p)
     return drop(self, keep[: self.numel()].view(self.shape), p), pack_bits(keep)
 
 
 @operator("npu::_dropout_with_byte_mask_backward(Tensor grad_output, Tensor mask, float p) -> Tensor")
 def byte_mask_backward(grad_output: Tensor, mask: Tensor, p: float) -> Tensor:
+    """The gradient of dropout, from its byte mask."""
     return drop(grad_output, read_keep(mask, grad_output, 1), p)
 
 
@@ -124,6 +130,7 @@ def _byte_gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], p: fl
     gradient=_byte_gradient,
 )
 def byte_mask_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Dropout, and its byte mask."""
     keep = draw_keep(self.numel(), p).view(self.shape)
     return drop(self, keep, p), keep.to(torch.uint8)
 
@@ -135,6 +142,7 @@ def byte_mask_dropout(self: Tensor, p: float) -> tuple[Tensor, Tensor]:
     deprecated=True,
 )
 def dropout_with_byte_mask(self: Tensor, p: float, train: bool) -> Tensor:
+    """Dropout that keeps a byte mask for backward; without `train`, a copy."""
     return torch.ops.npu._dropout_with_byte_mask(self, p)[0] if train else self.clone()
 
 
@@ -170,6 +178,7 @@ def npu_dropout_with_add_softmax(self: Tensor, x1: Tensor, alpha: float, prob: f
 def npu_dropout_with_add_softmax_backward(
     grad: Tensor, mask: Tensor, softmax_out: Tensor, alpha: float, prob: float, dim: int
 ) -> tuple[Tensor, Tensor]:
+    """The gradient of the scaled scores, and `grad` itself for the other addend."""
     product = byte_mask_backward(widen(grad), mask, prob).mul_(softmax_out)
     product.addcmul_(softmax_out, product.sum(dim, keepdim=True), value=-1)
     return product.mul_(alpha).to(softmax_out.dtype), grad.clone()

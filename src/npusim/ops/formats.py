@@ -91,6 +91,7 @@ def npu_format_cast(
 def _cast_like(
     self: torch.Tensor, dst: torch.Tensor, customize_dtype: int | None, input_dtype: int | None
 ) -> torch.Tensor:
+    """The same values in the storage format of `dst`."""
     _require_npu(self, dst)
     return npu_format_cast(self, formats.format_of(dst), customize_dtype, input_dtype)
 
@@ -113,6 +114,7 @@ def npu_format_cast_(
     f"npu::npu_format_cast_(Tensor(a!) self, Tensor src, {_DTYPE_OPTIONS}) -> Tensor(a!)", on_device=True, shape=_same
 )
 def _cast_into(self: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
+    """Give the tensor another storage format in place, or fill it from `src` and keep its format."""
     _require_npu(self, src)
     return self.copy_(src)
 

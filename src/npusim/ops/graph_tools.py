@@ -35,6 +35,8 @@ def _in_stream_order(action: Action, device: torch.device) -> None:
 
 @operator("npu::print_npugraph_tensor(Tensor input, *, str? tensor_name=None) -> ()", shape=_nothing, on_device=True)
 def print_npugraph_tensor(input: Tensor, tensor_name: str | None) -> None:
+    """Print a tensor when its stream gets there, and again at every replay of a graph."""
+
     def show() -> None:
         label = "" if tensor_name is None else f"{tensor_name}="
         print(f"{label}{_host_copy(input)!r}, shape={tuple(input.shape)}, dtype={input.dtype}", flush=True)
@@ -60,7 +62,9 @@ _SAVE = "*, str? save_path=None, bool overwrite=False) -> ()"
 @operator(f"npu::save_npugraph_tensor(Tensor input, {_SAVE}", shape=_nothing, on_device=True)
 @operator(f"npu::save_npugraph_tensor.tensor_list(Tensor[] input, {_SAVE}", shape=_nothing, on_device=True)
 def save_npugraph_tensor(input: Tensor | list[Tensor], save_path: str | None, overwrite: bool) -> None:
-    """The file is named when the call is issued, so every replay of a graph writes the same one."""
+    """Save tensors to a file when their stream gets there.
+    The file is named when the call is issued, so every replay of a graph writes the same one.
+    """
     devices = {tensor.device for tensor in ([input] if isinstance(input, Tensor) else input)}
     if len(devices) != 1:
         raise ValueError(f"The tensors to save must be on the same device, but are on {sorted(map(str, devices))}.")
@@ -75,6 +79,7 @@ _scope = functools.partial(operator, on_device=True, limits="marks kernels to fu
 @_scope("npu::super_kernel_scope_begin(str? scope_name=None) -> ()")
 @_scope("npu::super_kernel_scope_end(str? scope_name=None) -> ()")
 def super_kernel_scope(scope_name: str | None) -> None:
+    """Mark one end of a run of kernels that the chip may fuse."""
     require(scope_name is None or scope_name.strip(), "scope_name should be None or a non-empty string.")
 
 

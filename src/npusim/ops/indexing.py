@@ -30,7 +30,9 @@ def npu_indexing(
     new_axis_mask: int,
     shrink_axis_mask: int,
 ) -> torch.Tensor:
-    """Entry i slices one dimension, unless bit i of a mask makes it an ellipsis, a new axis or a single index."""
+    """A copy of a strided slice.
+    Entry i slices one dimension, unless bit i of a mask makes it an ellipsis, a new axis or a single index.
+    """
     entries = len(begin)
     require(
         entries == len(end) == len(strides),

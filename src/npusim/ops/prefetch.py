@@ -15,6 +15,7 @@ from npusim.ops.registry import operator
     limits="The arguments are checked. There is no cache to fill.",
 )
 def npu_prefetch(self: Tensor, max_size: int, offset: int) -> None:
+    """Ask the chip to load part of a tensor into its L2 cache."""
     size = self.untyped_storage().nbytes() if is_private(format_of(self)) else self.nbytes
     require(max_size > 0, f"max_size should be greater than zero, but got {max_size}")
     require(offset >= 0, f"offset should not be smaller than zero, but got {offset}")

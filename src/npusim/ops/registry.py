@@ -38,6 +38,10 @@ def call_by_name(function: Callable[..., Any], arguments: Arguments) -> Any:
     return function(**{name: arguments[name] for name in parameters(function) if name in arguments})
 
 
+def first_paragraph(function: Callable[..., Any]) -> str:
+    return (inspect.getdoc(function) or "").partition("\n\n")[0]
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
     items = value if isinstance(value, (list, tuple)) else [value]
     return [item for item in items if isinstance(item, torch.Tensor)]
@@ -66,6 +70,7 @@ class Operator:
     on_host: tuple[str, ...] = ()
     host_results: tuple[int, ...] = ()
     hints: tuple[str, ...] = ()
+    summary: str = ""
     limits: str = ""
     on_device: bool = False
     deprecated: bool = False
@@ -115,7 +120,11 @@ class Operator:
     @property
     def family(self) -> str:
         """The module or folder under `npusim.ops` that holds the body."""
-        return getattr(self.body, "func", self.body).__module__.split(".")[2]
+        return self.body.__module__.split(".")[2]
+
+    @property
+    def description(self) -> str:
+        return self.summary or first_paragraph(self.body)
 
     @functools.cached_property
     def overload(self) -> torch._ops.OpOverload:
@@ -240,7 +249,8 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     on_host: tensor arguments that may be on the CPU.
     host_results: positions of the results that stay on the CPU.
     hints: arguments that tune only the chip's speed or scheduling: accepted and documented as having no effect.
-    limits: what the simulation does not cover, for the operator table.
+    summary: the operator table's line, where the first paragraph of a shared body's docstring will not do.
+    limits: what the simulation does not cover, and arguments that only some modes read, for the operator table.
     on_device: give the body the `npu` tensors themselves, for operators about storage or communication.
     deprecated: warn once, as upstream does.
     """

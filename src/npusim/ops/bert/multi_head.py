@@ -74,7 +74,10 @@ def npu_multi_head_attention(
     dropout_prob: float,
     softmax_use_float: bool,
 ) -> Tensors:
-    """A chain of kernels, so each step is rounded to the input's dtype. The steps are returned for backward."""
+    """Multi-head attention with its four projections, and the steps that backward needs.
+
+    It is a chain of kernels, so each step is rounded to the input's dtype.
+    """
     sizes, width = [attn_head_num, attn_dim_per_head, src_len, tgt_len], attn_head_num * attn_dim_per_head
     _ALIGNMENT.check(all(size % 16 == 0 for size in sizes), sizes)
     require_shape("query", query, None, width)
@@ -127,6 +130,7 @@ def npu_multi_head_attention_backward(
     attn_dim_per_head: int,
     dropout_prob: float,
 ) -> Tensors:
+    """The gradients of the four weights, the three inputs and the four biases."""
     last = project_backward(y_grad, context, out_proj_weight.T)
     keep = read_keep(dropout_mask, attn_scores, 8) if dropout_prob else torch.tensor(True)
     dq, dk, dv = attend_backward(last[0], query_res, key_res, value_res, widen(attn_scores), keep, dropout_prob)

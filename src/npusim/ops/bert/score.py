@@ -69,6 +69,7 @@ def npu_fused_attention_score_fwd(
 def npu_fused_attention_score(
     query_layer: Tensor, key_layer: Tensor, value_layer: Tensor, attention_mask: Tensor, scale: float, keep_prob: float
 ) -> Tensor:
+    """`dropout(softmax(scale * query @ key.T + mask)) @ value`, as a matrix of tokens."""
     forward = torch.ops.npu.npu_fused_attention_score_fwd
     return forward(query_layer, key_layer, value_layer, attention_mask, scale, keep_prob)[0]
 
@@ -84,12 +85,16 @@ def npu_fused_attention_score_backward(
     scale: float,
     keep_prob: float,
 ) -> Tensors:
+    """The gradients of the query, the key and the value, split into heads."""
     keep = read_keep(mask, softmax_output, 1)
     dq, dk, dv = attend_backward(grad_output, query_layer, key_layer, value_layer, softmax_output, keep, 1 - keep_prob)
     return tuple(each.to(grad_output.dtype) for each in (dq * scale, dk * scale, dv))
 
 
-@operator(f"npu::npu_fused_attention_score_grad{_BACKWARD}")
+@operator(
+    f"npu::npu_fused_attention_score_grad{_BACKWARD}",
+    summary="The gradients of the query, the key and the value, each as a matrix of tokens.",
+)
 @functools.wraps(npu_fused_attention_score_backward)
 def _backward_as_tokens(**arguments: Any) -> Tensors:
     return tuple(map(merge_heads, npu_fused_attention_score_backward(**arguments)))

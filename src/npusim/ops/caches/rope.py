@@ -233,6 +233,7 @@ _ROPE_QUANT_OPTIONS = {
 @operator(
     f"npu::npu_rope_quant_kvcache({_ROPE_QUANT}, {_ROPE_QUANT_REST}",
     dtypes={"x": HALVES, **_ROPE_QUANT_DTYPES},
+    summary="Split `x`, rotate query and key, and cache key and value as int8.",
     **_ROPE_QUANT_OPTIONS,
 )
 def npu_rope_quant_kvcache(
@@ -253,7 +254,7 @@ def npu_rope_quant_kvcache(
     activation_scale: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Split `x`, dequantised if it is int32, rotate query and key, and cache key and value as int8."""
+    """Dequantise and split `x`, rotate query and key, and cache key and value as int8."""
     require_rank("x", x, 2, 3)
     require_rank("v_cache", v_cache, 4)
     require_shape("k_cache", k_cache, *v_cache.shape)

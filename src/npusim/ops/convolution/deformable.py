@@ -134,6 +134,7 @@ def npu_deformable_conv2d(
     deformable_groups: int,
     modulated: bool,
 ) -> tuple[Tensor, Tensor]:
+    """A convolution of the input sampled at taps that `offset` shifts, and those samples."""
     sampler = _Sampler(kernel_size, stride, padding, dilation, deformable_groups, modulated)
     sampler.check(input, weight)
     samples = sampler(input.float(), offset.float())
@@ -162,6 +163,7 @@ def npu_deformable_conv2dbk(
     deformable_groups: int,
     modulated: bool,
 ) -> tuple[Tensor | None, ...]:
+    """The gradients of the input, the weight, the offsets and the bias, in float32."""
     sampler = _Sampler(kernel_size, stride, padding, dilation, deformable_groups, modulated)
     sampler.check(input, weight)
     grad_samples, grad_weight, grad_bias = convolve_backward(

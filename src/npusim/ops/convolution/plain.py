@@ -53,7 +53,7 @@ def convolve(
     groups: int,
     output_padding: Sequence[int] | None = None,
 ) -> Tensor:
-    """Transposed if there is an `output_padding`."""
+    """A convolution, transposed if there is an `output_padding`."""
     geometry = _geometry(input, stride, padding, dilation, output_padding)
     wide_bias = None if bias is None else widen(bias)
     return torch.ops.aten.convolution(widen(input), widen(weight), wide_bias, *geometry, groups).to(input.dtype)
@@ -70,6 +70,7 @@ def convolve_backward(
     output_mask: Sequence[bool],
     output_padding: Sequence[int] | None = None,
 ) -> Gradients:
+    """The gradients of a convolution's input, weight and bias, each if the mask asks for it."""
     geometry = _geometry(input, stride, padding, dilation, output_padding)
     found = torch.ops.aten.convolution_backward(
         widen(grad_output), widen(input), widen(weight), [grad_output.shape[1]], *geometry, groups, output_mask
@@ -111,18 +112,24 @@ def _backward_of_grad(
     grad_input_mask: Sequence[bool] = (),
     output_padding: list[int] | None = None,
 ) -> Gradients:
-    """For the two schemas that have other names for the same arguments."""
+    """The gradients of a convolution's input, weight and bias, each if the mask asks for it.
+
+    Two schemas have other names for the arguments of `convolve_backward`.
+    """
     wanted = output_mask or grad_input_mask
     return convolve_backward(input, grad, weight, stride, padding, dilation, groups, wanted, output_padding)
 
 
-_declare = functools.partial(operator, deprecated=True)
+_declare = functools.partial(operator, deprecated=True, summary="A convolution.")
+_declare_transposed = functools.partial(operator, deprecated=True, summary="A transposed convolution.")
 for _name in ("npu_conv2d", "npu_conv3d"):
     _declare(f"npu::{_name}({_OPERANDS}, {_FORWARD}) -> Tensor")(convolve)
     _declare(f"npu::{_name}.out({_OPERANDS}, {_FORWARD}, *, Tensor(a!) out) -> Tensor(a!)")(convolve)
 _declare(f"npu::npu_convolution({_OPERANDS}, {_FORWARD}) -> Tensor", gradient=_gradient)(convolve)
-_declare(f"npu::npu_conv_transpose2d({_OPERANDS}, {_TRANSPOSED}) -> Tensor")(convolve)
-_declare(f"npu::npu_convolution_transpose({_OPERANDS}, {_TRANSPOSED}) -> Tensor", gradient=_gradient)(convolve)
+_declare_transposed(f"npu::npu_conv_transpose2d({_OPERANDS}, {_TRANSPOSED}) -> Tensor")(convolve)
+_declare_transposed(f"npu::npu_convolution_transpose({_OPERANDS}, {_TRANSPOSED}) -> Tensor", gradient=_gradient)(
+    convolve
+)
 
 for _name, _grad, _settings, _mask in (
     ("npu_conv2d_backward", "grad_output", _FORWARD, "output_mask"),
@@ -159,7 +166,10 @@ def _aten_style_backward(
     output_mask: list[bool],
     output_padding: list[int] | None = None,
 ) -> Gradients:
-    """The batch dimension is optional, and the number of groups follows from the weight."""
+    """The gradients of the ATen convolution of that name, each if the mask asks for it.
+
+    The batch dimension is optional, and the number of groups follows from the weight.
+    """
     require_rank("self", self, 3, 4)
     require(list(weight.shape[2:]) == kernel_size, f"kernel_size is {kernel_size}, but weight is {list(weight.shape)}")
     batch, upstream = (each if self.dim() == 4 else each[None] for each in (self, grad_output))

@@ -48,7 +48,9 @@ def npu_bounding_box_encode(
     stds2: float,
     stds3: float,
 ) -> Tensor:
-    """Corners are pixel indices, so a side is one more than their difference."""
+    """The normalised shifts and logarithms of growth that lead from anchors to true boxes.
+    Corners are pixel indices, so a side is one more than their difference.
+    """
     _require_rows("anchor_box", anchor_box, "ground_truth_box", ground_truth_box)
     anchors, truths = Boxes.from_corners(widen(anchor_box)), Boxes.from_corners(widen(ground_truth_box))
     family = machine.chip().family
@@ -81,6 +83,7 @@ def npu_bounding_box_decode(
     max_shape: list[int],
     wh_ratio_clip: float,
 ) -> Tensor:
+    """The boxes that `deltas` describe relative to `rois`, clipped to the image."""
     _require_rows("rois", rois, "deltas", deltas)
     require(len(max_shape) >= 2, f"max_shape must be a height and a width, but is {max_shape}")
     require(wh_ratio_clip > 0, f"wh_ratio_clip must be positive, but is {wh_ratio_clip}")
@@ -103,6 +106,7 @@ def npu_bounding_box_decode(
     deprecated=True,
 )
 def npu_yolo_boxes_encode(self: Tensor, gt_bboxes: Tensor, stride: Tensor) -> Tensor:
+    """YOLO's targets: each true centre's place in its anchor's cell, and the logarithms of growth."""
     _require_rows("self", self, "gt_bboxes", gt_bboxes)
     require_shape("stride", stride, self.shape[0])
     _YOLO_SIZE.check(self.shape[0] <= 20480, self.shape[0])
@@ -132,6 +136,7 @@ def _require_columns(self: Tensor, name: str, other: Tensor, weight: Tensor) -> 
     on_host=("weight",),
 )
 def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> Tensor:
+    """The weighted shifts, logarithms of growth and changes of slope from rotated anchors to true boxes."""
     _require_columns(self, "gt_bboxes", gt_bboxes, weight)
     centres, sides, slopes = _rotated_parts(self)
     true_centres, true_sides, true_slopes = _rotated_parts(gt_bboxes)
@@ -145,6 +150,7 @@ def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> T
     on_host=("weight",),
 )
 def npu_rotated_box_decode(self: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
+    """The rotated boxes that `deltas` describe: the inverse of `npu_rotated_box_encode`."""
     _require_columns(self, "deltas", deltas, weight)
     centres, sides, slopes = _rotated_parts(self)
     deltas = widen(deltas).mT / weight

@@ -70,7 +70,9 @@ _PAIRWISE_LIMITS = "Before the 950 it has float16's precision, as on the chip, b
 @operator(f"npu::npu_ptiou{_PAIRWISE}", shape=_pairwise_shape, limits=_PAIRWISE_LIMITS, deprecated=True)
 @operator(f"npu::npu_iou{_PAIRWISE}", shape=_pairwise_shape, limits=_PAIRWISE_LIMITS, deprecated=True)
 def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int) -> Tensor:
-    """One row for each of `gtboxes`. Mode 1 divides by that box's area instead of the union."""
+    """The intersection over union of every pair of boxes.
+    One row for each of `gtboxes`. Mode 1 divides by that box's area instead of the union.
+    """
     require_shape("bboxes", bboxes, None, 4)
     require_shape("gtboxes", gtboxes, None, 4)
     require_choice("mode", mode, 0, 1)
@@ -183,7 +185,7 @@ _BACKWARD = """(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bo
 
 @operator(f"npu::npu_giou{_FORWARD}", gradient=_gradient_by("npu_giou_backward"), deprecated=True)
 def npu_giou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
-    """Unlike the other forms, this gives one row for each of `self`."""
+    """The generalised IoU of paired boxes. Unlike the other forms, it gives one row for each of `self`."""
     _GIOU_SETTINGS.check(trans and not is_cross and not mode, f"{trans=}, {is_cross=}, {mode=}")
     return _score(_empty_hull, self, gtboxes, trans, is_cross, mode).T
 
@@ -192,15 +194,23 @@ def npu_giou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: i
 def npu_giou_backward(
     grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, ...]:
+    """The gradients of both sets of boxes."""
     return _backward(_empty_hull, grad.t(), bboxes, gtboxes, trans, is_cross, mode)
 
 
 @operator(f"npu::npu_diou{_FORWARD}", gradient=_gradient_by("npu_diou_backward"), deprecated=True)
 def npu_diou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    """The distance IoU, which subtracts a penalty for the distance between the boxes' centres."""
     return _score(_distance, self, gtboxes, trans, is_cross, mode)
 
 
-operator(f"npu::npu_diou_backward{_BACKWARD}", shape=_backward_shape)(functools.partial(_backward, _distance))
+@operator(f"npu::npu_diou_backward{_BACKWARD}", shape=_backward_shape)
+def npu_diou_backward(
+    grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
+) -> tuple[Tensor, ...]:
+    """The gradients of both sets of boxes."""
+    return _backward(_distance, grad, bboxes, gtboxes, trans, is_cross, mode)
+
 
 _CIOU = "(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, int mode=0, bool atan_sub_flag=False)"
 _ciou_gradient = _gradient_by("npu_ciou_backward", None)
@@ -208,6 +218,7 @@ _ciou_gradient = _gradient_by("npu_ciou_backward", None)
 
 @operator(f"npu::npu_ciou{_CIOU} -> Tensor", gradient=_ciou_gradient, hints=("atan_sub_flag",), deprecated=True)
 def npu_ciou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
+    """The complete IoU, which subtracts penalties for the boxes' distance and for unlike aspect ratios."""
     score = _score(_distance_and_aspect, self, gtboxes, trans, is_cross, mode)
     _CIOU_ON_950.check(not is_cross and self.shape[1] % 1024 == 0, f"{is_cross=} and {self.shape[1]} boxes")
     return score
@@ -223,11 +234,12 @@ def npu_ciou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: i
 def ciou_with_aspect_gap(
     self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, Tensor]:
+    """`npu_ciou`, and the difference of the arctangents of the boxes' aspect ratios."""
     score, gap = npu_ciou(self, gtboxes, trans, is_cross, mode), _aspect_gap(*_pair(self, gtboxes, trans, is_cross))
     return score, gap.to(score.dtype) if machine.chip().family is Family.A5 else gap
 
 
-operator(
+@operator(
     """npu::npu_ciou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, Tensor? atan_sub, bool trans=False,
     bool is_cross=True, int mode=0) -> (Tensor, Tensor)""",
     shape=_backward_shape,
@@ -235,4 +247,9 @@ operator(
     source=page("npu_ciou", beta=True),
     hints=("atan_sub",),
     limits="`atan_sub` is computed again from the boxes.",
-)(functools.partial(_backward, _distance_and_aspect))
+)
+def npu_ciou_backward(
+    grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
+) -> tuple[Tensor, ...]:
+    """The gradients of both sets of boxes."""
+    return _backward(_distance_and_aspect, grad, bboxes, gtboxes, trans, is_cross, mode)

@@ -82,6 +82,7 @@ def npu_roi_align(
     sample_num: int,
     roi_end_mode: int,
 ) -> Tensor:
+    """Pool each region into a grid of bins, each the mean of bilinear samples."""
     pooled, bins = _aligned_result(self, rois, pooled_height, pooled_width), (pooled_height, pooled_width)
     for region in _aligned_regions(rois, list(self.shape), bins, spatial_scale, sample_num, roi_end_mode):
         pooled[region.position] = region.rows @ self[region.window].float() @ region.columns.T
@@ -103,6 +104,7 @@ def npu_roi_alignbk(
     sample_num: int,
     roi_end_mode: int | None,
 ) -> Tensor:
+    """The gradient of `npu_roi_align` for its images."""
     require(len(xdiff_shape) == 4, f"xdiff_shape must have 4 sizes, but is {xdiff_shape}")
     bins, mode = (pooled_height, pooled_width), 1 if roi_end_mode is None else roi_end_mode
     require_shape("self", self, rois.shape[0], xdiff_shape[1], *bins)
@@ -148,7 +150,7 @@ def _position_sensitive_gradient(
     deprecated=True,
 )
 def npu_ps_roi_pooling(self: Tensor, rois: Tensor, spatial_scale: float, group_size: int, output_dim: int) -> Tensor:
-    """Every bin of every output channel reads an input channel of its own."""
+    """Position-sensitive pooling: every bin of every output channel averages an input channel of its own."""
     pooled = _position_sensitive_result(self, rois, group_size, output_dim)
     for region in _position_sensitive_regions(rois, list(self.shape), group_size, spatial_scale):
         maps = self[region.window].float().unflatten(0, pooled.shape[1:])
@@ -169,6 +171,7 @@ def _feature_map(output_grad: Tensor, rois: Tensor, group_size: int, output_dim:
 def npu_ps_roi_pooling_backward(
     output_grad: Tensor, rois: Tensor, spatial_scale: float, group_size: int, output_dim: int, input_size: list[int]
 ) -> Tensor:
+    """The gradient of the feature maps."""
     total = _feature_map(output_grad, rois, group_size, output_dim, input_size).float()
     require_shape("output_grad", output_grad, *_position_sensitive_result(total, rois, group_size, output_dim).shape)
     for region in _position_sensitive_regions(rois, list(total.shape), group_size, spatial_scale):

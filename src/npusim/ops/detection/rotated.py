@@ -75,6 +75,7 @@ def _all_pairs(self: Tensor, query_boxes: Tensor, trans: bool) -> tuple[Tensor, 
     deprecated=True,
 )
 def npu_rotated_overlaps(self: Tensor, query_boxes: Tensor, trans: bool) -> Tensor:
+    """The area that each pair of rotated boxes shares."""
     return _all_pairs(self, query_boxes, trans)[2].to(self.dtype)
 
 
@@ -87,7 +88,7 @@ def npu_rotated_overlaps(self: Tensor, query_boxes: Tensor, trans: bool) -> Tens
     deprecated=True,
 )
 def npu_rotated_iou(self: Tensor, query_boxes: Tensor, trans: bool, mode: int) -> Tensor:
-    """Mode 1 divides by the area of the box from `self` instead of the union."""
+    """The IoU of every pair of rotated boxes. Mode 1 divides by the area of the box from `self`, not the union."""
     require_choice("mode", mode, 0, 1)
     first, second, shared = _all_pairs(self, query_boxes, trans)
     _QUERY_COUNT.check(query_boxes.shape[1] <= 1600, query_boxes.shape[1])

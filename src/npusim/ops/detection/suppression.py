@@ -57,7 +57,9 @@ def _nms_v4_results(self: Tensor, max_output_size: int) -> tuple[Tensor, Tensor]
 def npu_nms_v4(
     self: Tensor, scores: Tensor, max_output_size: int, iou_threshold: Tensor, scores_threshold: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A box may be given by either pair of opposite corners."""
+    """The indices of the boxes that survive non-maximum suppression, and their number.
+    A box may be given by either pair of opposite corners.
+    """
     require_shape("self", self, None, 4)
     require_shape("scores", scores, self.shape[0])
     indices, count = _nms_v4_results(self, max_output_size)
@@ -80,7 +82,9 @@ def _masked_results(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     deprecated=True,
 )
 def npu_nms_with_mask(input: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows are a box and its score, already sorted by score. They all come back, with a mask of those to keep."""
+    """Non-maximum suppression as a mask.
+    Rows are a box and its score, already sorted by score. They all come back, with a mask of those to keep.
+    """
     boxes, positions, mask = _masked_results(input)
     mask[_suppress(widen(boxes), positions, iou_threshold, len(boxes))] = 1
     return boxes, positions, mask
@@ -100,6 +104,7 @@ def _rotated_shape(self: Tensor) -> tuple[Tensor, Tensor]:
 def npu_nms_rotated(
     self: Tensor, scores: Tensor, iou_threshold: float, scores_threshold: float, max_output_size: int, mode: int
 ) -> tuple[Tensor, Tensor]:
+    """The indices of the rotated boxes that survive non-maximum suppression, and their number."""
     require_shape("self", self, None, 5)
     require_shape("scores", scores, self.shape[0])
     require_choice("mode", mode, 0, 1)

@@ -113,6 +113,7 @@ def _choice_results(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     deprecated=True,
 )
 def npu_random_choice_with_mask(x: Tensor, count: int, seed: int, seed2: int) -> tuple[Tensor, Tensor]:
+    """The coordinates of up to `count` true elements chosen at random, and which of the rows hold one."""
     coordinates, valid = _choice_results(x, count)
     generator = torch.Generator().manual_seed(hash((seed, seed2))) if seed or seed2 else kernel_generator()
     chosen = _draw(x, count, generator)

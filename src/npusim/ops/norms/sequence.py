@@ -10,7 +10,9 @@ from npusim.ops.registry import operator
 
 @operator("npu::npu_normalize_batch(Tensor self, Tensor seq_len, int normalize_type=0) -> Tensor")
 def npu_normalize_batch(self: Tensor, seq_len: Tensor, normalize_type: int) -> Tensor:
-    """Statistics come from each sequence's own frames: for each feature (type 0) or over all features (type 1)."""
+    """Give padded sequences a mean of 0 and a deviation of 1.
+    Statistics come from each sequence's own frames: for each feature (type 0) or over all features (type 1).
+    """
     require_rank("self", self, 3)
     require_shape("seq_len", seq_len, self.shape[0])
     require_choice("normalize_type", normalize_type, 0, 1)

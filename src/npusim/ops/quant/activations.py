@@ -87,6 +87,7 @@ def npu_gelu_quant(
     dst_type: int | None,
     round_mode: str,
 ) -> tuple[Tensor, Tensor | None]:
+    """GELU, then quantisation with given factors or with a scale found for each token."""
     require(quant_mode in ("dynamic", "static"), f"quant_mode must be 'dynamic' or 'static', got: {quant_mode}")
     require_choice("approximate", approximate, "none", "tanh")
     kind = number_format(dst_type, BYTE_FORMATS)
@@ -115,7 +116,9 @@ def npu_swiglu_quant(
     group_list_type: int,
     dst_type: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    """Unlike its relatives, it returns the factor that multiplied the values, and packs int4 into int8."""
+    """SwiGLU, then quantisation to int8 or int4.
+    Unlike its relatives, it returns the factor that multiplied the values, and packs int4 into int8.
+    """
     require_choice("quant_mode", quant_mode, 0, 1)
     require_choice("group_list_type", group_list_type, 0, 1)
     require_matrices("x", x)
@@ -169,7 +172,9 @@ def npu_dequant_swiglu_quant(
     glu_alpha: float,
     glu_bias: float,
 ) -> tuple[Tensor, Tensor]:
-    """Static quantisation divides by `quant_scale`; dynamic quantisation first multiplies by it."""
+    """Dequantise `x` if it is int32, apply a SwiGLU, and quantise.
+    Static quantisation divides by `quant_scale`; dynamic quantisation first multiplies by it.
+    """
     require_matrices("x", x)
     require_choice("quant_mode", quant_mode, 0, 1)
     require_choice("swiglu_mode", swiglu_mode, 0, 1, 2)

@@ -19,10 +19,14 @@ def _gradient(grads: tuple[Tensor, ...], self: Tensor) -> Arguments:
 _OPTIONS: Arguments = {"gradient": _gradient, "unsaved": lambda: ("self", 0)}
 
 
-@operator("npu::_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor", **_OPTIONS)
+@operator(
+    "npu::_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor", summary="A cast to a torch dtype.", **_OPTIONS
+)
 @operator("npu::npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor", **_OPTIONS)
 def npu_dtype_cast(self: Tensor, dtype: TypeCode, input_dtype: TypeCode | None = None) -> Tensor:
-    """`input_dtype` says what the bytes of `self` hold. Four-bit results are packed two to a uint8."""
+    """A cast to any dtype or narrow format.
+    `input_dtype` says what the bytes of `self` hold. Four-bit results are packed two to a uint8.
+    """
     source, target = find_format(self.dtype if input_dtype is None else input_dtype), find_format(dtype)
     require(source is not INT4, "input_dtype must not be int4; unpack it with npu_anti_quant")
     values = decode(self, source) if source and not source.is_integer else self
@@ -45,11 +49,12 @@ def npu_dtype_cast(self: Tensor, dtype: TypeCode, input_dtype: TypeCode | None =
 def npu_dtype_cast_backward(
     grad: Tensor, dtype: TypeCode, grad_dtype: int | None = None, input_dtype: int | None = None
 ) -> Tensor:
+    """The gradient, cast to the dtype or format of the forward input."""
     return npu_dtype_cast(grad, dtype if input_dtype is None else input_dtype, grad_dtype)
 
 
 @operator("npu::npu_dtype_cast_(Tensor(a!) self, Tensor src) -> Tensor(a!)")
 def npu_dtype_cast_(self: Tensor, src: Tensor) -> Tensor:
-    """Like upstream, it copies nothing when the dtypes are already equal."""
+    """Cast `src` into `self`. Like upstream, it copies nothing when the dtypes are already equal."""
     require_shape("src", src, *self.shape)
     return self if self.dtype == src.dtype else self.copy_(npu_dtype_cast(src, self.dtype))

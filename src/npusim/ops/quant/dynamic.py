@@ -71,6 +71,7 @@ def npu_dynamic_quant(
     quant_mode: str,
     dst_type_max: float,
 ) -> tuple[Tensor, Tensor]:
+    """Quantise by the largest magnitude of each token, channel or tensor, and return the scales too."""
     kind = number_format(dst_type, (*BYTE_FORMATS, INT4))
     values, dims = _smoothed(input, smooth_scales, group_index, quant_mode)
     codes, scale = quantize_dynamic(values, kind, dims, highest=_highest(kind, dst_type_max))
@@ -86,6 +87,7 @@ def npu_dynamic_quant_asymmetric(
     quant_mode: str,
     dst_type_max: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantise by the range of each token, channel or tensor, and return the scales and offsets too."""
     kind = number_format(dst_type, (*BYTE_FORMATS, INT4))
     values, dims = _smoothed(input, smooth_scales, group_index, quant_mode)
     codes, scale, offset = quantize_asymmetric(values, kind, dims, highest=_highest(kind, dst_type_max))
@@ -120,6 +122,7 @@ def npu_dynamic_block_quant(
     col_block_size: int,
     dst_type_max: float,
 ) -> tuple[Tensor, Tensor]:
+    """Quantise by the largest magnitude of each block of rows and columns, and return the scales too."""
     kind = number_format(dst_type, BYTE_FORMATS)
     _check_blocks(x, min_scale, row_block_size, col_block_size)
     _BLOCK_SIZE.check(row_block_size == 1 and col_block_size in (1, 128), (row_block_size, col_block_size))
@@ -148,6 +151,7 @@ def npu_grouped_dynamic_block_quant(
     group_list_type: int,
     dst_type_max: float,
 ) -> tuple[Tensor, Tensor]:
+    """`npu_dynamic_block_quant` to eight-bit floats, with blocks that restart at each group of rows."""
     kind = number_format(dst_type, (HIFLOAT8, *FLOAT8))
     _check_blocks(x, min_scale, row_block_size, col_block_size)
     require_choice("group_list_type", group_list_type, 0)

@@ -54,6 +54,7 @@ def _require_nz(x2: Tensor) -> None:
 def npu_quant_matmul_gelu(
     x1: Tensor, x2: Tensor, x1_scale: Tensor, x2_scale: Tensor, bias: Tensor | None, approximate: str | None
 ) -> Tensor:
+    """The GELU of a scaled product of int8 or int4 matrices."""
     require(
         x1.dtype == x2.dtype and x1.dtype in (torch.int8, torch.int32),
         f"Only A4W4 (int4/int32) or A8W8 (int8) quantization is supported, but x1 is {x1.dtype} and x2 {x2.dtype}",
@@ -76,6 +77,7 @@ def npu_quant_matmul_gelu(
     chips=FROM_A2,
 )
 def npu_quant_matmul_reduce_sum(x1: Tensor, x2: Tensor, x1_scale: Tensor | None, x2_scale: Tensor | None) -> Tensor:
+    """Scaled products of int8 matrices, summed over the batch."""
     require(x1_scale is not None and x2_scale is not None, "x1_scale and x2_scale must be given, but one is None")
     assert x1_scale is not None and x2_scale is not None
     require_rank("x1", x1, 3)
@@ -140,6 +142,7 @@ def npu_add_quant_matmul(
     x1_scale_dtype: int | None,
     x2_scale_dtype: int | None,
 ) -> Tensor:
+    """`self` plus the scaled product of two quantised matrices."""
     left = operand("x1", x1, x1_dtype).values
     right, mx = operand("x2", x2, x2_dtype, depth=left.shape[-1]).values, is_mx(x2_scale, x2_scale_dtype)
     require(
@@ -170,7 +173,9 @@ def npu_transpose_quant_batchmatmul(
     x1_dtype: int | None,
     x2_dtype: int | None,
 ) -> Tensor:
-    """`[m, batch, k]` by `[batch, k, n]` gives `[m, batch, n]`. Scales of four dimensions are MX scales."""
+    """A batched product of eight-bit floats.
+    `[m, batch, k]` by `[batch, k, n]` gives `[m, batch, n]`. Scales of four dimensions are MX scales.
+    """
     require_choice("perm_x1", perm_x1, None, [1, 0, 2])
     require_choice("perm_x2", perm_x2, None, [0, 1, 2], [0, 2, 1])
     require_choice("perm_y", perm_y, None, [1, 0, 2])
@@ -215,7 +220,9 @@ def npu_dual_level_quant_matmul(
     bias: Tensor | None,
     output_dtype: int,
 ) -> Tensor:
-    """Both operands are float4, packed along k: `[m, k / 2]` and `[n, k / 2]`. `x2_level0_scale` is `[k / 512, n]`."""
+    """A product of matrices with both MX scales and a float32 scale for each 512 values.
+    Both operands are float4, packed along k: `[m, k / 2]` and `[n, k / 2]`. `x2_level0_scale` is `[k / 512, n]`.
+    """
     require_rank("x1", x1, 2)
     require_shape("x2", x2, None, x1.shape[1])
     _require_nz(x2)

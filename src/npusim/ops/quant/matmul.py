@@ -100,6 +100,7 @@ def npu_quant_matmul(
     group_sizes: list[int] | None,
     y_scale: Tensor | None,
 ) -> Tensor:
+    """The product of two quantised matrices, with scales for tensors, rows, columns, blocks or MX blocks."""
     a = operand("x1", x1, x1_dtype)
     b = operand("x2", x2, x2_dtype, depth=a.values.shape[-1])
     left, right, columns = a.values, b.values, b.values.shape[-1]

@@ -75,6 +75,7 @@ def npu_dynamic_mx_quant(
     dst_type_max: float,
     max_low_bound: float,
 ) -> tuple[Tensor, Tensor]:
+    """Float8 or float4 codes, and the power of two that each block along `axis` shares."""
     _require_axis(input, axis)
     require(
         0 < block_size <= 1024 and block_size % MX_BLOCK == 0,
@@ -107,6 +108,7 @@ def npu_dynamic_mx_quant(
 def npu_dynamic_mx_quant_with_dual_axis(
     input: Tensor, round_mode: str, dst_type: int, scale_alg: int, dst_type_max: float | None
 ) -> tuple[Tensor, ...]:
+    """MX codes and scales along the last dimension, and again along the one before it."""
     return mx_quantize_both(input, None, dst_type, round_mode, scale_alg, dst_type_max or 0.0)
 
 
@@ -127,6 +129,7 @@ def npu_grouped_dynamic_mx_quant(
     scale_alg: int | None,
     dst_type_max: float | None,
 ) -> tuple[Tensor, Tensor]:
+    """MX codes and scales along the first dimension, with blocks that restart at each group of rows."""
     require_rank("x", x, 2)
     require_choice("blocksize", blocksize, MX_BLOCK)
     groups, kind = Groups(group_index, x.shape[0], complete=True), number_format(dst_type, MX_FORMATS)
@@ -182,6 +185,7 @@ def npu_dynamic_dual_level_mx_quant(
 def npu_anti_mx_quant(
     x: Tensor, mxscale: Tensor, axis: int | None, dst_type: int | None, src_type: int | None
 ) -> Tensor:
+    """The values that MX codes and scales stand for."""
     axis = -1 if axis is None else axis
     _require_axis(x, axis)
     kind = number_format(src_type, MX_FORMATS, "src_type", default=E2M1)

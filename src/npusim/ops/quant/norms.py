@@ -73,7 +73,10 @@ def _sum(x1: Tensor, x2: Tensor) -> Tensor:
 def npu_rms_norm_quant(
     x: Tensor, gamma: Tensor, beta: Tensor, scale: Tensor, offset: Tensor, epsilon: float, dst_dtype: int | None
 ) -> Tensor:
-    """The kernel divides by `scale`, as CANN's page says; op-plugin's page shows a product."""
+    """RMS normalisation plus `beta`, divided by `scale`, shifted by `offset` and rounded.
+
+    CANN's page says that the kernel divides; op-plugin's page shows a product.
+    """
     kind = number_format(dst_dtype, (*BYTE_FORMATS, INT4), "dst_dtype")
     _PLAIN_DTYPES.check(x, gamma, beta)
     _INTEGER_OFFSET.check(offset.dtype == torch.int8, offset.dtype)
@@ -85,6 +88,7 @@ def npu_rms_norm_quant(
     Tensor(a!) output, float eps=1e-05) -> ()"""
 )
 def _npu_quant_rms_norm(self: Tensor, gamma: Tensor, beta: Tensor, scale: Tensor, offset: Tensor, eps: float) -> Tensor:
+    """RMS normalisation plus `beta`, quantised into `output` as `npu_rms_norm_quant` does to int8."""
     return _quantize(_normalise(self, gamma, beta, eps)[0], gamma, scale, offset, INT8, divide=True)
 
 
@@ -106,6 +110,7 @@ def npu_rms_norm_quant_v2(
     div_mode: bool,
     dst_dtype: int | None,
 ) -> tuple[Tensor, Tensor]:
+    """RMS normalisation quantised with a given scale and, when training, the reciprocal root."""
     kind = number_format(dst_dtype, (*BYTE_FORMATS, INT4), "dst_dtype")
     values, rstd = _normalise_precisely(x, gamma, beta, epsilon)
     return _quantize(values, gamma, scale, offset, kind, div_mode), rstd
@@ -132,6 +137,7 @@ def npu_add_rms_norm_quant(
     div_mode: bool,
     dst_type: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """RMS normalisation of `x1 + x2`, quantised with one or two given scales, and the sum."""
     require(axis == -1, f"axis only support -1, but is {axis}")
     kind = number_format(dst_type, BYTE_FORMATS)
     _ADD_DTYPES.check(x1, x2, gamma)
@@ -163,6 +169,7 @@ def npu_add_rms_norm_dynamic_quant(
     output_mask: list[bool] | None,
     y_dtype: int | None,
 ) -> tuple[Tensor, ...]:
+    """RMS normalisation of `x1 + x2`, smoothed and quantised by token once or twice, the sum, and the scales."""
     kind = number_format(y_dtype, (*BYTE_FORMATS, INT4), "y_dtype")
     require_matrices("x1", x1)
     _ADD_DYNAMIC_DTYPES.check(x1, x2, gamma)
@@ -192,6 +199,7 @@ def npu_add_rms_norm_dynamic_quant(
 def npu_rms_norm_dynamic_mx_quant(
     x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, scale_alg: int, round_mode: str, dst_type: int
 ) -> tuple[Tensor, ...]:
+    """RMS normalisation as MX codes and scales and, when training, the reciprocal root."""
     kind = number_format(dst_type, MX_FORMATS)
     values, rstd = _normalise_precisely(x, gamma, beta, epsilon)
     return *mx_quantize(values.to(x.dtype), kind, rounding=round_mode, scale_alg=scale_alg), rstd
@@ -220,6 +228,7 @@ def npu_add_rms_norm_dynamic_mx_quant(
     round_mode: str,
     dst_type: int,
 ) -> tuple[Tensor, ...]:
+    """`npu_rms_norm_dynamic_mx_quant` of `x1 + x2`, with the sum as the second result."""
     kind, total = number_format(dst_type, MX_FORMATS), _sum(x1, x2)
     values, rstd = _normalise_precisely(total, gamma, beta, epsilon)
     codes, scales = mx_quantize(values.to(x1.dtype), kind, rounding=round_mode, scale_alg=scale_alg)
@@ -244,6 +253,7 @@ def _npu_rms_norm_backward_quant(
     quant_mode: str,
     dst_type: int | None,
 ) -> tuple[Tensor, Tensor]:
+    """The gradients of RMS normalisation: the input's quantised, and gamma's in float32."""
     require_choice("quant_mode", quant_mode, "static")
     kind = number_format(dst_type, (INT8, HIFLOAT8))
     dx, dgamma = npu_rms_norm_backward(dy, x.float(), gamma, rstd)

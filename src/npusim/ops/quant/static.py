@@ -64,6 +64,7 @@ _ANTI_QUANT_RESULT = limit(
 def npu_quantize(
     self: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int, div_mode: bool
 ) -> Tensor:
+    """`self / scales + zero_points`, or without `div_mode` `self * scales + zero_points`, rounded and saturated."""
     if div_mode:
         kind = number_format(dtype, (*BYTE_FORMATS, UINT8, INT32), "dtype")
     else:  # another kernel, for which int32 means packed int4 and any axis but -2 means the last
@@ -85,11 +86,13 @@ def npu_quantize(
     ScalarType dtype, *, Tensor(a!) result) -> Tensor(a!)"""
 )
 def _quantize_affine(inputs: Tensor, scales: Tensor, zero_points: Tensor, dtype: int, axis: int = 1) -> Tensor:
+    """`inputs / scales + zero_points`, rounded and saturated into `result`."""
     return npu_quantize(inputs, scales, zero_points, dtype, axis, div_mode=True)
 
 
 @operator("atb::_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) y) -> ()")
 def _npu_quantize_per_tensor(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """`round(x / scale) + zero_point`, saturated to int8 in `y`."""
     require_broadcast("scale", scale, x.shape)
     if zero_point.numel() == 0:
         return quantize(x, scale, divide=True)
@@ -105,6 +108,7 @@ def _npu_quantize_per_tensor(x: Tensor, scale: Tensor, zero_point: Tensor) -> Te
 def npu_anti_quant(
     x: Tensor, scale: Tensor, offset: Tensor | None, dst_dtype: int | None, src_dtype: int | None
 ) -> Tensor:
+    """`(x + offset) * scale`, from int8, int4 or an eight-bit float."""
     kinds = {kind.storage: kind for kind in (*BYTE_FORMATS, INT4)}
     require(x.dtype in kinds, f"Input x must be int8, int32, hifloat8, float8_e5m2 or float8_e4m3fn, but is {x.dtype}")
     kind = kinds[x.dtype]
@@ -126,6 +130,7 @@ def npu_anti_quant(
 def npu_group_quant(
     x: Tensor, scale: Tensor, group_index: Tensor, offset: Tensor | None, dst_dtype: torch.dtype | None
 ) -> Tensor:
+    """`x * scale + offset` as int8 or int4, with a row of scales for each group of rows."""
     require_rank("x", x, 2)
     kind = number_format(dst_dtype, (INT8, INT4), "dst_dtype")
     groups = Groups(group_index, x.shape[0], complete=True)
@@ -173,6 +178,7 @@ def npu_dequant_bias(
     bias: Tensor | None,
     output_dtype: torch.dtype | None,
 ) -> Tensor:
+    """Int32 sums scaled by column and by row. An integer bias comes before the scales, and any other after."""
     require_rank("x", x, 2)
     dtype = plain_dtype("output_dtype", output_dtype, HALVES)
     columns = vector("weight_scale", weight_scale, x.shape[1])
@@ -185,6 +191,7 @@ def npu_dequant_bias(
     dtypes={"scale": (torch.float32,), "offset": (torch.float32,)},
 )
 def npu_trans_quant_param(scale: Tensor, offset: Tensor | None, round_mode: int | None) -> Tensor:
+    """Pack each scale, cut to 19 bits, and its offset into the 64-bit word that the matrix unit reads."""
     require(round_mode in (None, 0, 1), f"round_mode must be 0 or 1. but now is {round_mode}")
     require_rank("scale", scale, 1, 2)
     if offset is not None and not (scale.shape == (1,) and offset.dim() == 1):
@@ -212,7 +219,9 @@ def npu_quant_scatter_(
     dst_type: int | None,
     round_mode: str | None,
 ) -> Tensor:
-    """`indices` holds, for each entry of `updates`, its start along `axis`, or its batch and its start."""
+    """Quantise `updates`, and write them into a cache.
+    `indices` holds, for each entry of `updates`, its start along `axis`, or its batch and its start.
+    """
     require_choice("reduce", reduce, "update")
     rank = self.dim()
     require(0 < abs(axis) < rank and axis % rank != rank - 1, f"axis must be an inner one of {rank}, but is {axis}")
@@ -242,7 +251,12 @@ def npu_quant_scatter_(
     return self
 
 
-@operator(f"npu::npu_quant_scatter(Tensor self, {_SCATTER}) -> Tensor", dtypes=_SCATTER_DTYPES, limits=NO_HYBRID)
+@operator(
+    f"npu::npu_quant_scatter(Tensor self, {_SCATTER}) -> Tensor",
+    dtypes=_SCATTER_DTYPES,
+    limits=NO_HYBRID,
+    summary="`npu_quant_scatter_` on a copy.",
+)
 @functools.wraps(npu_quant_scatter_)
 def npu_quant_scatter(self: Tensor, **arguments: Any) -> Tensor:
     return npu_quant_scatter_(self.clone(), **arguments)

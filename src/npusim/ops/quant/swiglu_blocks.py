@@ -48,6 +48,7 @@ def npu_swiglu_mx_quant(
     scale_alg: int,
     max_dtype_value: float,
 ) -> tuple[Tensor, Tensor]:
+    """A plain or clipped SwiGLU, as MX codes and scales along one of the last two dimensions."""
     require_matrices("x", x)
     require_choice("swiglu_mode", swiglu_mode, 0, 1)
     require_choice("group_mode", group_mode, 0, 1)
@@ -78,6 +79,7 @@ def npu_swiglu_mx_quant_with_dual_axis(
     dst_type: int,
     dst_type_max: float,
 ) -> tuple[Tensor, ...]:
+    """SwiGLU, as MX codes and scales along each of the last two dimensions."""
     values = swiglu(x, activate_left).to(x.dtype)
     return mx_quantize_both(values, group_index, dst_type, round_mode, scale_alg, dst_type_max)
 
@@ -99,6 +101,7 @@ def _npu_swiglu_backward_mx_quant_with_dual_axis(
     dst_type: int,
     dst_type_max: float,
 ) -> tuple[Tensor, ...]:
+    """The gradient of SwiGLU, as MX codes and scales along each of the last two dimensions."""
     require_matrices("x", x)
     require(x.shape[-1] % 64 == 0, f"The last dim of input must be divisible by 64, but the shape is {list(x.shape)}")
 
@@ -143,7 +146,9 @@ def npu_swiglu_group_quant(
     dst_type_max: float,
     output_origin: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Mode 2 multiplies each group of tokens by its `scale`, and mode 3 finds a scale for each."""
+    """A SwiGLU, weighted by token, as HiFloat8.
+    Mode 2 multiplies each group of tokens by its `scale`, and mode 3 finds a scale for each.
+    """
     require_matrices("x", x)
     require_choice("quant_mode", quant_mode, 2, 3)
     rows = as_rows(x).float()
@@ -176,6 +181,7 @@ def npu_swiglu_group_quant_backward(
     group_index: Tensor | None,
     clamp_limit: float,
 ) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` and of the tokens' weights."""
     require_matrices("x", x)
     require_shape("grad_y", grad_y, *halves(x)[0].shape)
     rows, grad = as_rows(x).float(), as_rows(grad_y).float()

@@ -83,7 +83,9 @@ def npu_rotate_quant(
     dst_type_max: float | None,
     transpose_y: bool | None,
 ) -> tuple[Tensor, Tensor]:
-    """Each run of K values in a row is multiplied by a K by K matrix: one for all runs, or one for each."""
+    """Rotate, then quantise by token or by MX block.
+    Each run of K values in a row is multiplied by a K by K matrix: one for all runs, or one for each.
+    """
     kind = number_format(dst_dtype, (INT8, INT4, E2M1, *FLOAT8), "dst_dtype")
     require(not transpose_y, "the parameter transpose_y only supports False, but is True")
     require_choice("axis", axis, None, -1, x.dim() - 1)

@@ -96,6 +96,7 @@ def npu_weight_quant_batchmatmul(
     inner_precise: int,
     weight_dtype: int | None,
 ) -> Tensor:
+    """Half-precision `x` times `(weight + antiquant_offset) * antiquant_scale`; int8 with `quant_scale`."""
     require_matrices("x", x)
     depth, group = x.shape[-1], antiquant_group_size
     codes = operand("weight", weight, weight_dtype, depth).values
@@ -150,6 +151,7 @@ def npu_weight_quant_preprocess(
     x_scale_dtype: int | None,
     k_group_size: int | None,
 ) -> tuple[Tensor | None, ...]:
+    """Prepare a float4 weight and its MX scales for products with float8 tokens."""
     kinds = [
         None if code is None else find_format(code)
         for code in (x_dtype, weight_dtype, x_scale_dtype, weight_scale_dtype)
@@ -190,7 +192,7 @@ def npu_quant_conv2d(
     input_dtype: int | None,
     weight_dtype: int | None,
 ) -> Tensor:
-    """`offset_x` is the value that fills the padding."""
+    """A convolution of int8 or eight-bit floats, scaled for each channel. `offset_x` fills the padding."""
     require_rank("input", input, 4)
     require_rank("weight", weight, 4)
     require(offset is None, "offset must be None")

@@ -68,7 +68,9 @@ _LSTM_OPTIONS: dict[str, Any] = {
 def npu_lstm(
     input: Tensor, weight: Tensor, bias: Tensor, seq_mask: Tensor, h: Tensor, c: Tensor, flag_seq: bool, direction: bool
 ) -> Tensors:
-    """With `flag_seq`, `seq_mask` holds each sequence's length, or has the output's shape and marks real steps."""
+    """One direction of an LSTM layer: the output, both states and the gates at every time.
+    With `flag_seq`, `seq_mask` holds each sequence's length, or has the output's shape and marks real steps.
+    """
     live = None
     if flag_seq:
         live = lengths_mask(seq_mask, len(input)) if seq_mask.dim() == 1 else seq_mask.bool()
@@ -109,6 +111,7 @@ def npu_lstm_backward(
     o: Tensor,
     tanhc: Tensor,
 ) -> Tensors:
+    """The gradients of the input, the weight, the bias and both initial states."""
     sweep = Sweep(Lstm, input, _stacked_weights(input, weight, bias), (hx, cx))
     return _cast(input.dtype, _lstm_gradients(sweep, (i, j, f, o, h_output, c_output, tanhc), grady, gradh, gradc))
 
@@ -140,6 +143,7 @@ def npu_lstm_data_backward(
     tanhc: Tensor,
     flag_direction: bool,
 ) -> Tensors:
+    """`npu_lstm_backward` in either direction, for sequences that end where `batch_sizes` says."""
     live = batch_sizes_mask(batch_sizes, input.shape[1])
     sweep = Sweep(Lstm, input, _stacked_weights(input, weight, bias), (init_h, init_c), live, flag_direction)
     return _cast(input.dtype, _lstm_gradients(sweep, (i, j, f, o, h, c, tanhc), grady_opt, gradh_opt, gradc_opt))
@@ -159,7 +163,7 @@ def _cell_shape(input: Tensor, h: Tensor) -> Tensors:
 def npu_lstm_cell(
     input: Tensor, w_ih: Tensor, w_hh: Tensor, h: Tensor, c: Tensor, b_ih: Tensor | None, b_hh: Tensor | None
 ) -> Tensors:
-    """A sequence of one step. All results but the new state keep that dimension."""
+    """One step of an LSTM, as a sequence of length one. All results but the new state keep that dimension."""
     require_rank("input", input, 2)
     y, h, c, *gates = _lstm_outputs(Sweep(Lstm, input[None], Weights(w_ih, w_hh, b_ih, b_hh), (h, c)), input.dtype)
     return y, h[0], c[0], *gates
@@ -188,6 +192,7 @@ def npu_lstm_cell_backward(
     o: Tensor,
     tanhc: Tensor,
 ) -> Tensors:
+    """The gradients of the input, both weights, both biases and both states."""
     trace = i, j, f, o, h_output[None], c_output[None], tanhc
     grad_input, weights, state = Sweep(Lstm, input[None], Weights(w_ih, w_hh), (h, c)).backward(
         trace, grady, (gradh, gradc)
@@ -214,6 +219,7 @@ def _gru_shape(input: Tensor, bias_input: Tensor) -> Tensors:
 def npu_gru(
     input: Tensor, hx: Tensor, weight_input: Tensor, weight_hidden: Tensor, bias_input: Tensor, bias_hidden: Tensor
 ) -> Tensors:
+    """One forward GRU layer: the output, the state and the gates at every time."""
     sweep = Sweep(Gru, input, Weights(weight_input, weight_hidden, bias_input, bias_hidden), (hx,))
     r, z, n, hn, h = sweep.forward()
     return _cast(bias_input.dtype, (h, _final_only(sweep, h), z, r, n, hn))
@@ -245,6 +251,7 @@ def npu_gru_backward(
     output_new: Tensor,
     hidden_new: Tensor,
 ) -> Tensors:
+    """The gradients of both weights, the input, both biases and the initial state."""
     sweep = Sweep(Gru, input, Weights(weight_input, weight_hidden), (hx,))
     trace = output_reset, output_updata, output_new, hidden_new, h_output
     grad_input, weights, (grad_hx,) = sweep.backward(trace, grady, _final_grads(sweep, gradh))

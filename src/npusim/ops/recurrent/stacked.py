@@ -130,6 +130,7 @@ def _forward_shape(
     shape=_forward_shape,
     gradient="auto",
     non_differentiable=tuple(range(3, 10)),
+    summary="`torch.nn.LSTM`: the output, the final states, and the gates for backward.",
     **_OPTIONS,
 )
 @operator(
@@ -137,6 +138,7 @@ def _forward_shape(
     shape=_forward_shape,
     gradient="auto",
     non_differentiable=tuple(range(2, 7)),
+    summary="`torch.nn.GRU`: the output, the final state, and the gates for backward.",
     **_OPTIONS,
 )
 def stacked_forward(
@@ -149,6 +151,7 @@ def stacked_forward(
     batch_first: bool | None,
     batch_sizes: Tensor | None,
 ) -> Tensors:
+    """Every layer and direction, as in torch.nn: the output, the final states, and the gates for backward."""
     settings = params, has_biases, num_layers, bidirectional, batch_first, batch_sizes
     stack = _Stack(Gru, input, [hx], *settings) if isinstance(hx, Tensor) else _Stack(Lstm, input, hx, *settings)
     return stack.forward()
@@ -181,6 +184,7 @@ def stacked_lstm_backward(
     batch_first: bool | None,
     batch_sizes: Tensor | None,
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """The gradients of the input, both initial states and the parameters."""
     stack = _Stack(Lstm, input, hx, params, has_biases, num_layers, bidirectional, batch_first, batch_sizes)
     return stack.backward((i, j, f, o, h, c, tanhc), grad_y, (grad_hy, grad_cy))
 
@@ -208,6 +212,7 @@ def stacked_gru_backward(
     batch_first: bool | None,
     batch_sizes: Tensor | None,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The gradients of the input, the initial state and the parameters."""
     stack = _Stack(Gru, input, [hx], params, has_biases, num_layers, bidirectional, batch_first, batch_sizes)
     grad_input, (grad_hx,), grad_params = stack.backward((r, z, n, h_n, h), grad_y, (grad_h,))
     return grad_input, grad_hx, grad_params

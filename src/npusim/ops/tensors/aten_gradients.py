@@ -18,6 +18,7 @@ from npusim.ops.tensors.scatter import like_self
     limits="`sparse_grad` must be False.",
 )
 def npu_gather_backward(grad: Tensor, self_size: list[int], dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    """The gradient of `gather` for its input."""
     if sparse_grad:
         raise NotImplementedError("npusim does not simulate sparse gradients of gather; pass sparse_grad=False.")
     return grad.new_zeros(self_size).scatter_add_(dim, index.long(), grad)
@@ -25,6 +26,7 @@ def npu_gather_backward(grad: Tensor, self_size: list[int], dim: int, index: Ten
 
 @operator("npu::npu_renorm_backward(Tensor grad, Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor")
 def npu_renorm_backward(grad: Tensor, self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """The gradient of `renorm`."""
     require(self.dim() >= 2, f"self must have at least 2 dimensions, but has shape {list(self.shape)}")
     require(p > 0, f"p must be positive, but is {p}")
     require_shape("grad", grad, *self.shape)
@@ -50,6 +52,7 @@ def npu_renorm_backward(grad: Tensor, self: Tensor, p: float, dim: int, maxnorm:
     shape=like_self,
 )
 def repeat_interleave_backward(grad: Tensor, self: Tensor, repeats: Tensor | int, dim: int | None) -> Tensor:
+    """The gradient of `repeat_interleave`: the sum over each element's copies."""
     total = widen(torch.zeros_like(self.flatten() if dim is None else self, dtype=grad.dtype))
     origins = torch.arange(total.shape[dim or 0]).repeat_interleave(repeats)
     return total.index_add_(dim or 0, origins, widen(grad)).reshape(self.shape).to(grad.dtype)
@@ -66,12 +69,14 @@ def _adjoint_fft(spectrum: Tensor, dim: list[int], normalization: int, length: i
     "npu::fft_r2c_backward(Tensor grad, int[] dim, int normalization, bool onesided, int last_dim_size) -> Tensor"
 )
 def fft_r2c_backward(grad: Tensor, dim: list[int], normalization: int, onesided: bool, last_dim_size: int) -> Tensor:
+    """The gradient of a Fourier transform from real values."""
     require(dim, "dim must not be empty")
     return _adjoint_fft(grad, dim, normalization, last_dim_size if onesided else grad.shape[dim[-1]]).real.clone()
 
 
 @operator("npu::fft_c2r_backward(Tensor grad, int[] dim, int normalization) -> Tensor")
 def fft_c2r_backward(grad: Tensor, dim: list[int], normalization: int) -> Tensor:
+    """The gradient of a Fourier transform to real values."""
     require(dim, "dim must not be empty")
     spectrum = torch._fft_r2c(grad, [d % grad.dim() for d in dim], normalization, True)
     mirrored = grad.shape[dim[-1]] - spectrum.shape[dim[-1]]  # these bins also stood for their conjugates

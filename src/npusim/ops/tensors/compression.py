@@ -42,6 +42,7 @@ def _unpacked(input: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     deprecated=True,
 )
 def npu_sign_bits_pack(self: Tensor, size: int) -> Tensor:
+    """A bit for each element, set unless it is negative, packed eight to a byte in `size` rows."""
     shape = _packed(self, size).shape
     return pack_bits(~(self < 0)).view(shape)
 
@@ -52,6 +53,7 @@ def npu_sign_bits_pack(self: Tensor, size: int) -> Tensor:
     deprecated=True,
 )
 def npu_sign_bits_unpack(input: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    """1 for each bit that is set and -1 for the others, in `size` rows."""
     require(input.dtype == torch.uint8, f"input must have dtype torch.uint8, but has {input.dtype}")
     _UNPACKED_DTYPE.check(dtype in _SIGNED, dtype)
     result = _unpacked(input, size, dtype)
@@ -112,6 +114,7 @@ def _hans_buffers(
 def npu_hans_encode(
     input: Tensor, statistic: bool, reshuff: bool, pdf: Tensor, mantissa: Tensor, fixed: Tensor, var: Tensor
 ) -> tuple[Tensor, ...]:
+    """Split floats without loss into their low bytes and their top bytes, which `statistic` counts in `pdf`."""
     low, head, tail = _hans_buffers(input, mantissa, fixed, var, pdf, reshuff)
     elements = _bytes("input", input.contiguous()).view(-1, input.element_size())
     exponents = elements[:, -1]
@@ -133,6 +136,7 @@ def npu_hans_encode(
     limits=_HANS_LIMITS,
 )
 def npu_hans_decode(mantissa: Tensor, fixed: Tensor, var: Tensor, pdf: Tensor, reshuff: bool, out: Tensor) -> Tensor:
+    """The floats that `npu_hans_encode` was given."""
     low, head, tail = _hans_buffers(out, mantissa, fixed, var, pdf, reshuff)
     elements = torch.cat([low, torch.cat([head, tail])[:, None]], 1)
     return out.copy_(elements.view(out.dtype).view(out.shape))

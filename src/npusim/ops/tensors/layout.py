@@ -25,6 +25,7 @@ def _copy(view: Tensor) -> Tensor:
     deprecated=True,
 )
 def npu_transpose(self: Tensor, perm: list[int]) -> Tensor:
+    """A contiguous copy with the dimensions permuted."""
     return _copy(self.permute(perm))
 
 
@@ -35,6 +36,7 @@ def npu_transpose(self: Tensor, perm: list[int]) -> Tensor:
     limits="The values are always copied; with `can_refresh` the chip leaves the result unwritten.",
 )
 def npu_reshape(self: Tensor, shape: list[int]) -> Tensor:
+    """A contiguous copy in another shape."""
     require(all(size >= 0 for size in shape), f"shape must give every size, but is {shape}")
     return _copy(self.reshape(shape))
 
@@ -58,7 +60,9 @@ def npu_confusion_transpose(self: Tensor, perm: list[int], shape: list[int], tra
     "npu::npu_confusion_transpose_backward(Tensor grad, int[] perm, SymInt[] shape, bool transpose_first) -> Tensor"
 )
 def npu_confusion_transpose_backward(grad: Tensor, perm: list[int], shape: list[int], transpose_first: bool) -> Tensor:
-    """`shape` is that of the forward input, and `transpose_first` the opposite of the forward call's."""
+    """The gradient of the input.
+    `shape` is that of the forward input, and `transpose_first` the opposite of the forward call's.
+    """
     inverse = sorted(range(len(perm)), key=lambda position: perm[position] % len(perm))
     if not transpose_first:
         require(len(perm) == len(shape), f"perm {perm} and shape {shape} must have one length")
@@ -69,12 +73,14 @@ def npu_confusion_transpose_backward(grad: Tensor, perm: list[int], shape: list[
 @operator(f"npu::npu_broadcast.out(Tensor self, int[] size, {_OUT}")
 @operator("npu::npu_broadcast(Tensor self, int[] size) -> Tensor")
 def npu_broadcast(self: Tensor, size: list[int]) -> Tensor:
+    """A contiguous copy, expanded to `size`."""
     return _copy(self.expand(size))
 
 
 @operator(f"npu::npu_slice.out(Tensor self, int[] offsets, int[] size, {_OUT}")
 @operator("npu::npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", deprecated=True)
 def npu_slice(self: Tensor, offsets: list[int], size: list[int]) -> Tensor:
+    """A copy of the part that starts at `offsets` and has shape `size`."""
     require(
         len(offsets) == len(size) == self.dim()
         and all(0 <= start <= start + count <= full for start, count, full in zip(offsets, size, self.shape)),
@@ -85,7 +91,7 @@ def npu_slice(self: Tensor, offsets: list[int], size: list[int]) -> Tensor:
 
 @operator("npu::npu_pad(Tensor input, int[] paddings) -> Tensor", deprecated=True)
 def npu_pad(input: Tensor, paddings: list[int]) -> Tensor:
-    """`paddings` runs from the first dimension to the last, unlike `pad`'s. Missing entries are zero."""
+    """Pad with zeros. `paddings` runs from the first dimension to the last, unlike `pad`'s, and may stop early."""
     require(min(paddings, default=0) >= 0, f"paddings must not be negative, but are {paddings}")
     amounts = [*paddings, *[0] * (2 * input.dim())]
     return functional.pad(input, [amounts[2 * dim + side] for dim in reversed(range(input.dim())) for side in (0, 1)])
@@ -101,6 +107,7 @@ def _stride_copy_shape(self: Tensor, shape: list[int]) -> Tensor:
 @operator(f"npu::npu_stride_copy.out({_STRIDE_COPY}, {_OUT}", shape=_stride_copy_shape)
 @operator(f"npu::npu_stride_copy({_STRIDE_COPY}) -> Tensor", shape=_stride_copy_shape)
 def npu_stride_copy(self: Tensor, shape: list[int], stride: list[int], storage_offset: int) -> Tensor:
+    """A copy of the elements of storage that a shape, strides and an offset pick out."""
     return _copy(self.as_strided(shape, stride, int(storage_offset)))
 
 
@@ -123,6 +130,7 @@ def npu_stride_add(self: Tensor, other: Tensor, offset1: int, offset2: int, c1_l
 
 @operator("npu::npu_view_copy(Tensor(a!) self, Tensor other, bool non_blocking) -> Tensor(a!)", hints=("non_blocking",))
 def npu_view_copy(self: Tensor, other: Tensor) -> Tensor:
+    """Copy `other`, which has the same dtype, into `self`."""
     require(self.dtype == other.dtype, f"other must have dtype {self.dtype} like self, but has {other.dtype}")
     return self.copy_(other)
 
@@ -143,4 +151,5 @@ def copy_memory_(self: Tensor, src: Tensor) -> Tensor:
 
 @operator("npu::one_(Tensor(a!) self) -> Tensor(a!)", deprecated=True)
 def one_(self: Tensor) -> Tensor:
+    """Fill with ones."""
     return self.fill_(1)

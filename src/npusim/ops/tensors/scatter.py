@@ -34,7 +34,9 @@ def _wrap(axis: int, lowest: int, rank: int) -> int:
     dtypes={"indices": INDICES},
 )
 def npu_scatter_nd_update_(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """Each row of `indices` addresses the leading dimensions. A negative index marks padding, which is skipped."""
+    """Write `updates` at given coordinates.
+    Each row of `indices` addresses the leading dimensions. A negative index marks padding, which is skipped.
+    """
     _INDEX_RANK.check(indices.dim() >= 2, list(indices.shape))
     depth = indices.shape[-1]
     require(0 < depth <= self.dim(), f"a row of indices must have 1 to {self.dim()} entries, but has {depth}")
@@ -53,6 +55,7 @@ def npu_scatter_nd_update_(self: Tensor, indices: Tensor, updates: Tensor) -> Te
     dtypes={"indices": INDICES},
 )
 def npu_scatter_nd_update(self: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """`npu_scatter_nd_update_` on a copy."""
     return npu_scatter_nd_update_(self.clone(), indices, updates)
 
 
@@ -86,6 +89,7 @@ def scatter_update_(self: Tensor, indices: Tensor, updates: Tensor, axis: int) -
     source=page("scatter_update"),
 )
 def scatter_update(self: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """`scatter_update_` on a copy."""
     return scatter_update_(self.clone(), indices, updates, axis)
 
 
@@ -123,6 +127,7 @@ def npu_scatter_list_(
 def npu_scatter_list(
     self: list[Tensor], indices: Tensor, updates: Tensor, mask: Tensor | None, reduce: str, axis: int
 ) -> list[Tensor]:
+    """`npu_scatter_list_` on copies."""
     copies = [tensor.clone() for tensor in self]
     npu_scatter_list_(copies, indices, updates, mask, reduce, axis)
     return copies

@@ -31,6 +31,7 @@ def _gather_gradient(grads: tuple[Tensor], input: Tensor, index: Tensor) -> Argu
     dtypes={"index": INDICES},
 )
 def npu_gather_sparse_index(input: Tensor, index: Tensor) -> Tensor:
+    """`input[index]`, as an embedding looks up its rows."""
     require(input.dim() > 0, "input must have a dimension to index, but is a scalar")
     rank = index.dim() + input.dim() - 1
     _GATHER_RANK.check(rank <= 8, rank)
@@ -43,6 +44,7 @@ def npu_gather_sparse_index(input: Tensor, index: Tensor) -> Tensor:
     shape=lambda grad, self_sizes: grad.new_empty(self_sizes),
 )
 def npu_gather_sparse_index_backward(grad: Tensor, self_sizes: list[int], index: Tensor) -> Tensor:
+    """The gradient of the table."""
     return npu_index_add(grad.new_zeros(self_sizes), index, grad, 1)
 
 
@@ -58,12 +60,14 @@ _EXTREMUM_BACKWARD = "(Tensor grad, int dim, Tensor indices, SymInt[] sizes, boo
 
 @operator(f"npu::npu_max.dim{_EXTREMUM}", gradient=_extremum_gradient)
 def npu_max(self: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The largest values along a dimension, and their positions as int32."""
     values, indices = self.max(dim, keepdim)
     return values, indices.int()
 
 
 @operator(f"npu::npu_min.dim{_EXTREMUM}", gradient=_extremum_gradient, deprecated=True)
 def npu_min(self: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The least values along a dimension, and their positions as int32."""
     values, indices = self.min(dim, keepdim)
     return values, indices.int()
 
@@ -71,6 +75,7 @@ def npu_min(self: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
 @operator(f"npu::npu_min_backward{_EXTREMUM_BACKWARD}")
 @operator(f"npu::npu_max_backward{_EXTREMUM_BACKWARD}")
 def npu_max_backward(grad: Tensor, dim: int, indices: Tensor, sizes: list[int], keepdim: bool) -> Tensor:
+    """The gradient, put at the chosen positions among zeros."""
     if keepdim:
         grad, indices = grad.squeeze(dim), indices.squeeze(dim)
     return npu_scatter(grad.new_zeros(sizes), indices, grad, dim)
@@ -82,6 +87,7 @@ _SORT = "Tensor self, int dim=-1, bool descending=False"
 @operator(f"npu::npu_sort_v2.out({_SORT}, *, Tensor(a!) out) -> Tensor(a!)", deprecated=True)
 @operator(f"npu::npu_sort_v2({_SORT}) -> Tensor", deprecated=True)
 def npu_sort_v2(self: Tensor, dim: int, descending: bool) -> Tensor:
+    """The sorted values, without their positions."""
     return self.sort(dim, descending).values
 
 
@@ -108,7 +114,7 @@ def _one_hot(self: Tensor, num_classes: int, depth: int, on_value: float, off_va
     deprecated=True,
 )
 def npu_one_hot(self: Tensor, num_classes: int, depth: int, on_value: float, off_value: float) -> Tensor:
-    """`depth` is the number of classes. Despite its name, `num_classes` is the position of the new axis."""
+    """A one-hot code of `depth` classes. Despite its name, `num_classes` is the position of the new axis."""
     if depth == -1 and self.numel() and machine.chip().family is Family.A5:
         depth = max(int(self.max()) + 1, 1)
     return _one_hot(self, num_classes, depth, on_value, off_value)
