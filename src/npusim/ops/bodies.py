@@ -1,14 +1,16 @@
 """Ways to build an operator's body out of a simpler function."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npusim.ops.registry import first_paragraph
+from npusim.ops.registry import Body, first_paragraph
 
 _BLOCK_PER_THREAD = 1 << 17  # elements whose float32 temporaries stay in a core's cache
 
@@ -16,6 +18,11 @@ _BLOCK_PER_THREAD = 1 << 17  # elements whose float32 temporaries stay in a core
 def has_values(tensor: Tensor) -> bool:
     """False when a body is serving as the Meta kernel."""
     return tensor.untyped_storage().device.type != "meta"
+
+
+def like_self(self: Tensor) -> Tensor:
+    """The Meta kernel of an operator whose result has the shape and dtype of `self`."""
+    return self
 
 
 def blocks(dim: int, x: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
@@ -70,15 +77,43 @@ def on_copies(body: Callable[..., Any], *written: str) -> Callable[..., tuple[An
     return functional
 
 
-def from_fields(record: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Turn a function of one dataclass into a body whose arguments are the fields, for very long schemas."""
+def returning_copy(body: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The form of an in-place body that has no underscore, where upstream lets it change `self` all the same."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(body)
+    def copying(**arguments: Any) -> Tensor:
+        return body(**arguments).clone()
+
+    copying.__doc__ = f"`{body.__name__}`, returning a copy. As upstream, this form changes `self` too."
+    return copying
+
+
+def naming(names: Iterable[str], body: Body) -> Body:
+    """Have a function of `**arguments` receive these, for an operator passes only what a signature names."""
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in dict.fromkeys(names)]
+    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return body
+
+
+def takes(
+    record: Any, *, without: Sequence[str] = (), **spellings: str
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function of a dataclass, and of any further arguments, into a body that names them all.
+
+    This serves very long schemas. The fields in `without` keep their defaults, and `spellings` maps an argument of
+    the schema to the field that receives it.
+    """
+    fields = [field.name for field in dataclasses.fields(record) if field.name not in without]
+
+    def adapt(function: Callable[..., Any]) -> Callable[..., Any]:
+        own = list(inspect.signature(function).parameters)[1:]
+
         @functools.wraps(function)
         def body(**arguments: Any) -> Any:
-            return function(record(**arguments))
+            others = {name: arguments.pop(name) for name in own if name in arguments}
+            arguments |= {field: arguments.pop(name) for name, field in spellings.items() if name in arguments}
+            return function(record(**arguments), **others)
 
-        body.__wrapped__ = record  # what `inspect.signature` reports
-        return body
+        return naming([*fields, *spellings, *own], body)
 
-    return decorate
+    return adapt

@@ -10,6 +10,7 @@ from npusim.errors import require
 from npusim.ops.bits import pack_bits, unpack_bits
 from npusim.ops.preconditions import limit, page, require_broadcast
 from npusim.ops.registry import Arguments, operator
+from npusim.ops.sizes import round_up
 from npusim.random import kernel_generator
 
 _SOFTMAX_PROBABILITY = limit(
@@ -22,7 +23,7 @@ _SOFTMAX_PROBABILITY = limit(
 
 def _padded(count: int) -> int:
     """Masks are made 128 elements at a time."""
-    return (count + 127) // 128 * 128
+    return round_up(count, 128)
 
 
 def _require_probability(p: float) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from npusim import formats, machine, options
+from npusim import formats, machine
 from npusim.chips import A2_A3, ONLY_950, Family
 from npusim.core import native
 from npusim.dtypes import CANN_TYPES, FLOAT4_E1M2FN_X2, FLOAT4_E2M1FN_X2, INT4, SCALAR_TYPES
 from npusim.errors import Code, require, suffix
+from npusim.ops.bodies import like_self
 from npusim.ops.registry import Arguments, library, operator
 from npusim.rules.rule import Rule
 
@@ -34,10 +35,6 @@ _CONTIGUOUS = Rule(
 )
 
 
-def _same(self: torch.Tensor) -> torch.Tensor:
-    return self
-
-
 def _pass_through(grads: tuple[torch.Tensor]) -> Arguments:
     return {"self": grads[0]}
 
@@ -52,7 +49,7 @@ def _bits(dtype: int | None) -> int | None:
     return 8 * SCALAR_TYPES.get(dtype, getattr(torch, name, torch.uint8)).itemsize
 
 
-_CAST: dict[str, Any] = {"on_device": True, "shape": _same, "gradient": _pass_through}
+_CAST: dict[str, Any] = {"on_device": True, "shape": like_self, "gradient": _pass_through}
 
 
 @operator(
@@ -99,7 +96,7 @@ def _cast_like(
 @operator(
     f"npu::npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_DTYPE_OPTIONS}) -> Tensor(a!)",
     on_device=True,
-    shape=_same,
+    shape=like_self,
 )
 def npu_format_cast_(
     self: torch.Tensor, acl_format: int, customize_dtype: int | None, input_dtype: int | None
@@ -111,7 +108,9 @@ def npu_format_cast_(
 
 
 @operator(
-    f"npu::npu_format_cast_(Tensor(a!) self, Tensor src, {_DTYPE_OPTIONS}) -> Tensor(a!)", on_device=True, shape=_same
+    f"npu::npu_format_cast_(Tensor(a!) self, Tensor src, {_DTYPE_OPTIONS}) -> Tensor(a!)",
+    on_device=True,
+    shape=like_self,
 )
 def _cast_into(self: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
     """Give the tensor another storage format in place, or fill it from `src` and keep its format."""
@@ -205,10 +204,3 @@ def npu_change_data_ptr(dst: torch.Tensor, src: torch.Tensor, index: int) -> int
         native.point_storage_at(dst, src, begin)
     native.set_format_tag(dst, *tag)
     return 0
-
-
-@operator("npu::set_op_timeout_ms(int timeout) -> None", on_device=True, limits="Stored; no operator is timed.")
-def set_op_timeout_ms(timeout: int) -> None:
-    """How long the driver lets one operator run."""
-    require(timeout >= 0, f"timeout must not be negative, but is {timeout}")
-    options.store("OP_TIMEOUT_MS", str(timeout))

@@ -8,6 +8,7 @@ from npusim.chips import ALL_CHIPS, Family
 from npusim.dtypes import short_name
 from npusim.errors import require
 from npusim.ops.bodies import has_values
+from npusim.ops.sizes import broadcasts_to
 from npusim.rules.rule import Rule
 
 _BETA = "\N{FULLWIDTH LEFT PARENTHESIS}beta\N{FULLWIDTH RIGHT PARENTHESIS}"
@@ -60,8 +61,7 @@ def require_rank(name: str, tensor: torch.Tensor, *ranks: int) -> None:
 
 
 def require_broadcast(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(shape))
-    if tensor.dim() > len(shape) or any(size != full and size != 1 for size, full in pairs):
+    if not broadcasts_to(tensor.shape, shape):
         require(False, f"{name} must broadcast to {list(shape)}, but has shape {list(tensor.shape)}")
 
 
@@ -70,9 +70,9 @@ def require_choice(name: str, value: object, *choices: object) -> None:
         require(False, f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
 
 
-def given(name: str, tensor: torch.Tensor | None, when: str) -> torch.Tensor:
+def given(name: str, tensor: torch.Tensor | None, when: str = "") -> torch.Tensor:
     """An optional argument that this call needs."""
-    require(tensor is not None, f"{name} must be given {when}")
+    require(tensor is not None, f"{name} must be given{when and ' '}{when}, but is None")
     assert tensor is not None
     return tensor
 

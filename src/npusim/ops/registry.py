@@ -19,6 +19,7 @@ from npusim.rules.rule import Rule
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 Arguments = dict[str, Any]
+Tensors = tuple[torch.Tensor, ...]
 
 OPERATORS: dict[str, "Operator"] = {}
 
@@ -36,6 +37,11 @@ def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
 def call_by_name(function: Callable[..., Any], arguments: Arguments) -> Any:
     """Call `function` with those of the arguments that it names."""
     return function(**{name: arguments[name] for name in parameters(function) if name in arguments})
+
+
+def returns(count: int) -> str:
+    """The end of the schema of an operator that gives this many tensors."""
+    return f"({', '.join(['Tensor'] * count)})"
 
 
 def first_paragraph(function: Callable[..., Any]) -> str:

@@ -115,6 +115,6 @@ def test_quant_scatter():
     on_device = cache.npu()
     torch_npu.npu_quant_scatter_(on_device, *to_npu((starts, updates, scales)))
     same(on_device.cpu(), expected)
-    with pytest.raises(RuntimeError, match=r"starts in indices must lie in \[0, 5\), but spans 1 to 5"):
+    with pytest.raises(RuntimeError, match=r"positions in indices must lie in \[0, 5\), but spans 1 to 5"):
         torch_npu.npu_quant_scatter_(on_device, *to_npu((starts + 1, updates, scales)))
     same(on_device.cpu(), expected)

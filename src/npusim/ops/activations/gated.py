@@ -12,9 +12,8 @@ from npusim.errors import require
 from npusim.ops.activations.pointwise import gelu_form, swish
 from npusim.ops.bodies import blocks, blockwise
 from npusim.ops.preconditions import DOCSTRINGS, page, require_choice, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
+from npusim.ops.registry import Arguments, Tensors, operator
 
 
 def _halved(x: Tensor, dim: int) -> list[int]:
@@ -77,7 +76,7 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
     float bias=1.0, bool interleaved=True) -> Tensor""",
     dtypes={"x": FLOATS, "group_index": (torch.int64,)},
     chips=FROM_A2,
-    limits="Rows beyond the groups are zero; the chip leaves them unwritten.",
+    limits=ZERO_PAST_GROUPS,
 )
 def npu_clipped_swiglu(
     x: Tensor, group_index: Tensor | None, dim: int, alpha: float, limit: float, bias: float, interleaved: bool

@@ -9,9 +9,7 @@ from torch.nn import functional
 from npusim.dtypes import FLOATS, widen
 from npusim.errors import require
 from npusim.ops.preconditions import page, require_shape
-from npusim.ops.registry import Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Arguments, Tensors, operator
 
 _FAST_GELU_SCALE = 1.702
 
@@ -23,6 +21,10 @@ def swish(x: Tensor, scale: float) -> Tensor:
 def swish_slope(x: Tensor, scale: float) -> Tensor:
     gate = torch.sigmoid(x * scale)
     return gate * (1 + x * scale * (1 - gate))
+
+
+def fast_gelu(x: Tensor) -> Tensor:
+    return swish(widen(x), _FAST_GELU_SCALE)
 
 
 def gelu_form(approximate: str) -> str:
@@ -65,7 +67,7 @@ _FAST_GELU = {
 @operator("npu::npu_fast_gelu(Tensor self) -> Tensor", **_FAST_GELU)
 def npu_fast_gelu(self: Tensor) -> Tensor:
     """`x * sigmoid(1.702 * x)`."""
-    return swish(widen(self), _FAST_GELU_SCALE).to(self.dtype)
+    return fast_gelu(self).to(self.dtype)
 
 
 @operator("npu::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")

@@ -8,9 +8,8 @@ from npusim.ops.bert.steps import attend_backward, merge_heads, project, project
 from npusim.ops.bits import pack_bits
 from npusim.ops.dropout import draw_keep, drop, read_keep
 from npusim.ops.preconditions import limit, page, require_broadcast, require_shape
-from npusim.ops.registry import OPERATORS, Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import OPERATORS, Arguments, Tensors, operator, returns
+from npusim.ops.sizes import ceil_div
 
 _INPUTS = ("query", "key", "value")
 _WEIGHTS = ("query_weight", "key_weight", "value_weight", "out_proj_weight")
@@ -32,7 +31,7 @@ def _shape(
 ) -> Tensors:
     queries, keys = split_heads(query, tgt_len, attn_head_num), split_heads(key, src_len, attn_head_num)
     scores = query.new_empty(*queries.shape[:3], src_len)
-    mask = query.new_empty((scores.numel() + 7) // 8, dtype=torch.uint8)
+    mask = query.new_empty(ceil_div(scores.numel(), 8), dtype=torch.uint8)
     return query, mask, queries, keys, keys, scores.float() if softmax_use_float else scores, scores, query
 
 
@@ -45,7 +44,7 @@ def _gradient(grads: Tensors, outputs: Tensors, arguments: Arguments) -> Argumen
 
 @operator(
     f"""npu::npu_multi_head_attention({_OPERANDS}, Tensor attn_mask, Tensor out_proj_weight, {_OPTIONAL_BIASES},
-    Tensor? dropout_mask, {_SETTINGS}) -> ({", ".join(["Tensor"] * 8)})""",
+    Tensor? dropout_mask, {_SETTINGS}) -> {returns(8)}""",
     shape=_shape,
     gradient=_gradient,
     non_differentiable=tuple(range(1, 8)),
@@ -107,7 +106,7 @@ def _backward_shape(query: Tensor, key: Tensor, query_weight: Tensor) -> Tensors
 @operator(
     f"""npu::npu_multi_head_attention_backward({_OPERANDS}, Tensor out_proj_weight, {_OPTIONAL_BIASES},
     Tensor query_res, Tensor key_res, Tensor value_res, Tensor attn_scores, Tensor attn_res, Tensor context,
-    Tensor y_grad, Tensor dropout_mask, {_SETTINGS}) -> ({", ".join(["Tensor"] * 11)})""",
+    Tensor y_grad, Tensor dropout_mask, {_SETTINGS}) -> {returns(11)}""",
     shape=_backward_shape,
     hints=(*_BIASES, "attn_res", "attn_head_num", "src_len", "tgt_len", "softmax_use_float"),
     limits="Sizes are read from the saved tensors, and every bias gradient is computed.",

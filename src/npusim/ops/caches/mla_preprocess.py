@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npusim.errors import require
-from npusim.ops.bodies import from_fields
+from npusim.ops.bodies import takes
 from npusim.ops.caches.pages import for_cache, from_strips, write_slots
 from npusim.ops.norms.rms import rms_normalise
 from npusim.ops.preconditions import given, require_choice, require_rank, require_shape
@@ -98,9 +98,10 @@ _ARGUMENTS = """Tensor input, Tensor gamma0, Tensor beta0, Tensor wdqkv, Tensor 
 )
 @operator(
     f"atb::npu_mla_preprocess({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    limits="The returned caches are updated copies; the chip leaves their other slots unwritten.",
+    limits="The returned caches are updated copies; the chip leaves their other slots unwritten. "
+    "The projections' scales, offsets and biases are read only for `per_tensor_quant_asymm`.",
 )
-@from_fields(_Preprocess)
+@takes(_Preprocess)
 def npu_mla_preprocess(call: _Preprocess) -> tuple[Tensor, ...]:
     """Latent attention's prologue with int8 projections: the query's two parts, and both caches written."""
     require_choice("cache_mode", call.cache_mode, None, "krope_ctkv", "int8_nzcache", "nzcache")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npusim.chips import A2_A3, FROM_A2
 from npusim.errors import require
-from npusim.ops.bodies import from_fields, has_values, on_copies
+from npusim.ops.bodies import has_values, on_copies, takes
 from npusim.ops.caches.pages import as_strips, block_slots, for_cache, spans, write_slots
 from npusim.ops.norms.rms import rms_normalise
 from npusim.ops.preconditions import given, limit, page, require_choice, require_rank, require_shape
@@ -257,7 +257,7 @@ def _prolog_by_dtypes(call: _Prolog) -> tuple[Tensor, ...]:
 
 
 @operator(f"npu::npu_mla_prolog({_V1}) -> (Tensor, Tensor, Tensor, Tensor)", deprecated=True, **_V1_OPTIONS)
-@from_fields(_Prolog)
+@takes(_Prolog)
 def npu_mla_prolog(call: _Prolog) -> tuple[Tensor, ...]:
     """Latent attention's prologue: the query's two parts, and both caches written."""
     require(call.token_x.dtype != torch.int8, "token_x may be int8 only from npu_mla_prolog_v2 on")
@@ -265,13 +265,13 @@ def npu_mla_prolog(call: _Prolog) -> tuple[Tensor, ...]:
 
 
 operator(f"npu::npu_mla_prolog_v2({_V1}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", deprecated=True, **_V1_OPTIONS)(
-    from_fields(_Prolog)(_prolog_by_dtypes)
+    takes(_Prolog)(_prolog_by_dtypes)
 )
 npu_mla_prolog_v3 = operator(
     f"""npu::npu_mla_prolog_v3({_WEIGHTS}, Tensor(a!) kv_cache, Tensor(b!) kr_cache, *, {_V3_KEYWORDS})
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     **_V3_OPTIONS,
-)(from_fields(_Prolog)(_prolog))
+)(takes(_Prolog)(_prolog))
 operator(
     f"""npu::npu_mla_prolog_v3_functional({_WEIGHTS}, Tensor kv_cache, Tensor kr_cache, *, {_V3_KEYWORDS})
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",

@@ -8,6 +8,7 @@ from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import require_rank, require_shape, require_within
 from npusim.ops.quant.number_formats import find_format
 from npusim.ops.quant.quantiser import quantize
+from npusim.ops.sizes import ceil_div
 
 _STRIP_BYTES = 32
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # indexing has no kernels for some dtypes
@@ -79,7 +80,7 @@ def row_slots(name: str, positions: Tensor, pages: Tensor) -> Tensor:
 
 def block_slots(name: str, blocks: Tensor, batch: int, length: int, size: int) -> Tensor:
     """The slots of `batch` sequences of one length that fill the listed blocks from their starts."""
-    each = (length + size - 1) // size
+    each = ceil_div(length, size)
     require_shape(name, blocks.flatten(), batch * each)
     position = torch.arange(length, device=blocks.device)
     return blocks.reshape(batch, each)[:, position // size] * size + position % size

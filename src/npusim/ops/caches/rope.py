@@ -10,10 +10,11 @@ from npusim import machine
 from npusim.chips import A2_A3, FROM_A2
 from npusim.dtypes import HALVES
 from npusim.errors import require
-from npusim.ops.bodies import from_fields, on_copies
+from npusim.ops.bodies import on_copies, takes
 from npusim.ops.caches.pages import as_strips, block_slots, for_cache, from_strips, row_slots, write_slots
 from npusim.ops.norms.rms import rms_normalise
 from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape
+from npusim.ops.quant.products import dequantize
 from npusim.ops.registry import operator
 from npusim.ops.rotary.core import rotate, rotate_leading
 from npusim.rules.rule import Rule
@@ -120,7 +121,7 @@ _LATENT_OPTIONS = {
     writes=("k_cache", "ckv_cache"),
     **_LATENT_OPTIONS,
 )
-@from_fields(_Latent)
+@takes(_Latent)
 def npu_kv_rmsnorm_rope_cache(call: _Latent) -> tuple[Tensor, ...]:
     """Normalise the latent and rotate the key, write both into their caches, and return caches and both."""
     return call.k_cache, call.ckv_cache, *_write_latent(call)
@@ -130,7 +131,7 @@ npu_kv_rmsnorm_rope_cache_v2 = operator(
     f"""npu::npu_kv_rmsnorm_rope_cache_v2({_LATENT}, Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, {_V2_KEYWORDS})
     -> (Tensor, Tensor)""",
     **_LATENT_OPTIONS,
-)(from_fields(_Latent)(_write_latent))
+)(takes(_Latent)(_write_latent))
 operator(
     f"""npu::npu_kv_rmsnorm_rope_cache_v2_functional({_LATENT}, Tensor k_cache, Tensor ckv_cache, *, {_V2_KEYWORDS})
     -> (Tensor, Tensor, Tensor, Tensor)""",
@@ -200,17 +201,16 @@ operator(
 
 
 def _dequantise(x: Tensor, weight_scale: Tensor | None, activation_scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    """An integer bias is added before the scales, and any other after them."""
-    if bias is not None:
-        require_shape("bias", bias.flatten(), x.shape[-1])
-    values = (x + bias.flatten() if bias is not None and not bias.is_floating_point() else x).float()
-    if weight_scale is not None:
-        require_shape("weight_scale", weight_scale.flatten(), x.shape[-1])
-        values = values * weight_scale.flatten()
-    if activation_scale is not None:
-        require_shape("activation_scale", activation_scale.flatten(), math.prod(x.shape[:-1]))
-        values = values * activation_scale.reshape(*x.shape[:-1], 1)
-    return values + bias.flatten() if bias is not None and bias.is_floating_point() else values
+    def flat(name: str, factor: Tensor | None, count: int) -> Tensor | None:
+        if factor is not None:
+            factor = factor.flatten()
+            require_shape(name, factor, count)
+        return factor
+
+    columns = x.shape[-1]
+    by_row = flat("activation_scale", activation_scale, math.prod(x.shape[:-1]))
+    by_row = None if by_row is None else by_row.reshape(*x.shape[:-1], 1)
+    return dequantize(x, flat("weight_scale", weight_scale, columns), by_row, flat("bias", bias, columns))
 
 
 _ROPE_QUANT = """Tensor x, Tensor cos, Tensor sin, Tensor k_cache, Tensor v_cache, Tensor indices, Tensor scale_k,

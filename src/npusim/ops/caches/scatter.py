@@ -15,7 +15,7 @@ _COMPRESSION = "Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, T
 _OPTIONS = {
     "dtypes": {"slot_mapping": INDICES},
     "source": page("npu_scatter_pa_kv_cache"),
-    "limits": "Compression is simulated for 4-D keys only.",
+    "limits": "Compression is simulated, and `seq_lens` read, for 4-D keys only.",
 }
 
 

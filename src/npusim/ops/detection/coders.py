@@ -9,7 +9,8 @@ from npusim import machine
 from npusim.chips import BEFORE_A2, Family
 from npusim.dtypes import widen
 from npusim.errors import require
-from npusim.ops.detection.iou import Boxes, half_precision
+from npusim.ops.bodies import like_self
+from npusim.ops.detection.boxes import NARROW_INTEGERS, Boxes, half_precision
 from npusim.ops.preconditions import limit, require_shape
 from npusim.ops.registry import operator
 
@@ -100,7 +101,7 @@ def npu_bounding_box_decode(
 
 @operator(
     "npu::npu_yolo_boxes_encode(Tensor self, Tensor gt_bboxes, Tensor stride, bool performance_mode=False) -> Tensor",
-    dtypes={"stride": (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)},
+    dtypes={"stride": NARROW_INTEGERS},
     source=_YOLO_SOURCE,
     hints=("performance_mode",),
     deprecated=True,
@@ -132,7 +133,7 @@ def _require_columns(self: Tensor, name: str, other: Tensor, weight: Tensor) -> 
 
 @operator(
     "npu::npu_rotated_box_encode(Tensor self, Tensor gt_bboxes, Tensor weight) -> Tensor",
-    shape=lambda self: self,
+    shape=like_self,
     on_host=("weight",),
 )
 def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> Tensor:
@@ -146,7 +147,7 @@ def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> T
 
 @operator(
     "npu::npu_rotated_box_decode(Tensor self, Tensor deltas, Tensor weight) -> Tensor",
-    shape=lambda self: self,
+    shape=like_self,
     on_host=("weight",),
 )
 def npu_rotated_box_decode(self: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,52 +10,13 @@ from torch import Tensor
 from npusim import machine
 from npusim.chips import BEFORE_950, ONLY_950, Family
 from npusim.dtypes import widen
+from npusim.ops.detection.boxes import Boxes, area, half_precision
 from npusim.ops.gradients import pull_back
 from npusim.ops.preconditions import Limit, limit, page, require_choice, require_shape
 from npusim.ops.registry import Arguments, operator
 
 _SIDE_MARGIN = 0.01  # what npu_iou adds to each side, so that no area is zero
 _EPSILON = 1e-9
-
-
-class Boxes(NamedTuple):
-    """Opposite corners, each with x and y in its last dimension."""
-
-    low: Tensor
-    high: Tensor
-
-    @classmethod
-    def from_corners(cls, boxes: Tensor) -> "Boxes":
-        return cls(boxes[..., :2], boxes[..., 2:4])
-
-    @classmethod
-    def from_centres(cls, centres: Tensor, sides: Tensor) -> "Boxes":
-        return cls(centres - sides / 2, centres + sides / 2)
-
-    @property
-    def sides(self) -> Tensor:
-        return self.high - self.low
-
-    @property
-    def centres(self) -> Tensor:
-        return (self.low + self.high) / 2
-
-    def shared_sides(self, other: "Boxes") -> Tensor:
-        """The sides of the intersection: negative where there is a gap."""
-        return torch.minimum(self.high, other.high) - torch.maximum(self.low, other.low)
-
-    def hull_sides(self, other: "Boxes") -> Tensor:
-        return torch.maximum(self.high, other.high) - torch.minimum(self.low, other.low)
-
-
-def area(sides: Tensor) -> Tensor:
-    return sides[..., 0] * sides[..., 1]
-
-
-def half_precision(values: Tensor) -> Tensor:
-    """Round to the 11 significant bits of float16, without its narrow range."""
-    mantissas, exponents = torch.frexp(values)
-    return torch.ldexp(mantissas.half().to(values.dtype), exponents)
 
 
 def _pairwise_shape(bboxes: Tensor, gtboxes: Tensor) -> Tensor:

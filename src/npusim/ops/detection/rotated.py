@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from npusim.ops.detection.iou import Boxes, area
+from npusim.ops.detection.boxes import Boxes, area
 from npusim.ops.preconditions import limit, page, require_choice, require_shape
 from npusim.ops.registry import operator
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npusim.dtypes import widen
 from npusim.errors import require
-from npusim.ops.detection.iou import Boxes, area
+from npusim.ops.detection.boxes import Boxes, area
 from npusim.ops.detection.rotated import centre_form, overlap_ratio, shared_area
 from npusim.ops.preconditions import require_choice, require_rank, require_shape
 from npusim.ops.registry import operator

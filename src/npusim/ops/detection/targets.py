@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from npusim.errors import require
-from npusim.ops.detection.iou import Boxes
+from npusim.ops.bodies import like_self
+from npusim.ops.detection.boxes import NARROW_INTEGERS, Boxes
 from npusim.ops.preconditions import page, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
 from npusim.random import kernel_generator
-
-_NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 @operator(
@@ -38,8 +37,8 @@ def npu_anchor_response_flags(
     """npu::npu_grid_assign_positive(Tensor self, Tensor overlaps, Tensor box_responsible_flags, Tensor max_overlaps,
     Tensor argmax_overlaps, Tensor gt_max_overlaps, Tensor gt_argmax_overlaps, int num_gts, float pos_iou_thr,
     float min_pos_iou, bool gt_max_assign_all) -> Tensor""",
-    shape=lambda self: self,
-    dtypes={"argmax_overlaps": _NARROW_INTEGERS, "gt_argmax_overlaps": _NARROW_INTEGERS},
+    shape=like_self,
+    dtypes={"argmax_overlaps": NARROW_INTEGERS, "gt_argmax_overlaps": NARROW_INTEGERS},
     source="op-plugin:op_plugin/ops/aclops/GridAssignPositiveKernelNpu.cpp",
     deprecated=True,
 )
@@ -82,9 +81,7 @@ def _draw(candidates: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return found if len(found) <= count else found[torch.randperm(len(found), generator=generator)[:count]]
 
 
-@operator(
-    "npu::npu_sub_sample(Tensor self, int per_images, float positive_fraction) -> Tensor", shape=lambda self: self
-)
+@operator("npu::npu_sub_sample(Tensor self, int per_images, float positive_fraction) -> Tensor", shape=like_self)
 def npu_sub_sample(self: Tensor, per_images: int, positive_fraction: float) -> Tensor:
     """Keep a random sample of the positive and the zero labels, and set the others to -1."""
     require_rank("self", self, 1)

@@ -11,6 +11,7 @@ from npusim.chips import ONLY_950
 from npusim.errors import require
 from npusim.ops.preconditions import given, limit, page, require_choice, require_rank
 from npusim.ops.registry import Arguments, operator
+from npusim.ops.sizes import ceil_div, round_up
 
 _NAME = "npu_mhc_sinkhorn"
 _SIZES = limit(f"{_NAME}.size", "takes matrices of 4, 6 or 8 rows, and up to 100 iterations", "Change the streams.")
@@ -24,9 +25,9 @@ def _tiles(count: int, n: int) -> list[int]:
     """How many matrices each tile holds."""
 
     def floats(matrices: int) -> int:
-        return 2 * (-(-matrices * n * n // _ROW) * _ROW + matrices * (n + 1) * _ROW)
+        return 2 * (round_up(matrices * n * n, _ROW) + matrices * (n + 1) * _ROW)
 
-    each_core = most = -(-count // _CORES)
+    each_core = most = ceil_div(count, _CORES)
     if floats(each_core) > _TILE_FLOATS:
         most = _TILE_FLOATS // floats(1) // _ROW * _ROW
     shares = [min(each_core, count - start) for start in range(0, count, each_core)]

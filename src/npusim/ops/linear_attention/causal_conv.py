@@ -10,11 +10,11 @@ from torch import Tensor
 from npusim.chips import ONLY_950
 from npusim.dtypes import HALVES
 from npusim.errors import require
-from npusim.ops.attention.arguments import takes
-from npusim.ops.attention.tiles import length
+from npusim.ops.bodies import takes
 from npusim.ops.gradients import pull_back
 from npusim.ops.preconditions import SameDtype, given, limit, page, require_choice, require_rank, require_shape
 from npusim.ops.registry import Arguments, operator
+from npusim.ops.sizes import length
 
 _MASKED, _FUSED = "npu_masked_causal_conv1d", "npu_fused_causal_conv1d"
 _MASKED_DTYPE, _FUSED_DTYPE = SameDtype(_MASKED, "input", "weight"), SameDtype(_FUSED, "x", "weight", "conv_states")

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from npusim.chips import A2_A3, FROM_A2
 from npusim.errors import require
-from npusim.ops.attention.arguments import takes
 from npusim.ops.attention.layouts import runs_of
-from npusim.ops.attention.tiles import length
-from npusim.ops.bodies import on_copies
+from npusim.ops.bodies import on_copies, takes
 from npusim.ops.preconditions import given, limit, page, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
+from npusim.ops.sizes import length
 
 _RECURRENT, _CHUNKED = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"
 _CHUNK = 64

@@ -11,9 +11,7 @@ from npusim.dtypes import FLOATS, widen
 from npusim.errors import require
 from npusim.ops.activations.pointwise import swish, swish_slope
 from npusim.ops.preconditions import SameDtype, limit, require_shape
-from npusim.ops.registry import Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Arguments, Tensors, operator
 
 _SILU_DTYPES = SameDtype("npu_group_norm_silu", "weight", "bias")
 _SWISH_DTYPES = SameDtype("npu_group_norm_swish", "weight", "bias")

@@ -9,9 +9,7 @@ from npusim.dtypes import widen
 from npusim.errors import require
 from npusim.ops.norms.rms import normalised_dims
 from npusim.ops.preconditions import require_shape
-from npusim.ops.registry import Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Arguments, Tensors, operator
 
 
 def _layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,21 +12,12 @@ from npusim.dtypes import FLOATS, HALVES, INDICES
 from npusim.errors import require
 from npusim.ops.activations.gated import clipped_swiglu, halves
 from npusim.ops.preconditions import limit, require_choice
-from npusim.ops.quant.arguments import (
-    NO_HYBRID,
-    ZERO_PAST_GROUPS,
-    Groups,
-    along,
-    as_rows,
-    cann_page,
-    plus,
-    require_matrices,
-    times,
-)
+from npusim.ops.quant.arguments import NO_HYBRID, along, as_rows, cann_page, plus, require_matrices, times
 from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT4, INT4, INT8, number_format
 from npusim.ops.quant.packing import pack_int4
 from npusim.ops.quant.products import dequantize
 from npusim.ops.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 
@@ -76,7 +67,7 @@ def swiglu_variant(x: Tensor, left: bool, dim: int, mode: int, alpha: float, cla
     str quant_mode='dynamic', int? dst_type=None, str round_mode='rint') -> (Tensor, Tensor)""",
     dtypes={"self": FLOATS},
     source=cann_page("activation/gelu_quant", "GeluQuant"),
-    limits=NO_HYBRID,
+    limits=f"{NO_HYBRID} `input_offset` has no effect in the dynamic mode.",
 )
 def npu_gelu_quant(
     self: Tensor,
@@ -104,7 +95,7 @@ def npu_gelu_quant(
     -> (Tensor, Tensor)""",
     dtypes={"x": FLOATS, "smooth_scales": (torch.float32,), "offsets": (torch.float32,), "group_index": (torch.int32,)},
     chips=FROM_A2,
-    limits=ZERO_PAST_GROUPS,
+    limits=f"{ZERO_PAST_GROUPS} `offsets` has no effect in the dynamic mode.",
 )
 def npu_swiglu_quant(
     x: Tensor,
@@ -125,7 +116,7 @@ def npu_swiglu_quant(
     kind = number_format(dst_type, (INT8, INT4))
     _SWIGLU_WIDTH.check(x.shape[-1] <= 8192, list(x.shape))
     values = swiglu(as_rows(x), activate_left)
-    groups, width = Groups(group_index, values.shape[0], counts=group_list_type == 1), values.shape[1]
+    groups, width = RowGroups(group_index, values.shape[0], counts=group_list_type == 1), values.shape[1]
     values = times(values, groups.table("smooth_scales", smooth_scales, width))
     if quant_mode == 0:
         shapes = [None if factor is None else list(factor.shape) for factor in (smooth_scales, offsets)]
@@ -152,7 +143,7 @@ def npu_swiglu_quant(
         "group_index": INDICES,
     },
     chips=FROM_A2,
-    limits=ZERO_PAST_GROUPS,
+    limits=f"{ZERO_PAST_GROUPS} `weight_scale` is read only for int32, and `quant_offset` only in the static mode.",
 )
 def npu_dequant_swiglu_quant(
     x: Tensor,
@@ -190,7 +181,7 @@ def npu_dequant_swiglu_quant(
         _GROUPED_WIDTH.check(x.shape[-1] % 64 == 0 and x.shape[-1] <= 20992, list(x.shape))
 
     rows = as_rows(x)
-    groups, width = Groups(group_index, rows.shape[0], counts=True), x.shape[-1]
+    groups, width = RowGroups(group_index, rows.shape[0], counts=True), x.shape[-1]
     if x.dtype == torch.int32:
         require(weight_scale is not None, "weight_scale must be given when x is int32, but is None")
         by_row = along("activation_scale", activation_scale, rows, 0)

@@ -9,16 +9,19 @@ from npusim.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950
 from npusim.dtypes import FLOATS, HALVES, INDICES
 from npusim.errors import require
 from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape
-from npusim.ops.quant.arguments import NO_HYBRID, Groups, as_rows, cann_page, require_matrices, times
+from npusim.ops.quant.arguments import NO_HYBRID, as_rows, cann_page, require_matrices, times
 from npusim.ops.quant.microscaling import block_maxima
 from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, NumberFormat, encode, number_format
 from npusim.ops.quant.products import spread
 from npusim.ops.quant.quantiser import Dims, divide_by_scale, quantize_asymmetric, quantize_dynamic
+from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
 
 _DYNAMIC = """Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None,
     str quant_mode="pertoken", float dst_type_max=0.0"""
 _DYNAMIC_DTYPES = {"input": HALVES, "smooth_scales": HALVES, "group_index": INDICES}
+_MAX_LIMITS = "`dst_type_max` is read only for HiFloat8."
+_DYNAMIC_LIMITS = f"{_MAX_LIMITS} `group_index` only chooses among `smooth_scales`."
 _SMOOTH_DTYPE = SameDtype("npu_dynamic_quant", "input", "smooth_scales", source=page("npu_dynamic_quant_asymmetric"))
 _PER_TOKEN = limit(
     "npu_dynamic_quant.quant_mode",
@@ -57,12 +60,12 @@ def _smoothed(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | Non
         require_shape("smooth_scales", smooth_scales, x.shape[-2])
         return times(x.float(), smooth_scales[:, None]), dims
     rows = as_rows(x).float()
-    groups = Groups(group_index, rows.shape[0], complete=True)
+    groups = RowGroups(group_index, rows.shape[0], complete=True)
     require_shape("smooth_scales", smooth_scales, *([] if group_index is None else [groups.count]), x.shape[-1])
     return times(rows, groups.table("smooth_scales", smooth_scales, x.shape[-1])).reshape(x.shape), dims
 
 
-@operator(f"npu::npu_dynamic_quant({_DYNAMIC}) -> (Tensor, Tensor)", dtypes=_DYNAMIC_DTYPES)
+@operator(f"npu::npu_dynamic_quant({_DYNAMIC}) -> (Tensor, Tensor)", dtypes=_DYNAMIC_DTYPES, limits=_DYNAMIC_LIMITS)
 def npu_dynamic_quant(
     input: Tensor,
     smooth_scales: Tensor | None,
@@ -78,7 +81,11 @@ def npu_dynamic_quant(
     return codes, scale if scale.dim() else scale[None]
 
 
-@operator(f"npu::npu_dynamic_quant_asymmetric({_DYNAMIC}) -> (Tensor, Tensor, Tensor)", dtypes=_DYNAMIC_DTYPES)
+@operator(
+    f"npu::npu_dynamic_quant_asymmetric({_DYNAMIC}) -> (Tensor, Tensor, Tensor)",
+    dtypes=_DYNAMIC_DTYPES,
+    limits=_DYNAMIC_LIMITS,
+)
 def npu_dynamic_quant_asymmetric(
     input: Tensor,
     smooth_scales: Tensor | None,
@@ -111,7 +118,7 @@ def _block_scales(maxima: Tensor, kind: NumberFormat, min_scale: float, dst_type
     dtypes={"x": FLOATS},
     chips=FROM_A2,
     source=_BLOCK_PAGE,
-    limits=NO_HYBRID,
+    limits=f"{NO_HYBRID} {_MAX_LIMITS}",
 )
 def npu_dynamic_block_quant(
     x: Tensor,
@@ -138,7 +145,7 @@ def npu_dynamic_block_quant(
     float dst_type_max=0.0) -> (Tensor, Tensor)""",
     dtypes={"x": HALVES, "group_list": (torch.int32,)},
     chips=ONLY_950,
-    limits=NO_HYBRID,
+    limits=f"{NO_HYBRID} {_MAX_LIMITS}",
 )
 def npu_grouped_dynamic_block_quant(
     x: Tensor,
@@ -155,7 +162,7 @@ def npu_grouped_dynamic_block_quant(
     kind = number_format(dst_type, (HIFLOAT8, *FLOAT8))
     _check_blocks(x, min_scale, row_block_size, col_block_size)
     require_choice("group_list_type", group_list_type, 0)
-    groups = Groups(group_list, x.shape[-2], complete=True, name="group_list")
+    groups = RowGroups(group_list, x.shape[-2], complete=True, name="group_list")
     maxima, places = groups.block_maxima(block_maxima(x.abs(), col_block_size).float(), row_block_size)
     scale = _block_scales(maxima, kind, min_scale, dst_type_max)
     each = spread(scale.index_select(-2, places), col_block_size, x.shape[-1])

@@ -11,12 +11,12 @@ from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
 from npusim.formats import format_of
 from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape
+from npusim.ops.preconditions import given, limit, page, require_choice, require_rank, require_shape
 from npusim.ops.quant.arguments import cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.microscaling import apply_mx_scales
 from npusim.ops.quant.mx import OUTER_BLOCK
 from npusim.ops.quant.number_formats import E2M1, E4M3, FLOAT8, HIFLOAT8, decode, encode, find_format
-from npusim.ops.quant.operands import blockwise, check_bias, is_mx, operand, scaled_product
+from npusim.ops.quant.operands import check_bias, is_mx, operand, scaled_product, spread_blocks
 from npusim.ops.quant.packing import PACKED_SCALES, unpack_scale
 from npusim.ops.quant.products import dequantize, int_matmul
 from npusim.ops.quant.quantiser import quantize, quantize_dynamic
@@ -78,8 +78,7 @@ def npu_quant_matmul_gelu(
 )
 def npu_quant_matmul_reduce_sum(x1: Tensor, x2: Tensor, x1_scale: Tensor | None, x2_scale: Tensor | None) -> Tensor:
     """Scaled products of int8 matrices, summed over the batch."""
-    require(x1_scale is not None and x2_scale is not None, "x1_scale and x2_scale must be given, but one is None")
-    assert x1_scale is not None and x2_scale is not None
+    x1_scale, x2_scale = given("x1_scale", x1_scale), given("x2_scale", x2_scale)
     require_rank("x1", x1, 3)
     require_shape("x2", x2, x1.shape[0], x1.shape[2], None)
     require_shape("x1_scale", x1_scale, *x1.shape[:2])
@@ -181,8 +180,7 @@ def npu_transpose_quant_batchmatmul(
     require_choice("perm_y", perm_y, None, [1, 0, 2])
     require_rank("x1", x1, 3)
     require_shape("x2", x2, x1.shape[1], None, None)
-    require(x2_scale is not None, "x2_scale must be given, but is None")
-    assert x2_scale is not None
+    x2_scale = given("x2_scale", x2_scale)
     order, mx = perm_x2 or [0, 1, 2], x2_scale.dim() == 4
     if mx:
         x2_scale = x2_scale.permute(*order, 3)
@@ -230,6 +228,6 @@ def npu_dual_level_quant_matmul(
         apply_mx_scales(decode(x1, E2M1), x1_level1_scale),
         apply_mx_scales(decode(x2, E2M1), x2_level1_scale).t(),
     )
-    left = left * blockwise("x1_level0_scale", x1_level0_scale, left, (1, OUTER_BLOCK))
-    sums = left @ (right * blockwise("x2_level0_scale", x2_level0_scale, right, (OUTER_BLOCK, 1)))
+    left = left * spread_blocks("x1_level0_scale", x1_level0_scale, left, (1, OUTER_BLOCK))
+    sums = left @ (right * spread_blocks("x2_level0_scale", x2_level0_scale, right, (OUTER_BLOCK, 1)))
     return plus(sums, check_bias(bias, sums)).to(plain_dtype("output_dtype", output_dtype, HALVES))

@@ -9,7 +9,7 @@ from npusim.errors import require
 from npusim.ops.preconditions import limit
 from npusim.ops.quant.arguments import along, cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.number_formats import INT4, INT8, encode
-from npusim.ops.quant.operands import blockwise, check_bias, is_mx, operand, product, scaled_product
+from npusim.ops.quant.operands import check_bias, is_mx, operand, product, scaled_product, spread_blocks
 from npusim.ops.quant.packing import PACKED_SCALES, pack_scale, unpack_offset, unpack_scale
 from npusim.ops.registry import operator
 
@@ -83,7 +83,8 @@ def _integer_dtypes_fit(
 @operator(
     """npu::npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, Tensor? pertoken_scale=None,
     Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None,
-    int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor"""
+    int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor""",
+    limits="An int32 result is not scaled. With int8 by int4, `y_scale` has no effect.",
 )
 def npu_quant_matmul(
     x1: Tensor,
@@ -122,7 +123,7 @@ def npu_quant_matmul(
         sums = plus(scaled_product(left, right, None, scale, bias, group_sizes), vector("offset", offset, columns))
         return _stored(times(sums, along("pertoken_scale", pertoken_scale, sums, -2)), dtype)
     if a.kind is INT4 and offset is not None and offset.dim() == 2:  # a zero point for each group of a column
-        right, offset = right - blockwise("offset", offset.float(), right, (0, 1)), None
+        right, offset = right - spread_blocks("offset", offset.float(), right, (0, 1)), None
     elif a.kind.is_integer and a.kind is b.kind and scale.dim() == 1:
         given = {"scale": scale, "offset": offset, "pertoken_scale": pertoken_scale, "bias": bias}
         if not _integer_dtypes_fit(scale, offset, pertoken_scale, bias, dtype):

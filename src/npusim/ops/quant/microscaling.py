@@ -11,14 +11,11 @@ import torch.nn.functional as F
 from npusim.errors import require
 from npusim.ops.quant.number_formats import E2M1, E8M0, FLOAT4, FLOAT8, NumberFormat, decode, encode
 from npusim.ops.quant.products import spread
+from npusim.ops.sizes import ceil_div
 
 MX_FORMATS = (*FLOAT8, *FLOAT4)
 MX_BLOCK = 32
 _MANTISSA = (1 << 23) - 1
-
-
-def ceil_div(size: int, block: int) -> int:
-    return (size + block - 1) // block
 
 
 def block_maxima(sizes: torch.Tensor, block: int, dim: int = -1) -> torch.Tensor:

@@ -7,7 +7,7 @@ from npusim.chips import ONLY_950
 from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
 from npusim.ops.preconditions import limit, require_choice, require_rank, require_shape
-from npusim.ops.quant.arguments import Groups, cann_page, plain_dtype, require_matrices
+from npusim.ops.quant.arguments import cann_page, plain_dtype, require_matrices
 from npusim.ops.quant.microscaling import (
     MX_BLOCK,
     MX_FORMATS,
@@ -20,6 +20,7 @@ from npusim.ops.quant.microscaling import (
 from npusim.ops.quant.number_formats import E2M1, E8M0, NumberFormat, decode, encode, number_format
 from npusim.ops.quant.products import spread
 from npusim.ops.quant.quantiser import divide_by_scale
+from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
 
 OUTER_BLOCK = 512
@@ -37,7 +38,7 @@ def _require_axis(x: Tensor, axis: int) -> None:
 
 
 def mx_quantize_columns(
-    x: Tensor, groups: Groups, kind: NumberFormat, rounding: str, scale_alg: int, highest: float
+    x: Tensor, groups: RowGroups, kind: NumberFormat, rounding: str, scale_alg: int, highest: float
 ) -> tuple[Tensor, Tensor]:
     """`mx_quantize` along dimension -2, with blocks that restart at each group of rows."""
     if groups.ends is None:
@@ -53,7 +54,7 @@ def mx_quantize_both(
 ) -> tuple[Tensor, ...]:
     """Codes and scales along dimension -1, then along -2: training multiplies by a matrix and by its transpose."""
     require_matrices("Input", x)
-    kind, groups = number_format(dst_type, MX_FORMATS), Groups(group_index, x.shape[-2])
+    kind, groups = number_format(dst_type, MX_FORMATS), RowGroups(group_index, x.shape[-2])
     by_row = mx_quantize(groups.cleared(x), kind, rounding=rounding, scale_alg=scale_alg, highest=highest)
     return *by_row, *mx_quantize_columns(x, groups, kind, rounding, scale_alg, highest)
 
@@ -132,7 +133,7 @@ def npu_grouped_dynamic_mx_quant(
     """MX codes and scales along the first dimension, with blocks that restart at each group of rows."""
     require_rank("x", x, 2)
     require_choice("blocksize", blocksize, MX_BLOCK)
-    groups, kind = Groups(group_index, x.shape[0], complete=True), number_format(dst_type, MX_FORMATS)
+    groups, kind = RowGroups(group_index, x.shape[0], complete=True), number_format(dst_type, MX_FORMATS)
     return mx_quantize_columns(x, groups, kind, round_mode, scale_alg or 0, dst_type_max or 0.0)
 
 

@@ -121,7 +121,7 @@ def npu_rms_norm_quant_v2(
     Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None, *, int axis=-1, float epsilon=1e-06,
     bool div_mode=True, int? dst_type=None) -> (Tensor, Tensor, Tensor)""",
     dtypes={"x1": FLOATS, "scales1": FLOATS},
-    limits="Without `scales2` the second result is zero; the chip leaves it unwritten.",
+    limits="Without `scales2`, `zero_points2` is not read and the second result is zero; the chip leaves it unwritten.",
 )
 def npu_add_rms_norm_quant(
     x1: Tensor,

@@ -10,7 +10,7 @@ from npusim.errors import require
 from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import require_broadcast
 from npusim.ops.quant.arguments import plus, require_matrices, vector
-from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales, ceil_div
+from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales
 from npusim.ops.quant.number_formats import (
     BYTE_FORMATS,
     E2M1,
@@ -25,6 +25,7 @@ from npusim.ops.quant.number_formats import (
 )
 from npusim.ops.quant.packing import PACKED_SCALES, packed_dim, truncate_scale, unpack_int4, unpack_scale
 from npusim.ops.quant.products import dequantize, int_matmul, spread
+from npusim.ops.sizes import ceil_div
 from npusim.rules.rule import Rule
 
 _PACKED_LAYOUT = Rule(
@@ -79,7 +80,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left.float() @ right.float()
 
 
-def blockwise(name: str, table: Tensor, values: Tensor, blocks: tuple[int, int]) -> Tensor:
+def spread_blocks(name: str, table: Tensor, values: Tensor, blocks: tuple[int, int]) -> Tensor:
     """Repeat a table with one entry for each block of a matrix. A block size of 0 is found from the shapes."""
     require_matrices(name, table)
     for dim, given in zip((-2, -1), blocks):
@@ -97,7 +98,7 @@ def blockwise(name: str, table: Tensor, values: Tensor, blocks: tuple[int, int])
 def _mx_scaled(name: str, values: Tensor, scale: Tensor, dim: int) -> Tensor:
     if scale.dim() > 2:
         return apply_mx_scales(values.float(), scale, dim)
-    return values * blockwise(name, decode(scale, E8M0), values, (1, MX_BLOCK) if dim == -1 else (MX_BLOCK, 1))
+    return values * spread_blocks(name, decode(scale, E8M0), values, (1, MX_BLOCK) if dim == -1 else (MX_BLOCK, 1))
 
 
 def _row_scale(scale: Tensor | None, sums: Tensor) -> Tensor | None:
@@ -151,8 +152,8 @@ def scaled_product(
     if factor.dim() > 1 and (depth or factor.shape[-2] > 1 or (left_scale is not None and left_scale.dim() > 1)):
         if left_scale is not None and left_scale.dim() > 1:
             blocks = (rows, depth if left_scale.shape[-1] > 1 else 0)
-            left, left_scale = left * blockwise("the scale of x1", left_scale, left, blocks), None
-        sums = product(left, right * blockwise("the scale of x2", factor, right, (depth, columns)))
+            left, left_scale = left * spread_blocks("the scale of x1", left_scale, left, blocks), None
+        sums = product(left, right * spread_blocks("the scale of x2", factor, right, (depth, columns)))
         return dequantize(sums, None, _row_scale(left_scale, sums), check_bias(bias, sums))
 
     sums = product(left, right)

@@ -7,6 +7,7 @@ import torch
 
 from npusim.errors import require
 from npusim.ops.bodies import has_values
+from npusim.ops.sizes import broadcasts_to
 
 _EXACT_RUN = 1024  # this many int8 products sum to at most 2**24, so float32 adds them exactly in any order
 _PIECE = 1 << 20  # elements
@@ -70,12 +71,6 @@ def spread(scale: torch.Tensor, block: int, size: int, dim: int = -1) -> torch.T
     return scale.index_select(dim, torch.arange(size, device=scale.device) // block)
 
 
-def fits(term: torch.Tensor, values: torch.Tensor) -> bool:
-    """Whether `term` broadcasts to `values`, so that they can be combined in place."""
-    sizes = zip(reversed(term.shape), reversed(values.shape))
-    return term.dim() <= values.dim() and all(size in (1, full) for size, full in sizes)
-
-
 def dequantize(
     sums: torch.Tensor,
     column_scale: torch.Tensor | None,
@@ -87,6 +82,6 @@ def dequantize(
     values = (sums if bias is None or late else sums + bias).float()
     for combine, term in ((torch.mul, column_scale), (torch.mul, row_scale), (torch.add, bias if late else None)):
         if term is not None:
-            reusable = values is not sums and has_values(values) and fits(term, values)
+            reusable = values is not sums and has_values(values) and broadcasts_to(term.shape, values.shape)
             values = combine(values, term.float(), out=values if reusable else None)
     return values

@@ -4,7 +4,7 @@ import torch
 
 from npusim.ops.bodies import blockwise, has_values
 from npusim.ops.quant.number_formats import INT8, NumberFormat, encode, store_integers_
-from npusim.ops.quant.products import fits
+from npusim.ops.sizes import broadcasts_to
 
 Dims = int | tuple[int, ...]
 
@@ -25,7 +25,8 @@ def quantize(
     """`x * scale + offset` (or `x / scale + offset`) in float32, rounded and saturated to `kind`."""
     steps = (torch.div if divide else torch.mul, scale), (torch.add, offset)
     terms = {combine: term.float() for combine, term in steps if term is not None}
-    if not _is_plain_int8(kind, rounding) or not has_values(x) or not all(fits(term, x) for term in terms.values()):
+    in_blocks = _is_plain_int8(kind, rounding) and has_values(x)
+    if not (in_blocks and all(broadcasts_to(term.shape, x.shape) for term in terms.values())):
         values = x.float()
         for combine, term in terms.items():
             values = combine(values, term)
@@ -71,8 +72,3 @@ def quantize_asymmetric(
     scale = (largest - values.amin(dim, keepdim=True)) / (top - bottom)
     offset = top - divide_by_scale(largest, scale)
     return encode(divide_by_scale(values, scale) + offset, kind), scale.squeeze(dim), offset.squeeze(dim)
-
-
-def group_of_rows(ends: torch.Tensor, rows: int) -> torch.Tensor:
-    """The group of each row, given each group's end. Rows past the last end get `len(ends)`."""
-    return torch.bucketize(torch.arange(rows, device=ends.device), ends.long().contiguous(), right=True)

@@ -18,9 +18,8 @@ from npusim.ops.preconditions import (
     require_choice,
     require_rank,
     require_shape,
-    require_within,
 )
-from npusim.ops.quant.arguments import NO_HYBRID, Groups, along, cann_page, plain_dtype, plus, times, vector
+from npusim.ops.quant.arguments import NO_HYBRID, along, cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.finishing import finished_on_device, keep_tiles
 from npusim.ops.quant.number_formats import (
     BYTE_FORMATS,
@@ -36,7 +35,9 @@ from npusim.ops.quant.number_formats import (
 from npusim.ops.quant.packing import pack_scale
 from npusim.ops.quant.products import dequantize
 from npusim.ops.quant.quantiser import quantize
+from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
+from npusim.ops.tensors.scatter import scatter_update_
 
 _SCALE_DTYPE = limit(
     "npu_quantize.scale_dtype",
@@ -133,7 +134,7 @@ def npu_group_quant(
     """`x * scale + offset` as int8 or int4, with a row of scales for each group of rows."""
     require_rank("x", x, 2)
     kind = number_format(dst_dtype, (INT8, INT4), "dst_dtype")
-    groups = Groups(group_index, x.shape[0], complete=True)
+    groups = RowGroups(group_index, x.shape[0], complete=True)
     require_shape("scale", scale, groups.count, x.shape[1])
     return quantize(x, scale[groups.of_row], vector("offset", offset, 1), kind)
 
@@ -154,7 +155,7 @@ def npu_quant_max(
     require(x.dim() > 0, "x must have at least one dimension, but is a scalar")
     rows = x.reshape(x.shape[0], math.prod(x.shape[1:]))
     index = group_list if group_list is not None and group_list.numel() > 1 else None
-    groups = Groups(index, x.shape[0], complete=True, name="group_list")
+    groups = RowGroups(index, x.shape[0], complete=True, name="group_list")
     require_shape("scale", scale, groups.count)
     codes = quantize(rows, groups.table("scale", scale, 1), kind=kind, rounding=round_mode)
     return codes.reshape(x.shape), groups.maxima(rows.abs())
@@ -201,11 +202,14 @@ def npu_trans_quant_param(scale: Tensor, offset: Tensor | None, round_mode: int 
 
 _SCATTER = """Tensor indices, Tensor updates, Tensor quant_scales, Tensor? quant_zero_points=None, int axis=-2,
     int quant_axis=-1, str reduce='update', int? dst_type=None, str? round_mode='rint'"""
+_SCATTER_LIMITS = f"{NO_HYBRID} As on the chip, `dst_type` and `round_mode` have no effect before the 950."
 _SCATTER_DTYPES = {"indices": INDICES, "updates": HALVES, "quant_scales": (torch.float32, torch.bfloat16)}
 
 
 @operator(
-    f"npu::npu_quant_scatter_(Tensor(a!) self, {_SCATTER}) -> Tensor(a!)", dtypes=_SCATTER_DTYPES, limits=NO_HYBRID
+    f"npu::npu_quant_scatter_(Tensor(a!) self, {_SCATTER}) -> Tensor(a!)",
+    dtypes=_SCATTER_DTYPES,
+    limits=_SCATTER_LIMITS,
 )
 def npu_quant_scatter_(
     self: Tensor,
@@ -243,18 +247,14 @@ def npu_quant_scatter_(
     )
     codes = quantize(updates, scale, offset, kind, divide=True, rounding=round_mode)
     if has_values(self):
-        batches, starts = indices.unbind(1) if indices.dim() == 2 else (torch.arange(len(indices)), indices)
-        require_within("the batches in indices", batches, 0, self.shape[0])
-        require_within("the starts in indices", starts, 0, self.shape[axis] - updates.shape[axis] + 1)
-        places = batches[:, None], starts[:, None] + torch.arange(updates.shape[axis])
-        self.view(torch.uint8).movedim(axis, 1)[places] = codes.view(torch.uint8).movedim(axis, 1)
+        scatter_update_(self.view(torch.uint8), indices, codes.view(torch.uint8), axis)
     return self
 
 
 @operator(
     f"npu::npu_quant_scatter(Tensor self, {_SCATTER}) -> Tensor",
     dtypes=_SCATTER_DTYPES,
-    limits=NO_HYBRID,
+    limits=_SCATTER_LIMITS,
     summary="`npu_quant_scatter_` on a copy.",
 )
 @functools.wraps(npu_quant_scatter_)

@@ -7,13 +7,14 @@ from npusim.chips import ONLY_950
 from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
 from npusim.ops.activations.gated import halves, npu_swiglu_backward
-from npusim.ops.preconditions import require_choice, require_shape
+from npusim.ops.preconditions import given, require_choice, require_shape
 from npusim.ops.quant.activations import swiglu, swiglu_variant
-from npusim.ops.quant.arguments import ZERO_PAST_GROUPS, Groups, along, as_rows, cann_page, require_matrices, times
+from npusim.ops.quant.arguments import along, as_rows, cann_page, require_matrices, times
 from npusim.ops.quant.microscaling import MX_FORMATS, mx_quantize
 from npusim.ops.quant.mx import mx_quantize_both, mx_quantize_columns
 from npusim.ops.quant.number_formats import HIFLOAT8, number_format
 from npusim.ops.quant.quantiser import quantize
+from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
 from npusim.ops.registry import operator
 
 _DUAL_AXIS = """*, Tensor? group_index=None, bool activate_left=True, str round_mode="rint", int scale_alg=1,
@@ -30,7 +31,7 @@ _LEAST_MAXIMUM = 1e-8
     dtypes=_MX_DTYPES,
     chips=ONLY_950,
     source=cann_page("quant/swiglu_mx_quant", "SwigluMxQuant"),
-    limits=ZERO_PAST_GROUPS,
+    limits=f"{ZERO_PAST_GROUPS} `max_dtype_value` is read only with `scale_alg=2`.",
 )
 def npu_swiglu_mx_quant(
     x: Tensor,
@@ -56,10 +57,10 @@ def npu_swiglu_mx_quant(
     kind, highest = number_format(dst_type, MX_FORMATS), max_dtype_value if scale_alg == 2 else 0.0
     values = swiglu_variant(x, activate_left, activate_dim, swiglu_mode, glu_alpha, clamp_limit, glu_bias).to(x.dtype)
     if axis % x.dim() == x.dim() - 2:
-        groups = Groups(group_index, values.shape[-2], counts=group_mode == 0)
+        groups = RowGroups(group_index, values.shape[-2], counts=group_mode == 0)
         return mx_quantize_columns(values, groups, kind, round_mode, scale_alg, highest)
     rows = as_rows(values)
-    values = Groups(group_index, rows.shape[0], counts=group_mode == 0).cleared(rows).reshape(values.shape)
+    values = RowGroups(group_index, rows.shape[0], counts=group_mode == 0).cleared(rows).reshape(values.shape)
     return mx_quantize(values, kind, rounding=round_mode, scale_alg=scale_alg, highest=highest)
 
 
@@ -119,9 +120,9 @@ def _clipped(rows: Tensor, clamp_limit: float) -> Tensor:
     return torch.cat((gate.clamp(max=clamp_limit), linear.clamp(-clamp_limit, clamp_limit)), -1)
 
 
-def _token_groups(group_index: Tensor | None, rows: int) -> Groups:
+def _token_groups(group_index: Tensor | None, rows: int) -> RowGroups:
     """Here counts may sum to more than there are rows."""
-    return Groups(None if group_index is None else group_index.cumsum(0).clamp(max=rows), rows)
+    return RowGroups(None if group_index is None else group_index.cumsum(0).clamp(max=rows), rows)
 
 
 @operator(
@@ -192,8 +193,7 @@ def npu_swiglu_group_quant_backward(
         grad_x = grad_x.masked_fill(torch.cat((gate, linear.abs()), -1) >= clamp_limit, 0)
     grad_weight = rows.new_empty(0)
     if weight is not None:
-        require(y_origin is not None, "y_origin must be given with weight, but is None")
-        assert y_origin is not None
+        y_origin = given("y_origin", y_origin, "with weight")
         require_shape("y_origin", y_origin, *grad_y.shape)
         grad_weight = groups.cleared(grad * as_rows(y_origin)).sum(1).reshape(weight.shape)
     return groups.cleared(grad_x).reshape(x.shape).to(x.dtype), grad_weight

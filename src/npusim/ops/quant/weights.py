@@ -1,30 +1,25 @@
-"""Quantised weights: packing them, and the product and convolution that take them."""
+"""Quantised weights: packing them, and their product with half-precision tokens."""
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from npusim.chips import A2_A3, BEFORE_950, ONLY_950
-from npusim.dtypes import FLOATS, HALVES
+from npusim.dtypes import HALVES
 from npusim.errors import require
 from npusim.ops.preconditions import limit, require_choice, require_rank
-from npusim.ops.quant.arguments import along, plain_dtype, plus, require_matrices, vector
+from npusim.ops.quant.arguments import plus, require_matrices, vector
 from npusim.ops.quant.finishing import finished_on_device, keep_tiles
 from npusim.ops.quant.number_formats import (
-    BYTE_FORMATS,
     E2M1,
     E4M3,
     E8M0,
-    HIFLOAT8,
-    INT8,
     decode,
     encode,
     find_format,
     number_format,
 )
-from npusim.ops.quant.operands import blockwise, check_bias, operand
+from npusim.ops.quant.operands import check_bias, operand, spread_blocks
 from npusim.ops.quant.packing import PACKED_SCALES, pack_int4, pack_scale, unpack_offset, unpack_scale
-from npusim.ops.quant.products import dequantize
 from npusim.ops.quant.quantiser import quantize
 from npusim.ops.registry import operator
 
@@ -41,13 +36,6 @@ _BIAS_DTYPE = limit(
     "needs a float16 `bias` for float16 `x`, and a float32 one for bfloat16",
     "Cast the bias.",
     BEFORE_950,
-)
-_CONV_RESULT = limit(
-    "npu_quant_conv2d.output_dtype",
-    "gives only float16 before the 950",
-    "Set output_dtype=torch.float16.",
-    BEFORE_950,
-    "op-plugin:docs/zh/custom_APIs/torch_npu-contrib/torch_npu-contrib-module-QuantConv2d.md",
 )
 
 
@@ -72,7 +60,7 @@ def npu_convert_weight_to_int4pack(weight: Tensor) -> Tensor:
 
 def _per_weight(name: str, factor: Tensor, weight: Tensor, group_size: int) -> Tensor:
     if factor.dim() == 2 and factor.shape[0] > 1 and group_size:
-        return blockwise(name, factor, weight, (group_size, 1))
+        return spread_blocks(name, factor, weight, (group_size, 1))
     vector(name, factor, weight.shape[-1])
     return factor.flatten()
 
@@ -82,7 +70,8 @@ def _per_weight(name: str, factor: Tensor, weight: Tensor, group_size: int) -> T
     Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? bias=None,
     int antiquant_group_size=0, int inner_precise=0, int? weight_dtype=None) -> Tensor""",
     dtypes={"x": HALVES, "quant_scale": (torch.float32, *PACKED_SCALES), "quant_offset": (torch.float32,)},
-    limits="`inner_precise=1` is as precise as 0.",
+    limits="`inner_precise=1` is as precise as 0. A packed `quant_scale` holds the offset, so `quant_offset` is "
+    "then not read.",
 )
 def npu_weight_quant_batchmatmul(
     x: Tensor,
@@ -169,44 +158,3 @@ def npu_weight_quant_preprocess(
         transposed = tensor.stride(dim + 1) == tensor.stride(dim) * tensor.shape[dim]
         require(transposed, f"Input {name} tensor should be transposed, but has strides {tensor.stride()}")
     return tuple(None if tensor is None else tensor.clone() for tensor in (weight, weight_scale, weight_offset, bias))
-
-
-@operator(
-    """npu::npu_quant_conv2d(Tensor input, Tensor weight, Tensor scale, int[2] strides=1, int[2] pads=0,
-    int[2] dilations=1, int groups=1, int offset_x=0, str round_mode='rint', int? output_dtype=None, Tensor? bias=None,
-    Tensor? offset=None, int? input_dtype=None, int? weight_dtype=None) -> Tensor"""
-)
-def npu_quant_conv2d(
-    input: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    strides: list[int],
-    pads: list[int],
-    dilations: list[int],
-    groups: int,
-    offset_x: int,
-    round_mode: str,
-    output_dtype: int | None,
-    bias: Tensor | None,
-    offset: Tensor | None,
-    input_dtype: int | None,
-    weight_dtype: int | None,
-) -> Tensor:
-    """A convolution of int8 or eight-bit floats, scaled for each channel. `offset_x` fills the padding."""
-    require_rank("input", input, 4)
-    require_rank("weight", weight, 4)
-    require(offset is None, "offset must be None")
-    require(output_dtype is not None, "output_dtype can not be None")
-    assert output_dtype is not None
-    require(len(pads) == 2 and min(pads) >= 0, f"pads must be two sizes, neither negative, but are {pads}")
-    kind = number_format(input.dtype if input_dtype is None else input_dtype, BYTE_FORMATS, "the dtype of input")
-    number_format(weight.dtype if weight_dtype is None else weight_dtype, [kind], "the dtype of weight")
-    working = torch.float64 if kind is INT8 else torch.float32  # float64 holds every integer sum exactly
-    padded = functional.pad(decode(input, kind).to(working), (pads[1], pads[1], pads[0], pads[0]), value=offset_x)
-    sums = functional.conv2d(padded, decode(weight, kind).to(working), None, strides, 0, dilations, groups)
-    values = dequantize(sums, along("scale", unpack_scale(scale), sums, 1), None, along("bias", bias, sums, 1))
-    if find_format(output_dtype) is HIFLOAT8:
-        return encode(values, HIFLOAT8, round_mode)
-    dtype = plain_dtype("output_dtype", output_dtype, FLOATS)
-    _CONV_RESULT.check(dtype == torch.float16, dtype)
-    return values.to(dtype)

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from npusim.ops.preconditions import require_rank
 from npusim.ops.recurrent.sweep import Gru, Lstm, Sweep, Weights, batch_sizes_mask, lengths_mask
-from npusim.ops.registry import operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Tensors, operator, returns
 
 _FLAGS = "bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, bool batch_first"
 _UNREAD_FLAGS = ("has_biases", "num_layers", "dropout", "train", "bidirectional", "batch_first")
@@ -19,10 +17,6 @@ _LIMITS = (
     "and only the final step of the state outputs carries a gradient."
 )
 _GATES = "Tensor i, Tensor j, Tensor f, Tensor o, Tensor tanhc"
-
-
-def _returns(count: int) -> str:
-    return f"({', '.join(['Tensor'] * count)})"
 
 
 def _cast(dtype: torch.dtype, values: Iterable[Any]) -> Tensors:
@@ -59,12 +53,12 @@ _LSTM_OPTIONS: dict[str, Any] = {
 
 
 @operator(
-    f"npu::npu_lstm_data(Tensor input, Tensor batch_sizes, {_LSTM}) -> {_returns(8)}",
+    f"npu::npu_lstm_data(Tensor input, Tensor batch_sizes, {_LSTM}) -> {returns(8)}",
     hints=(*_UNREAD_FLAGS, "batch_sizes"),
     on_host=("batch_sizes",),
     **_LSTM_OPTIONS,
 )
-@operator(f"npu::npu_lstm(Tensor input, {_LSTM}) -> {_returns(8)}", hints=_UNREAD_FLAGS, **_LSTM_OPTIONS)
+@operator(f"npu::npu_lstm(Tensor input, {_LSTM}) -> {returns(8)}", hints=_UNREAD_FLAGS, **_LSTM_OPTIONS)
 def npu_lstm(
     input: Tensor, weight: Tensor, bias: Tensor, seq_mask: Tensor, h: Tensor, c: Tensor, flag_seq: bool, direction: bool
 ) -> Tensors:
@@ -90,7 +84,7 @@ def _lstm_backward_shape(input: Tensor, weight: Tensor, bias: Tensor, i: Tensor)
 
 @operator(
     f"""npu::npu_lstm_backward(Tensor? grady, Tensor? gradh, Tensor? gradc, Tensor input, Tensor weight, Tensor bias,
-    Tensor hx, Tensor cx, Tensor y_output, Tensor h_output, Tensor c_output, {_GATES}) -> {_returns(5)}""",
+    Tensor hx, Tensor cx, Tensor y_output, Tensor h_output, Tensor c_output, {_GATES}) -> {returns(5)}""",
     shape=_lstm_backward_shape,
     hints=("y_output",),
 )
@@ -119,7 +113,7 @@ def npu_lstm_backward(
 @operator(
     f"""npu::npu_lstm_data_backward(Tensor? grady_opt, Tensor? gradh_opt, Tensor? gradc_opt, Tensor input,
     Tensor batch_sizes, Tensor weight, Tensor bias, Tensor init_h, Tensor init_c, Tensor y, Tensor h, Tensor c,
-    {_GATES}, bool flag_direction) -> {_returns(5)}""",
+    {_GATES}, bool flag_direction) -> {returns(5)}""",
     shape=_lstm_backward_shape,
     hints=("y",),
     on_host=("batch_sizes",),
@@ -155,7 +149,7 @@ def _cell_shape(input: Tensor, h: Tensor) -> Tensors:
 
 @operator(
     f"""npu::npu_lstm_cell(Tensor input, Tensor w_ih, Tensor w_hh, Tensor h, Tensor c, Tensor? b_ih=None,
-    Tensor? b_hh=None) -> {_returns(8)}""",
+    Tensor? b_hh=None) -> {returns(8)}""",
     shape=_cell_shape,
     gradient="auto",
     non_differentiable=(3, 4, 5, 6, 7),
@@ -171,7 +165,7 @@ def npu_lstm_cell(
 
 @operator(
     f"""npu::npu_lstm_cell_backward(Tensor? grady, Tensor? gradh, Tensor? gradc, Tensor input, Tensor w_ih, Tensor w_hh,
-    Tensor h, Tensor c, Tensor y_output, Tensor h_output, Tensor c_output, {_GATES}) -> {_returns(7)}""",
+    Tensor h, Tensor c, Tensor y_output, Tensor h_output, Tensor c_output, {_GATES}) -> {returns(7)}""",
     shape=lambda input, w_ih, w_hh, h, c: _cast(input.dtype, (input, w_ih, w_hh, w_hh[0], w_hh[0], h, c)),
     hints=("y_output",),
 )
@@ -208,7 +202,7 @@ def _gru_shape(input: Tensor, bias_input: Tensor) -> Tensors:
 
 
 @operator(
-    f"npu::npu_gru(Tensor input, Tensor hx, {_GRU_WEIGHTS}, {_FLAGS}) -> {_returns(6)}",
+    f"npu::npu_gru(Tensor input, Tensor hx, {_GRU_WEIGHTS}, {_FLAGS}) -> {returns(6)}",
     shape=_gru_shape,
     gradient="auto",
     non_differentiable=(2, 3, 4, 5),
@@ -234,7 +228,7 @@ def _gru_backward_shape(
 @operator(
     f"""npu::npu_gru_backward(Tensor? grady, Tensor? gradh, Tensor input, {_GRU_WEIGHTS}, Tensor hx, Tensor y_output,
     Tensor h_output, Tensor output_updata, Tensor output_reset, Tensor output_new, Tensor hidden_new)
-    -> {_returns(6)}""",
+    -> {returns(6)}""",
     shape=_gru_backward_shape,
     hints=("bias_input", "bias_hidden", "seq_length", "y_output"),
 )

@@ -10,9 +10,7 @@ from torch import Tensor
 from npusim.errors import require
 from npusim.ops.preconditions import require_shape
 from npusim.ops.recurrent.sweep import Cell, Gru, Lstm, Sweep, Weights, batch_sizes_mask
-from npusim.ops.registry import operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Tensors, operator, returns
 
 _SETTINGS = """bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, *,
     bool? batch_first=False, Tensor? batch_sizes=None"""
@@ -126,7 +124,7 @@ def _forward_shape(
 
 
 @operator(
-    f"npu::_lstm_npu(Tensor input, Tensor[] hx, Tensor[] params, {_SETTINGS}) -> ({', '.join(['Tensor'] * 10)})",
+    f"npu::_lstm_npu(Tensor input, Tensor[] hx, Tensor[] params, {_SETTINGS}) -> {returns(10)}",
     shape=_forward_shape,
     gradient="auto",
     non_differentiable=tuple(range(3, 10)),
@@ -134,7 +132,7 @@ def _forward_shape(
     **_OPTIONS,
 )
 @operator(
-    f"npu::_gru_npu(Tensor input, Tensor hx, Tensor[] params, {_SETTINGS}) -> ({', '.join(['Tensor'] * 7)})",
+    f"npu::_gru_npu(Tensor input, Tensor hx, Tensor[] params, {_SETTINGS}) -> {returns(7)}",
     shape=_forward_shape,
     gradient="auto",
     non_differentiable=tuple(range(2, 7)),

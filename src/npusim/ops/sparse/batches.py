@@ -11,9 +11,10 @@ from torch import Tensor
 from npusim.errors import require
 from npusim.ops.attention.arguments import Lengths, integers
 from npusim.ops.attention.layouts import runs
-from npusim.ops.attention.tiles import BLOCK, length
+from npusim.ops.attention.tiles import BLOCK
 from npusim.ops.caches.pages import read_slots, table_slots
 from npusim.ops.preconditions import given, require_choice, require_rank, require_shape
+from npusim.ops.sizes import length
 
 PAGED = "PA_BSND"
 EVERY_KEY, CAUSAL = 0, 3  # values of sparse_mode

@@ -12,12 +12,13 @@ from torch import Tensor
 from npusim.chips import A2_A3, FROM_A2
 from npusim.dtypes import HALVES
 from npusim.errors import require
-from npusim.ops.attention.arguments import takes
 from npusim.ops.attention.core import Attended, Scoring, attend, differentiate, require_matching
 from npusim.ops.attention.layouts import Span, from_bnsd, longest, packed_spans, runs_of, to_bnsd
 from npusim.ops.attention.tiles import Tile
+from npusim.ops.bodies import takes
 from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_shape
 from npusim.ops.registry import Arguments, operator
+from npusim.ops.sizes import ceil_div
 
 _NAME = "npu_block_sparse_attention"
 _SAME_DTYPE = SameDtype(_NAME, "query", "key", "value")
@@ -76,7 +77,7 @@ class _Call:
         _BLOCK_WIDTH.check(shape[1] % 128 == 0, shape[1])
         spans, mask = self._spans(), self.block_sparse_mask
         require_shape("block_sparse_mask", mask, len(spans), self.q.shape[1], None, None)
-        needed = [math.ceil(size / block) for size, block in zip(longest(spans), shape)]
+        needed = [ceil_div(size, block) for size, block in zip(longest(spans), shape)]
         covers = mask.shape[2] >= needed[0] and mask.shape[3] >= needed[1]
         require(covers, f"block_sparse_mask must cover {needed} blocks, but has shape {list(mask.shape)}")
         for span, bias in zip(spans, torch.where(mask == 0, -math.inf, 0.0)):

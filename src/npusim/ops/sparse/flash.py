@@ -9,7 +9,7 @@ from torch import Tensor
 from npusim.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.dtypes import HALVES
 from npusim.errors import require
-from npusim.ops.attention.arguments import takes
+from npusim.ops.bodies import takes
 from npusim.ops.caches.pages import read_slots
 from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_shape
 from npusim.ops.quant.number_formats import decode

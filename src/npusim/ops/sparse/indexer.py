@@ -10,7 +10,7 @@ from torch import Tensor
 from npusim.chips import FROM_A2, ONLY_950
 from npusim.dtypes import FLOATS, HALVES, short_name
 from npusim.errors import require
-from npusim.ops.attention.arguments import takes
+from npusim.ops.bodies import takes
 from npusim.ops.caches.pages import read_slots
 from npusim.ops.preconditions import limit, page, require_choice
 from npusim.ops.quant.number_formats import decode

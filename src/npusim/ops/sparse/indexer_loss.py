@@ -10,8 +10,8 @@ from torch import Tensor
 from npusim.chips import A2_A3, FROM_A2
 from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
-from npusim.ops.attention.arguments import takes
 from npusim.ops.attention.core import LOWEST
+from npusim.ops.bodies import takes
 from npusim.ops.preconditions import SameDtype, limit, require_choice, require_shape
 from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, Batch, read_joined

@@ -12,13 +12,13 @@ from torch import Tensor
 from npusim.chips import FROM_A2
 from npusim.dtypes import HALVES
 from npusim.errors import require
-from npusim.ops.attention.arguments import takes
 from npusim.ops.attention.core import HIGHEST, LOWEST, Scoring, attend
 from npusim.ops.attention.layouts import runs, to_sequence_major
-from npusim.ops.attention.tiles import length
 from npusim.ops.attention.training import COPIES
+from npusim.ops.bodies import takes
 from npusim.ops.preconditions import DOCSTRINGS, SameDtype, limit, require_choice, require_rank, require_shape
 from npusim.ops.registry import Arguments, operator
+from npusim.ops.sizes import ceil_div, length
 from npusim.ops.sparse.batches import PAGED, Batch, Strip
 from npusim.ops.sparse.chosen import Chosen, grouped, like, reader, softmax_weights, ungrouped
 
@@ -259,7 +259,7 @@ def npu_nsa_compress_attention_infer(
     ranking = _Ranking(call, compress_block_size, compress_stride)
     for strip in call.operands.batch.strips():
         tokens = (len(strip.slots) - 1) * compress_stride + compress_block_size
-        block = torch.arange(math.ceil(tokens / call.select_block_size))
+        block = torch.arange(ceil_div(tokens, call.select_block_size))
         ranking.add(strip, ((block == 0) | (block >= len(block) - 2))[None])
     return call.laid_out(ranking.out), call.laid_out(ranking.indices)
 

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from npusim.dtypes import widen
 from npusim.errors import require
+from npusim.ops.bodies import like_self
 from npusim.ops.preconditions import require_rank, require_shape
 from npusim.ops.registry import operator
-from npusim.ops.tensors.scatter import like_self
 
 
 @operator(

@@ -5,7 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from npusim.errors import require
+from npusim.ops.bodies import like_self
 from npusim.ops.registry import Arguments, operator
+from npusim.ops.sizes import ceil_div
 
 _OUT = "*, Tensor(a!) out) -> Tensor(a!)"
 _BLOCK = 16  # channels in one block of NC1HWC0
@@ -89,7 +91,11 @@ def npu_slice(self: Tensor, offsets: list[int], size: list[int]) -> Tensor:
     return _copy(self[tuple(slice(start, start + count) for start, count in zip(offsets, size))])
 
 
-@operator("npu::npu_pad(Tensor input, int[] paddings) -> Tensor", deprecated=True)
+@operator(
+    "npu::npu_pad(Tensor input, int[] paddings) -> Tensor",
+    deprecated=True,
+    limits="Paddings beyond the last dimension are not read.",
+)
 def npu_pad(input: Tensor, paddings: list[int]) -> Tensor:
     """Pad with zeros. `paddings` runs from the first dimension to the last, unlike `pad`'s, and may stop early."""
     require(min(paddings, default=0) >= 0, f"paddings must not be negative, but are {paddings}")
@@ -117,7 +123,7 @@ def npu_stride_add(self: Tensor, other: Tensor, offset1: int, offset2: int, c1_l
 
     def blocks(name: str, x: Tensor, offset: int) -> Tensor:
         require(x.dim() >= 2, f"{name} must have a channel dimension, but has shape {list(x.shape)}")
-        available = (x.shape[1] + _BLOCK - 1) // _BLOCK
+        available = ceil_div(x.shape[1], _BLOCK)
         require(
             offset >= 0 and c1_len > 0 and offset + c1_len <= available,
             f"{name} has {available} blocks of {_BLOCK} channels, so it cannot give {c1_len} from block {offset}",
@@ -137,7 +143,7 @@ def npu_view_copy(self: Tensor, other: Tensor) -> Tensor:
 
 @operator(
     "npu::copy_memory_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
-    shape=lambda self: self,
+    shape=like_self,
     hints=("non_blocking",),
     limits="Elements are copied in logical order, also between tensors in different tiled formats.",
 )

@@ -5,17 +5,13 @@ from torch import Tensor
 
 from npusim.dtypes import INDICES, widen
 from npusim.errors import require
+from npusim.ops.bodies import like_self
 from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
 
 _INDEX_RANK = limit(
     "npu_scatter_nd_update.rank", "needs `indices` to have at least 2 dimensions", "Add a leading dimension."
 )
-
-
-def like_self(self: Tensor) -> Tensor:
-    """The Meta kernel of an operator whose result has the shape and dtype of `self`."""
-    return self
 
 
 def _require_same_dtype(self: Tensor, name: str, other: Tensor) -> None:

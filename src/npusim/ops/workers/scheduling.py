@@ -8,9 +8,9 @@ from torch import Tensor
 
 from npusim.errors import require
 from npusim.hccl.window import arrives
+from npusim.ops.bodies import like_self
 from npusim.ops.preconditions import require_choice, require_shape, require_within
-from npusim.ops.registry import operator
-from npusim.ops.tensors.scatter import like_self
+from npusim.ops.registry import operator, returns
 from npusim.ops.workers.context import NO_EXPERT, READY, TABLES, Context
 
 _WAITING = "It waits for data only while a group has a window open, and then for the group's timeout."
@@ -111,7 +111,7 @@ def _batches(schedule_context: Tensor, expert_num: int, max_out_shape: list[int]
 
 @operator(
     f"""npu::npu_ffn_worker_batching(Tensor schedule_context, int expert_num, int[4] max_out_shape, *,
-    int token_dtype=0, int need_schedule=0, int layer_num=0) -> ({", ".join(["Tensor"] * 8)})""",
+    int token_dtype=0, int need_schedule=0, int layer_num=0) -> {returns(8)}""",
     shape=_batches,
     writes=("schedule_context",),
     limits=_WAITING,

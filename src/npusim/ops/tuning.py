@@ -1,7 +1,8 @@
-"""`npu_prefetch`: a hint to the chip's L2 cache."""
+"""Operators that tune the chip's cache and driver, and change no value."""
 
 from torch import Tensor
 
+from npusim import options
 from npusim.errors import require
 from npusim.formats import format_of, is_private
 from npusim.ops.registry import operator
@@ -20,3 +21,10 @@ def npu_prefetch(self: Tensor, max_size: int, offset: int) -> None:
     require(max_size > 0, f"max_size should be greater than zero, but got {max_size}")
     require(offset >= 0, f"offset should not be smaller than zero, but got {offset}")
     require(offset < size, f"offset out of range of tensor size, tensor size: {size}, offset: {offset}")
+
+
+@operator("npu::set_op_timeout_ms(int timeout) -> None", on_device=True, limits="Stored; no operator is timed.")
+def set_op_timeout_ms(timeout: int) -> None:
+    """How long the driver lets one operator run."""
+    require(timeout >= 0, f"timeout must not be negative, but is {timeout}")
+    options.store("OP_TIMEOUT_MS", str(timeout))

@@ -1,0 +1,73 @@
+"""The convolution whose input and weight are both quantised."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npusim.chips import BEFORE_950
+from npusim.dtypes import FLOATS
+from npusim.errors import require
+from npusim.ops.preconditions import limit, require_rank
+from npusim.ops.quant.arguments import along, plain_dtype
+from npusim.ops.quant.number_formats import (
+    BYTE_FORMATS,
+    HIFLOAT8,
+    INT8,
+    decode,
+    encode,
+    find_format,
+    number_format,
+)
+from npusim.ops.quant.packing import unpack_scale
+from npusim.ops.quant.products import dequantize
+from npusim.ops.registry import operator
+
+_CONV_RESULT = limit(
+    "npu_quant_conv2d.output_dtype",
+    "gives only float16 before the 950",
+    "Set output_dtype=torch.float16.",
+    BEFORE_950,
+    "op-plugin:docs/zh/custom_APIs/torch_npu-contrib/torch_npu-contrib-module-QuantConv2d.md",
+)
+
+
+@operator(
+    """npu::npu_quant_conv2d(Tensor input, Tensor weight, Tensor scale, int[2] strides=1, int[2] pads=0,
+    int[2] dilations=1, int groups=1, int offset_x=0, str round_mode='rint', int? output_dtype=None, Tensor? bias=None,
+    Tensor? offset=None, int? input_dtype=None, int? weight_dtype=None) -> Tensor""",
+    limits="`round_mode` is read only for a HiFloat8 result.",
+)
+def npu_quant_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    strides: list[int],
+    pads: list[int],
+    dilations: list[int],
+    groups: int,
+    offset_x: int,
+    round_mode: str,
+    output_dtype: int | None,
+    bias: Tensor | None,
+    offset: Tensor | None,
+    input_dtype: int | None,
+    weight_dtype: int | None,
+) -> Tensor:
+    """A convolution of int8 or eight-bit floats, scaled for each channel. `offset_x` fills the padding."""
+    require_rank("input", input, 4)
+    require_rank("weight", weight, 4)
+    require(offset is None, "offset must be None")
+    require(output_dtype is not None, "output_dtype can not be None")
+    assert output_dtype is not None
+    require(len(pads) == 2 and min(pads) >= 0, f"pads must be two sizes, neither negative, but are {pads}")
+    kind = number_format(input.dtype if input_dtype is None else input_dtype, BYTE_FORMATS, "the dtype of input")
+    number_format(weight.dtype if weight_dtype is None else weight_dtype, [kind], "the dtype of weight")
+    working = torch.float64 if kind is INT8 else torch.float32  # float64 holds every integer sum exactly
+    padded = functional.pad(decode(input, kind).to(working), (pads[1], pads[1], pads[0], pads[0]), value=offset_x)
+    sums = functional.conv2d(padded, decode(weight, kind).to(working), None, strides, 0, dilations, groups)
+    values = dequantize(sums, along("scale", unpack_scale(scale), sums, 1), None, along("bias", bias, sums, 1))
+    if find_format(output_dtype) is HIFLOAT8:
+        return encode(values, HIFLOAT8, round_mode)
+    dtype = plain_dtype("output_dtype", output_dtype, FLOATS)
+    _CONV_RESULT.check(dtype == torch.float16, dtype)
+    return values.to(dtype)
