@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 import torch_npu
+from npusim import compat
 
 BACKENDS = ("inductor", "npu", "npugraphs", "npugraph_ex")
 
@@ -104,6 +105,7 @@ def test_device_queries_and_autocast_break_no_graph():
     assert_close(torch.compile(step, fullgraph=True)(x), step(x))
 
 
+@pytest.mark.skipif(compat.TORCH < (2, 13), reason="older releases of Dynamo do not trace torch.accelerator's streams")
 @pytest.mark.parametrize("backend", ["inductor", "npugraph_ex"])
 def test_streams_and_events_break_no_graph(backend):
     side = torch.npu.Stream()

@@ -59,7 +59,7 @@ def _device(arguments: Arguments) -> int | None:
 def _finished_collective(operator: torch._ops.OpOverload, args: Any) -> Any:
     future: torch.futures.Future = torch.futures.Future()
     future.set_result(tensors(args[0]))
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
     return (args[0], work) if len(operator._schema.returns) == 2 else work
 
 
@@ -143,7 +143,8 @@ class Recorder(CaptureMode):
                 by_value = tensor.is_cpu and not is_transfer and self._is_older(tensor)
                 return tensor.clone() if by_value else self._view(tensor, False)
 
-            self.add(Call(operator, *mapped(reference, torch.Tensor, (args, kwargs)), results), stream)
+            args, kwargs = mapped(reference, torch.Tensor, (args, kwargs))
+            self.add(Call(operator, args, kwargs, results), stream)
         return returned
 
     def _view(self, tensor: torch.Tensor, is_result: bool) -> View:

@@ -24,7 +24,7 @@ class Home(NamedTuple):
     pool: int
 
 
-_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _lock = threading.RLock()
 _queues: dict[Stream, collections.deque[tuple[Iterator[Signal], Home | None]]] = {}  # only unfinished work
 _running: set[Stream] = set()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo  # it must see the real torch.cuda
 import torch.distributed as dist
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
 
 from npusim.hccl.backend import ProcessGroupHCCL
@@ -133,7 +133,9 @@ def _with_real_cuda(function: Function) -> Function:
 def _wrap(wrapper: Callable[[Function], Function], paths: str, module: ModuleType) -> None:
     for path in paths.split():
         *parents, name = path.split(".")
-        owner: Any = functools.reduce(lambda found, parent: getattr(found, parent, None), parents, module)
+        owner: Any = module
+        for parent in parents:
+            owner = getattr(owner, parent, None)
         if hasattr(owner, name):
             setattr(owner, name, wrapper(getattr(owner, name)))
 
@@ -166,10 +168,11 @@ def _redirect_cuda() -> None:
     vars(torch.cuda).update(CUDAGraph=npu.NPUGraph, DoubleTensor=npu.FloatTensor)
     npu._lazy_call(lambda: vars(torch.cuda).update(default_generators=npu.default_generators))
     vars(torch).update(Generator=_taking_cuda_devices(torch.Generator), Event=_taking_cuda_devices(torch.Event))
+    owner: Any
     for owner in (torch.Tensor, torch.nn.Module):
-        owner.cuda = owner.npu  # type: ignore[attr-defined, method-assign]
-    for tested in (torch.Tensor, torch.storage.TypedStorage):
-        tested.is_cuda = tested.is_npu  # type: ignore[attr-defined]
+        owner.cuda = owner.npu
+    for owner in (torch.Tensor, torch.storage.TypedStorage):
+        owner.is_cuda = owner.is_npu
 
 
 def _redirect_devices() -> None:

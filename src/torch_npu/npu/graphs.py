@@ -70,7 +70,9 @@ class NPUGraph:
     def __init__(self) -> None:
         self.auto_dispatch_capture = False
         self._capture: capture.Capture | None = None
-        self.reset()
+        self._program: Program | None = None
+        self._pool: _Pool | None = None
+        self._updatable: AutoDispatch | None = None
 
     def capture_begin(self, pool: PoolId | None = None, capture_error_mode: str = "global") -> None:
         if self._program or self._capture:
@@ -115,9 +117,7 @@ class NPUGraph:
     def reset(self) -> None:
         if self._capture:
             self._end()
-        self._program: Program | None = None
-        self._pool: _Pool | None = None
-        self._updatable: AutoDispatch | None = None
+        self._program = self._pool = self._updatable = None
 
     def pool(self) -> PoolId:
         self._captured("pool()")

@@ -100,5 +100,5 @@ class mstx:
         return len(_pushed(domain))
 
     @staticmethod
-    def mstx_range(message: str, stream: Any = None, domain: str = "default") -> annotate:
+    def mstx_range(message: str, stream: Any = None, domain: str = "default") -> Any:
         return annotate(message, stream, domain)

@@ -15,7 +15,7 @@ from torch_npu.npu._graph_tasks import ExternalEvent
 
 __all__ = ["Event", "ExternalEvent", "ExternalStream", "Stream", "SyncLaunchStream"]
 
-_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 _HIGH_PRIORITY_FROM = 33  # the core numbers 32 ordinary streams from 1
 _LAST_STREAM = 64
 _HANDLE_BASE = 1 << 40

@@ -1,4 +1,4 @@
-"""A profiler must not stop the program it watches, so a bad setting gets a warning and the default, as upstream's does."""
+"""A profiler must not stop the program it watches, so a bad setting gets a warning and the default."""
 
 import warnings
 from typing import Any

@@ -174,7 +174,7 @@ class profile:
 def tensorboard_trace_handler(
     dir_name: str | None = None, worker_name: str | None = None, analyse_flag: bool = True, async_mode: bool = False
 ) -> Callable[[profile], None]:
-    """An `on_trace_ready` that writes one folder a recording. Analysis is quick, so it is never put in the background."""
+    """An `on_trace_ready` that writes one folder a recording. Analysis is quick, so it is never asynchronous."""
     analyse_flag = _settings.switch("analyse_flag", analyse_flag, True)
     _settings.switch("async_mode", async_mode)
 
