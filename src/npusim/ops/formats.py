@@ -185,9 +185,12 @@ def empty_with_format(
 )
 def empty_with_swapped_memory(size: list[int], dtype: torch.dtype | None, device: torch.device | None) -> torch.Tensor:
     """A device tensor that lives in host memory, and so does not count against the card."""
-    index = _device_for_factory(device).index
+    result = torch.empty(0, dtype=dtype, device=_device_for_factory(device))
     host = torch.empty(size, dtype=dtype, device="cpu")
-    return native.to_device(host, -1 if index is None else index)
+    unbooked = torch._C._construct_storage_from_data_pointer(host.data_ptr(), result.device, host.nbytes)
+    result.set_(unbooked, 0, host.shape, host.stride())
+    native.point_storage_at(result, host, 0)  # the same address, but now the storage keeps `host` alive
+    return result
 
 
 @operator("npu::npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int", on_device=True, shape=lambda: 0)
