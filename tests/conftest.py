@@ -37,6 +37,11 @@ def use_chip(monkeypatch):
 
 
 @pytest.fixture
+def on_950(use_chip):
+    use_chip("Ascend950")
+
+
+@pytest.fixture
 def internal_formats():
     torch.npu.config.allow_internal_format = True
 

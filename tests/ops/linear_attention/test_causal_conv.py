@@ -6,10 +6,7 @@ from support import run_op, to_npu
 
 import torch_npu
 
-
-@pytest.fixture(autouse=True)
-def on_the_950(use_chip):
-    use_chip("Ascend950")
+pytestmark = pytest.mark.usefixtures("on_950")
 
 
 def convolved(x, weight):

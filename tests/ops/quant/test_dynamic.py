@@ -75,12 +75,9 @@ def test_grouped_block_quant_restarts_with_each_group(use_chip):
         same(part.float(), (values / scale).to(E4M3).float())
 
 
+@pytest.mark.usefixtures("on_950")
 class TestMicroscaling:
     x = normal(70, 96, dtype=torch.bfloat16) * 2.0 ** normal(70, 1).round().bfloat16()
-
-    @pytest.fixture(autouse=True)
-    def on_950(self, use_chip):
-        use_chip("950")
 
     @pytest.mark.parametrize("axis", [-1, 0])
     def test_float8(self, axis):

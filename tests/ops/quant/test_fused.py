@@ -14,11 +14,6 @@ SCALE, OFFSET = torch.tensor([1 / 32]), torch.tensor([3], dtype=torch.int8)
 TOTAL = X.double() + RESIDUAL
 
 
-@pytest.fixture
-def on_950(use_chip):
-    use_chip("950")
-
-
 def norm(x):
     return F.rms_norm(x.double(), [128], GAMMA.double(), 1e-6)
 

@@ -12,11 +12,6 @@ EVERY_HALF = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
 FINITE = EVERY_HALF[EVERY_HALF.isfinite()]
 
 
-@pytest.fixture
-def on_950(use_chip):
-    use_chip("950")
-
-
 def test_float4_rounds_every_half_as_ml_dtypes_does():
     values = torch.cat([FINITE, FINITE.nextafter(torch.tensor(9.0)), FINITE.nextafter(torch.tensor(-9.0))])
     expected = values.numpy().astype(ml_dtypes.float4_e2m1fn).astype("float32")
