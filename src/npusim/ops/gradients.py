@@ -111,7 +111,7 @@ def _vjp_operator(forward: Operator) -> Operator:
 
 _Key = torch._C.DispatchKey
 _DEFAULT_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
-_AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastPrivateUse1)
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def _input_gradients(

@@ -76,7 +76,7 @@ class Context(ctypes.Structure):
             tensor.dtype == torch.int8 and tensor.stride() == (1,) and len(tensor) >= ctypes.sizeof(cls),
             f"schedule_context must be 1024 contiguous int8, but is {list(tensor.shape)} of {tensor.dtype}",
         )
-        context = cls.from_buffer(tensor.numpy())
+        context = cls.from_buffer(tensor.numpy().data)
         counts = {name: getattr(context, name) for name in SIZES[:4]}
         require(all(counts.values()), f"the counts in schedule_context must be positive, but are {counts}")
         return context

@@ -104,7 +104,7 @@ def _batches(schedule_context: Tensor, expert_num: int, max_out_shape: list[int]
     )
     require_choice("token_dtype", token_dtype, 0, 1, 2)
     rows = math.prod(max_out_shape[:3])
-    shapes = (rows, max_out_shape[3]), (expert_num, 2), *[rows] * 5, 1
+    shapes = [[rows, max_out_shape[3]], [expert_num, 2], *[[rows]] * 5, [1]]
     dtypes = _TOKEN_DTYPES[token_dtype], torch.int64, *[torch.int32] * 4, torch.float32, torch.int64
     return [schedule_context.new_zeros(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes)]
 
