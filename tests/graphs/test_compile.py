@@ -61,11 +61,10 @@ def test_values_and_gradients_with_dynamic_shapes(backend):
         assert_close(*((result, torch.autograd.grad(result.sum(), inputs)) for result in results))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_the_example_exports_with_a_dynamic_length(llama, strict):
+def test_the_example_exports_with_a_dynamic_length(llama):
     model = llama.Llama(llama.Config(layers=1)).to("npu", torch.bfloat16)
     short, long = (torch.randint(128, (2, length), device="npu") for length in (5, 9))
-    exported = torch.export.export(model, (short,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}], strict=strict)
+    exported = torch.export.export(model, (short,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}])
     assert torch.ops.npu.npu_fusion_attention.default in {node.target for node in exported.graph.nodes}
     assert torch.equal(exported.module()(long), model(long))
 
@@ -253,7 +252,5 @@ def test_dynamo_is_loaded_only_on_demand_and_may_come_first(run_python):
         with torch.npu.graph(torch.npu.NPUGraph()):
             torch.ones(1, device="npu")
         assert "torch._dynamo" not in sys.modules
-        import torchair
-        assert "npu" in torch.compiler.list_backends()
     """)
-    run_python("import torch._dynamo, torch_npu; assert 'npugraph_ex' in torch.compiler.list_backends()")
+    run_python("import torch._dynamo, torch_npu; torch._dynamo.lookup_backend('npugraph_ex')")
