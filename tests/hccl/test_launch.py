@@ -90,7 +90,7 @@ def test_check_passes_over_refusals_and_names_both_sides_of_a_disagreement(start
     )
     report = tmp_path / "report.json"
     output(start("npusim", "check", "--json", report, "--nproc", 2, job, "--n", "-m"), status=2)
-    findings = sorted(json.loads(report.read_text())["findings"], key=lambda finding: finding["site"]["line"])
+    findings = sorted(json.loads(report.read_text())["findings"], key=lambda finding: finding["line"])
     assert [finding["rule"] for finding in findings] == [
         f"hccl.{name}" for name in ("contiguous", "shape_mismatch", "mismatch", "mismatch")
     ]

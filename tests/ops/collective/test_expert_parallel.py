@@ -53,6 +53,10 @@ def test_dispatch_and_combine(rank, size):
         found = run_fused(COMBINE + version, rows, ids, index, ends, batch.weights[rank], *group)
         assert torch.equal(found, batch.mixed(rank).half())
 
+    intact, error = torch.zeros(4 + 2 * size, dtype=torch.int32), NotImplementedError
+    assert torch.equal(run_fused(DISPATCH + "_v2", x, ids, *group, elastic_info=intact)[3], counts)
+    refused("lost ranks", run_fused, DISPATCH + "_v2", x, ids, *group, elastic_info=intact + 1, error=error)
+
     totals = run_fused(DISPATCH, x, ids, *group, expert_token_nums_type=0)[3]
     assert torch.equal(totals, counts.cumsum(0))
     assert torch.equal(run_fused("_npu_distribute_barrier", x, hcom(), size), x)

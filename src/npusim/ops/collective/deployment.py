@@ -83,6 +83,7 @@ class Deployment:
     tp_world_size: int = 0
     tp_rank_id: int = 0
     x_active_mask: Tensor | None = None
+    elastic_info: Tensor | None = None
     comm_alg: str = ""
     zero_expert_num: int = 0
     copy_expert_num: int = 0
@@ -146,6 +147,8 @@ class Deployment:
 
     def groups(self) -> tuple[Communicator, Communicator | None]:
         """The expert-parallel group, and the tensor-parallel pair if there is one."""
+        if self.elastic_info is not None and self.elastic_info.any():
+            raise NotImplementedError("npusim does not simulate a group that has lost ranks; elastic_info must be 0.")
         experts = find_group(self.group_ep, self.ep_world_size, self.expert_ids)
         pair = find_group(self.group_tp, 2, self.expert_ids) if self.paired else None
         for name, given, group in (("ep_rank_id", self.ep_rank_id, experts), ("tp_rank_id", self.tp_rank_id, pair)):
