@@ -19,6 +19,10 @@ def bfloat(*shape):
     return torch.randn(*shape).bfloat16()
 
 
+def ones(dtype):
+    return lambda *shape: torch.ones(shape, dtype=dtype)
+
+
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 

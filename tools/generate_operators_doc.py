@@ -54,7 +54,9 @@ def row(overloads: list[Operator]) -> list[str]:
         _arguments("No effect", (name for each in overloads for name in each.hints if name in each.defaults)),
     ]
     return [
-        f"`{first.name}`" + " (atb)" * (first.namespace == "atb") + " (deprecated)" * first.deprecated,
+        f"`{first.name}`"
+        + " (atb)" * (first.namespace == "atb")
+        + " (deprecated)" * any(each.deprecated for each in overloads),
         cell(first.description),
         "" if set(first.chips) == set(ALL_CHIPS) else ", ".join(family.value for family in first.chips),
         "raises" if gradient == "error" else "yes" * bool(gradient),

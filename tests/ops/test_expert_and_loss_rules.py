@@ -2,12 +2,7 @@
 
 import pytest
 import torch
-from formulas import call, refused
-
-
-def ones(dtype):
-    return lambda *shape: torch.ones(shape, dtype=dtype)
-
+from formulas import call, ones, refused
 
 i8, i32, i64, u8 = ones(torch.int8), ones(torch.int32), ones(torch.int64), ones(torch.uint8)
 f16, bf16, f32 = ones(torch.float16), ones(torch.bfloat16), ones(torch.float32)

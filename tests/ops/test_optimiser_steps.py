@@ -58,6 +58,10 @@ def test_bad_steps():
     settings = (1.0, 1.0, LR, DECAY, B1, B2, EPS, grad, None)
     with refused("pass out=(var, m, v)"):
         torch_npu.npu_apply_adam_w(*settings, False, False)
+    with refused("pass out=(var, m, v)"):
+        torch_npu.npu_apply_adam(0.5, 0.75, LR, B1, B2, EPS, grad, False, False)
+    with refused("pass out=(var, m, v)"):
+        torch_npu.npu_bert_apply_adam(LR, B1, B2, EPS, grad, 1.0, 4.0, DECAY)
     with refused("max_grad_norm input must be entered"):
         torch_npu.npu_apply_adam_w(*settings, True, False, out=(var, m, v))
     with refused("m must have shape [6]"):

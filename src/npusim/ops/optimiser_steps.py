@@ -10,10 +10,9 @@ from torch import Tensor
 
 from npusim.dtypes import FLOATS, widen
 from npusim.errors import require
+from npusim.ops.bodies import naming
 from npusim.ops.preconditions import limit, page, require_choice, require_shape
-from npusim.ops.registry import Body, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Body, Tensors, first_paragraph, operator
 
 _ADAM_W_PAGE = "hicann/ops-nn:optim/apply_adam_w/README.md"
 _ONE_DTYPE = limit(
@@ -27,14 +26,18 @@ _ONE_DTYPE = limit(
 def _step(name: str, arguments: str, results: str = "Tensor, Tensor, Tensor", **options: Any) -> Callable[[Body], Body]:
     """Declare the `out` overload, and the plain one, which is given no parameter to update and so always raises."""
 
-    def refuse() -> None:
+    def refuse(**_: Any) -> None:
         require(False, f"{name} is not implemented for Tensor: pass out=(var, m, v)")
 
-    names = tuple(argument.split()[1].partition("=")[0] for argument in arguments.split(","))
-    operator(f"npu::{name}({arguments}) -> ({results})", hints=names, limits="Raises, as on the chip.")(refuse)
-    outs = "Tensor(a!) var, Tensor(b!) m, Tensor(c!) v"
-    schema = f"npu::{name}.out({arguments}, *, {outs}) -> (Tensor(a!), Tensor(b!), Tensor(c!))"
-    return operator(schema, shape=lambda var, m, v: (var, m, v), dtypes={"var": FLOATS}, **options)
+    def declare(body: Body) -> Body:
+        plain = naming([argument.split()[1].partition("=")[0] for argument in arguments.split(",")], refuse)
+        limits = "Without `out` it raises, as on the chip."
+        operator(f"npu::{name}({arguments}) -> ({results})", summary=first_paragraph(body), limits=limits)(plain)
+        outs = "Tensor(a!) var, Tensor(b!) m, Tensor(c!) v"
+        schema = f"npu::{name}.out({arguments}, *, {outs}) -> (Tensor(a!), Tensor(b!), Tensor(c!))"
+        return operator(schema, shape=lambda var, m, v: (var, m, v), dtypes={"var": FLOATS}, **options)(body)
+
+    return declare
 
 
 def _as_stored(var: Tensor, *settings: float) -> list[float]:

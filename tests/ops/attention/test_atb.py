@@ -106,6 +106,9 @@ def test_attention_over_a_cached_prefix():
     assert_rounds_to(written(torch_npu._npu_flash_attention_qlens, exact, query, mask=TRIANGLE.half(), **caches), exact)
     tensors = caches["key_cache"].nan_to_num(), caches["value_cache"].nan_to_num(), caches["block_table"]
     assert_rounds_to(run_op("atb::npu_self_attention_prefix_encoder", query, *tensors, *lengths, 4, 0.2, 2), exact)
+    output = torch.zeros_like(query).npu()
+    torch.ops.atb.npu_self_attention_prefix_encoder.out(*to_npu((query, *tensors)), *lengths, 4, 0.2, 2, output=output)
+    assert_rounds_to(output, exact)
 
     exact = packed_attention(query, key, value, *lengths, 0.2, is_causal, alibi_of(slopes))
     options = {"mask": distances(), "slopes": -slopes, "mask_type": 4}

@@ -68,5 +68,5 @@ def test_a_packed_ring(softmax_layout):
     out, *statistics = torch_npu.npu_ring_attention_update(*halves[0], *halves[1], actual_seq_qlen=ends, **layouts)
     assert_rounds_to(out, packed_attention(query, key, value, [2, 3], [4, 4]))
     torch.testing.assert_close(statistics, fused(query, key, value, actual_seq_kvlen=[4, 8], **options)[1:])
-    with pytest.raises(RuntimeError, match="actual_seq_qlen is required"):
+    with pytest.raises(RuntimeError, match="actual_seq_qlen must be given"):
         torch_npu.npu_ring_attention_update(*halves[0], *halves[1], **layouts)

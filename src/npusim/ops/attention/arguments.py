@@ -1,10 +1,6 @@
-"""Operators of forty arguments, in several spellings, share one record of them."""
+"""The attention operators' lengths, `out` tensors and workspaces."""
 
-import dataclasses
 import functools
-import inspect
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -25,38 +21,8 @@ _READ_ON_HOST = {
 }
 
 
-def takes(record: Any, **spellings: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make a function of a dataclass into a body that names the class's fields, and any further parameters of its own.
-
-    `spellings` maps an argument of the schema to the field that receives it.
-    """
-
-    def adapt(function: Callable[..., Any]) -> Callable[..., Any]:
-        own = list(inspect.signature(function).parameters)[1:]
-
-        @functools.wraps(function)
-        def body(**arguments: Any) -> Any:
-            others = {name: arguments.pop(name) for name in own if name in arguments}
-            arguments |= {field: arguments.pop(name) for name, field in spellings.items() if name in arguments}
-            return function(record(**arguments), **others)
-
-        names = dict.fromkeys([*(field.name for field in dataclasses.fields(record)), *spellings, *own])
-        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
-        body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return body
-
-    return adapt
-
-
 def integers(values: Lengths) -> list[int]:
     return values.flatten().tolist() if isinstance(values, torch.Tensor) else values or []
-
-
-def needed(tensor: torch.Tensor | None, name: str, when: str = "") -> torch.Tensor:
-    """An argument that the schema lets the caller leave out, but the computation does not."""
-    require(tensor is not None, f"{name} is required{when and ' '}{when}, but is None")
-    assert tensor is not None
-    return tensor
 
 
 def fill(out: torch.Tensor, result: torch.Tensor, name: str = "out") -> torch.Tensor:

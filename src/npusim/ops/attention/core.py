@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 from npusim.errors import require
-from npusim.ops.attention.tiles import Band, Tile, Window, bands, head_groups, length
+from npusim.ops.attention.tiles import Band, Tile, Window, bands, head_groups
+from npusim.ops.sizes import length
 
 LOWEST, HIGHEST = torch.finfo(torch.float32).min, torch.finfo(torch.float32).max
 _LOG2_E = torch.tensor(math.log2(math.e), dtype=torch.float32, device="cpu")  # a Python number is wrapped each call

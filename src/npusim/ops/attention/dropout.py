@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from npusim.ops.attention.tiles import Tile, length
+from npusim.ops.attention.tiles import Tile
+from npusim.ops.sizes import length
 
 
 @dataclass

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from npusim.chips import A2_A3
 from npusim.dtypes import HALVES
-from npusim.ops.attention.arguments import takes
 from npusim.ops.attention.core import LOWEST
 from npusim.ops.attention.training import COPIES
+from npusim.ops.bodies import takes
 from npusim.ops.preconditions import SameDtype, limit, page, require_rank, require_shape
 from npusim.ops.registry import Arguments, operator
 

@@ -9,8 +9,9 @@ from npusim.chips import A2_A3, FROM_A2, Family
 from npusim.dtypes import HALVES
 from npusim.errors import require
 from npusim.ops.attention import masks
-from npusim.ops.attention.arguments import NO_WORKSPACE, fill, takes, workspace_like
+from npusim.ops.attention.arguments import NO_WORKSPACE, fill, workspace_like
 from npusim.ops.attention.inference import Inference
+from npusim.ops.bodies import takes
 from npusim.ops.preconditions import page, require_choice
 from npusim.ops.registry import operator
 

@@ -10,11 +10,13 @@ from npusim import machine
 from npusim.chips import A2_A3, FROM_A2, Family
 from npusim.dtypes import FLOATS
 from npusim.errors import require
-from npusim.ops.attention.arguments import NO_WORKSPACE, needed, takes, workspace_like
+from npusim.ops.attention.arguments import NO_WORKSPACE, workspace_like
 from npusim.ops.attention.training import Training
 from npusim.ops.attention.training_masks import DOC
+from npusim.ops.bodies import takes
 from npusim.ops.dropout import seeded_bit_mask
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.preconditions import given
+from npusim.ops.registry import Arguments, operator, returns
 from npusim.random import next_seed_and_offset
 from npusim.rules.rule import Rule
 
@@ -59,26 +61,22 @@ _HOST_GRAD = (*_HOST, "seed", "offset")
 _DROPOUT = "Dropout draws other bits than the chip. `pse` gets its true gradient, which the chip does not compute."
 
 
-def _tensors(count: int) -> str:
-    return f"({', '.join(['Tensor'] * count)})"
-
-
 def _kept(call: Training, seed: int, offset: int) -> Tensor | None:
     return seeded_bit_mask([call.weight_count], 1 - call.keep_prob, seed, offset) if call.keep_prob < 1 else None
 
 
-def _forward(call: Training, given: Tensor | None, seed: int, offset: int, draw: bool = True) -> tuple[Any, ...]:
+def _forward(call: Training, dropout_mask: Tensor | None, seed: int, offset: int, draw: bool = True) -> tuple[Any, ...]:
     call.check()
     count = call.weight_count
     if call.keep_prob == 1:
         kept = None
-    elif given is not None:
+    elif dropout_mask is not None:
         require(
-            given.dtype == torch.uint8 and given.numel() * 8 >= count,
-            f"dropout_mask must be uint8 with a bit for each of {count} weights, but is {given.dtype} "
-            f"{list(given.shape)}",
+            dropout_mask.dtype == torch.uint8 and dropout_mask.numel() * 8 >= count,
+            f"dropout_mask must be uint8 with a bit for each of {count} weights, but is {dropout_mask.dtype} "
+            f"{list(dropout_mask.shape)}",
         )
-        kept = given.contiguous().flatten()
+        kept = dropout_mask.contiguous().flatten()
     else:
         seed, offset = next_seed_and_offset() if draw else (seed, offset)
         kept = _kept(call, seed, offset)
@@ -123,7 +121,7 @@ def _backward_operator(with_rope: bool = False) -> tuple[Any, Any]:
 
 
 def _number(value: Tensor | int | None, name: str) -> int:
-    return value if isinstance(value, int) else int(needed(value, name, "when keep_prob is below 1"))
+    return value if isinstance(value, int) else int(given(name, value, "when keep_prob is below 1"))
 
 
 def _gradient(backward: str, *results: str) -> Any:
@@ -178,14 +176,14 @@ def _v3_shape(call: Training) -> tuple[Tensor, ...]:
 
 
 @operator(
-    f"npu::npu_fusion_attention_v3.out({_V3}, Tensor? workspace=None, *, Tensor[] out) -> {_tensors(6)}",
+    f"npu::npu_fusion_attention_v3.out({_V3}, Tensor? workspace=None, *, Tensor[] out) -> {returns(6)}",
     shape=lambda out: out,
     writes=("out",),
     on_host=(*_HOST, "out"),
     **_OPTIONS_V3,
 )
 @operator(
-    f"npu::npu_fusion_attention_v3({_V3.replace('int[]?', 'SymInt[]?')}) -> {_tensors(6)}",
+    f"npu::npu_fusion_attention_v3({_V3.replace('int[]?', 'SymInt[]?')}) -> {returns(6)}",
     shape=_v3_shape,
     gradient=_gradient("npu_fusion_attention_grad_v3", "query", "key", "value", "pse", "sink"),
     host_results=(4, 5),
@@ -204,18 +202,18 @@ _backward, _backward_shape = _backward_operator()
 _backward_v2, _backward_v2_shape = _backward_operator(with_rope=True)
 operator(
     f"""npu::npu_fusion_attention_grad({_GRAD}, float scale_value=1., {_BAND}, {_DRAWN}, {_LENGTHS}, {_MODE},
-    {_SINK}) -> {_tensors(5)}""",
+    {_SINK}) -> {returns(5)}""",
     shape=_backward_shape,
     **_OPTIONS,
 )(_backward)
 operator(
     f"""npu::npu_fusion_attention_grad_v2({_GRAD}, {_ROPE}, float scale_value=1., {_BAND_V2}, {_DRAWN}, {_LENGTHS},
-    {_MODE}, {_POSITIONS}, {_SINK}) -> {_tensors(7)}""",
+    {_MODE}, {_POSITIONS}, {_SINK}) -> {returns(7)}""",
     shape=_backward_v2_shape,
     **_OPTIONS,
 )(_backward_v2)
 operator(
-    f"npu::npu_fusion_attention_grad_v3({_GRAD_V3.replace('int[]?', 'SymInt[]?')}) -> {_tensors(5)}",
+    f"npu::npu_fusion_attention_grad_v3({_GRAD_V3.replace('int[]?', 'SymInt[]?')}) -> {returns(5)}",
     shape=_backward_shape,
     on_host=_HOST_GRAD,
     **_OPTIONS_V3,
@@ -223,7 +221,7 @@ operator(
 
 
 @operator(
-    f"npu::npu_fusion_attention_grad_v3.out({_GRAD_V3}, Tensor? workspace=None, Tensor[] out) -> {_tensors(5)}",
+    f"npu::npu_fusion_attention_grad_v3.out({_GRAD_V3}, Tensor? workspace=None, Tensor[] out) -> {returns(5)}",
     shape=lambda out: out,
     writes=("out",),
     on_host=_HOST_GRAD,
@@ -234,7 +232,7 @@ def _backward_into(**arguments: Any) -> list[Tensor]:
     return [arguments["query"].new_empty(0) if grad is None else grad for grad in _backward(**arguments)]
 
 
-@operator(f"npu::_npu_fusion_attention_v3_infer_output({_INPUTS}, {_HEADS}) -> {_tensors(3)}")
+@operator(f"npu::_npu_fusion_attention_v3_infer_output({_INPUTS}, {_HEADS}) -> {returns(3)}")
 @_takes
 def _v3_outputs(call: Training) -> tuple[Tensor, ...]:
     """Unwritten tensors for the output and the softmax maximum and sum."""
@@ -242,7 +240,7 @@ def _v3_outputs(call: Training) -> tuple[Tensor, ...]:
 
 
 @operator(
-    f"npu::_npu_fusion_attention_grad_v3_infer_output({_INPUTS}, Tensor? pse=None, Tensor? sink=None) -> {_tensors(5)}"
+    f"npu::_npu_fusion_attention_grad_v3_infer_output({_INPUTS}, Tensor? pse=None, Tensor? sink=None) -> {returns(5)}"
 )
 def _grad_v3_outputs(
     query: Tensor, key: Tensor, value: Tensor, pse: Tensor | None, sink: Tensor | None

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from npusim.errors import require
 from npusim.ops.attention import antiquant, inference_rules, masks
-from npusim.ops.attention.arguments import needed
 from npusim.ops.attention.core import Scoring
 from npusim.ops.attention.inference_masks import InferenceMask
 from npusim.ops.attention.layouts import PACKED, Span, from_bnsd, longest, packed_spans, runs, to_bnsd
 from npusim.ops.attention.sequences import Pages, Reader, attend_sequences, dense, joined
-from npusim.ops.preconditions import require_choice, require_rank
+from npusim.ops.preconditions import given, require_choice, require_rank
 from npusim.ops.quant.number_formats import BYTE_FORMATS, INT4, NumberFormat, decode, find_format, named_type
 from npusim.ops.quant.number_formats import number_format as format_asked
 from npusim.ops.quant.packing import unpack_scale
@@ -33,27 +32,27 @@ def _tokens_in(store: Pages | Tensor) -> tuple[int, ...]:
 
 
 def _scalar(tensor: Tensor | None, name: str) -> float:
-    tensor = needed(tensor, name, "for an int8 query")
+    tensor = given(name, tensor, "for an int8 query")
     require(tensor.numel() == 1, f"{name} must have one element, but is {list(tensor.shape)}")
     return float(unpack_scale(tensor))
 
 
-def _lengths(given: list[int] | None, count: int, most: int | None, name: str) -> list[int]:
+def _lengths(listed: list[int] | None, count: int, most: int | None, name: str) -> list[int]:
     """A length for each sequence, of at most `most` tokens, which is also the default."""
-    if not given:
+    if not listed:
         require(most is not None, f"{name} is required with a block_table")
         return [most or 0] * count
-    require(len(given) == 1 or len(given) >= count, f"{name} must have 1 or at least {count} elements, not {given}")
-    lengths = (given * count)[:count] if len(given) == 1 else given[:count]
+    require(len(listed) == 1 or len(listed) >= count, f"{name} must have 1 or at least {count} elements, not {listed}")
+    lengths = (listed * count)[:count] if len(listed) == 1 else listed[:count]
     if most is not None and not all(0 <= tokens <= most for tokens in lengths):
-        require(False, f"{name} must lie between 0 and {most}, but is {given}")
+        require(False, f"{name} must lie between 0 and {most}, but is {listed}")
     return lengths
 
 
-def _valid(given: list[int] | None, count: int, total: int | None, padding: Tensor | None, name: str) -> list[slice]:
+def _valid(listed: list[int] | None, count: int, total: int | None, padding: Tensor | None, name: str) -> list[slice]:
     """Where each sequence lies in its row: at the start, or else ending `padding` before the end."""
-    lengths = _lengths(given, count, total, name)
-    if padding is None or total is None or not given:
+    lengths = _lengths(listed, count, total, name)
+    if padding is None or total is None or not listed:
         return [slice(0, tokens) for tokens in lengths]
     end = total - max(0, int(padding))
     return [slice(end - tokens, end) if end >= tokens else slice(0, 0) for tokens in lengths]
@@ -169,19 +168,19 @@ class Inference:
         return self.q.shape[2] == 1 and not self.packed and self.query_rope is None
 
     def _spans(self, keys: Pages | Tensor) -> list[Span]:
-        (batch, _, queries, _), given, given_kv = self.q.shape, self.actual_seq_lengths, self.actual_seq_lengths_kv
+        (batch, _, queries, _), listed, listed_kv = self.q.shape, self.actual_seq_lengths, self.actual_seq_lengths_kv
         room = None if isinstance(keys, Pages) else keys.shape[2]
         if self.packed:
-            require(given and given_kv, f"layout {self.input_layout} needs the lengths of both queries and keys")
-            inference_rules.TOKEN_TOTAL.check(max(given or ()) == queries, f"{queries} tokens and {given}")
-            query_runs = runs(given or (), queries, "the query lengths")
+            require(listed and listed_kv, f"layout {self.input_layout} needs the lengths of both queries and keys")
+            inference_rules.TOKEN_TOTAL.check(max(listed or ()) == queries, f"{queries} tokens and {listed}")
+            query_runs = runs(listed or (), queries, "the query lengths")
             if room is not None:
-                return packed_spans(query_runs, runs(given_kv or (), room, "the key lengths"))
-            return packed_spans(query_runs, _valid(given_kv, len(query_runs), None, None, "the key lengths"))
-        given = None if queries == 1 else given
+                return packed_spans(query_runs, runs(listed_kv or (), room, "the key lengths"))
+            return packed_spans(query_runs, _valid(listed_kv, len(query_runs), None, None, "the key lengths"))
+        listed = None if queries == 1 else listed
         require(not self.paged or self.kv_padding_size is None, "kv_padding_size cannot be used with a block_table")
-        query_parts = _valid(given, batch, queries, self.query_padding_size, "the query lengths")
-        key_parts = _valid(given_kv, batch, room, self.kv_padding_size, "the key lengths")
+        query_parts = _valid(listed, batch, queries, self.query_padding_size, "the query lengths")
+        key_parts = _valid(listed_kv, batch, room, self.kv_padding_size, "the key lengths")
         spans = [
             Span(entry, slice(entry, entry + 1), *parts) for entry, parts in enumerate(zip(query_parts, key_parts))
         ]

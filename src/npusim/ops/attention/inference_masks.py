@@ -8,11 +8,10 @@ from torch import Tensor
 
 from npusim.errors import require
 from npusim.ops.attention import masks
-from npusim.ops.attention.arguments import needed
 from npusim.ops.attention.core import Scoring
 from npusim.ops.attention.inference_rules import COMPRESSED_MASK, MASK_SHAPE
 from npusim.ops.attention.layouts import Span
-from npusim.ops.preconditions import require_choice, require_rank
+from npusim.ops.preconditions import given, require_choice, require_rank
 
 if TYPE_CHECKING:
     from npusim.ops.attention.inference import Inference
@@ -66,7 +65,7 @@ class InferenceMask:
 
     def _tree(self, span: Span) -> Tensor:
         """The tree says which of the newest keys, one for each query, a query sees. All see the older keys."""
-        mask, (queries, keys) = needed(self.mask, "atten_mask", "in sparse_mode 9"), span.sizes
+        mask, (queries, keys) = given("atten_mask", self.mask, "in sparse_mode 9"), span.sizes
         require(queries <= keys, f"sparse_mode 9 needs a key for each query, but there are {keys} for {queries}")
         if not self.call.packed:
             require_rank("atten_mask", mask, 3)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from npusim.errors import require
-from npusim.ops.attention.tiles import length
+from npusim.ops.sizes import length
 
 PACKED = ("TND", "NTD")
 

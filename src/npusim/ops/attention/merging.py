@@ -8,11 +8,10 @@ from torch import Tensor
 from npusim.chips import FROM_A2
 from npusim.dtypes import FLOATS
 from npusim.errors import require
-from npusim.ops.attention.arguments import needed
 from npusim.ops.attention.core import Attended, from_log_sum_exp, merge
 from npusim.ops.attention.layouts import from_bnsd, from_sequence_major, runs, to_bnsd, to_sequence_major
 from npusim.ops.attention.training import COPIES
-from npusim.ops.preconditions import DOCSTRINGS, limit, require_choice, require_rank, require_shape
+from npusim.ops.preconditions import DOCSTRINGS, given, limit, require_choice, require_rank, require_shape
 from npusim.ops.registry import operator
 
 _SIZES = limit(
@@ -78,7 +77,7 @@ def npu_ring_attention_update(
     shape = (tokens, heads, COPIES) if packed else (batch, heads, tokens, COPIES)
     sequences = []  # those whose statistics run head by head
     if packed:
-        ends = needed(actual_seq_qlen, "actual_seq_qlen", "in layout TND").flatten().tolist()
+        ends = given("actual_seq_qlen", actual_seq_qlen, "in layout TND").flatten().tolist()
         sequences = [] if input_softmax_layout == "TND" else runs(ends, tokens, "actual_seq_qlen")
 
     def load(stored: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from npusim.errors import require
 from npusim.ops.attention.core import Bias, PerTile
 from npusim.ops.attention.layouts import Span, longest
-from npusim.ops.attention.tiles import Tile, length
+from npusim.ops.attention.tiles import Tile
+from npusim.ops.sizes import length
 
 ADD_AFTER_SCALE, ADD_BEFORE_SCALE, SLOPES, SQRT_SLOPES = range(4)
 _COMPRESSED_ROWS = 1024

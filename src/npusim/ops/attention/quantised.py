@@ -8,12 +8,13 @@ from torch import Tensor
 
 from npusim.chips import ONLY_950
 from npusim.errors import require
-from npusim.ops.attention.arguments import needed, takes
 from npusim.ops.attention.core import Attended, Rounding, Scoring, attend, differentiate
 from npusim.ops.attention.layouts import from_bnsd, to_bnsd
-from npusim.ops.preconditions import limit, require_choice, require_shape
+from npusim.ops.bodies import takes
+from npusim.ops.preconditions import given, limit, require_choice, require_shape
 from npusim.ops.quant.number_formats import FLOAT8, HIFLOAT8, NumberFormat, decode, encode, number_format
 from npusim.ops.registry import operator
+from npusim.ops.sizes import ceil_div
 
 _BLOCKS = {"query": 128, "key": 256, "value": 512}
 _BACKWARD_BLOCK = 512
@@ -60,7 +61,7 @@ class _Quantised:
     def dequantised(self, name: str, tensor: Tensor, scale: Tensor, block: int) -> Tensor:
         stored = self.view(name, tensor)
         batch, heads, tokens, _ = stored.shape
-        require_shape(f"the scale of {name}", scale, batch, heads, -(-tokens // block), 1)
+        require_shape(f"the scale of {name}", scale, batch, heads, ceil_div(tokens, block), 1)
         return decode(stored, self.kind) * scale.repeat_interleave(block, 2)[:, :, :tokens]
 
     def operands(self, block: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -133,8 +134,8 @@ def npu_quant_fusion_attention_backward(
     """The gradients of query, key and value, with every scale for 512 tokens."""
     query, key, value = call.operands(_BACKWARD_BLOCK)
     grad = call.dequantised("dy", dy, d_scale_dy, _BACKWARD_BLOCK)
-    out = call.view("attention_in", needed(attention_in, "attention_in"))
-    saved = Attended(out, needed(softmax_max, "softmax_max"), needed(softmax_sum, "softmax_sum"))
+    out = call.view("attention_in", given("attention_in", attention_in))
+    saved = Attended(out, given("softmax_max", softmax_max), given("softmax_sum", softmax_sum))
     sizes = value.shape[3], value.shape[3], 1, 1
     for name, tensor, size in zip(("dy", "attention_in", "softmax_max", "softmax_sum"), (grad, *saved), sizes):
         require_shape(f"{name}, as BNSD,", tensor, *query.shape[:3], size)

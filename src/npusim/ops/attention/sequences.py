@@ -12,6 +12,7 @@ from npusim.errors import require
 from npusim.ops.attention.core import Attended, Scoring, attend, require_matching
 from npusim.ops.attention.layouts import Span
 from npusim.ops.preconditions import require_rank
+from npusim.ops.sizes import ceil_div, round_up
 
 Entries = slice | list[int]
 Reader = Callable[[Entries, slice], Tensor]
@@ -66,7 +67,7 @@ class Pages:
                 require(False, f"the entries of the block table must lie in [0, {self.count}), but a row spans {span}")
 
     def _columns(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        return ceil_div(tokens, self.block_size)
 
     def __call__(self, entries: Entries, tokens: slice) -> Tensor:
         # Entries past the end of a sequence may hold anything.
@@ -146,7 +147,7 @@ def attend_sequences(
     for span, scoring in parts:
         if all(span.sizes):
             together = paged and len(parts) > 1 and _sees_everything(*span.sizes, scoring)
-            (decoding[-(-span.sizes[1] // _STEP) * _STEP] if together else alone).append((span, scoring))
+            (decoding[round_up(span.sizes[1], _STEP)] if together else alone).append((span, scoring))
     result = assemble(query, value_size, itertools.starmap(attend_alone, alone))
     for tokens, alike in decoding.items():
         count = max(1, _TOKENS_AT_ONCE // tokens)

@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from npusim.ops.sizes import length
+
 BLOCK = 128  # queries in a tile
 UNBOUNDED = 1 << 40
 _FLOATS_PER_THREAD = 1 << 19
 _MOST_FLOATS = 1 << 22
-
-
-def length(part: slice) -> int:
-    return part.stop - part.start
 
 
 @functools.lru_cache(maxsize=64)

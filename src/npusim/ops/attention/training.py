@@ -9,7 +9,7 @@ import torch
 from npusim.chips import A2_A3
 from npusim.errors import require
 from npusim.ops.attention import masks, positions
-from npusim.ops.attention.arguments import Lengths, integers, needed
+from npusim.ops.attention.arguments import Lengths, integers
 from npusim.ops.attention.core import Attended, Bias, Scoring, attend, differentiate, require_matching
 from npusim.ops.attention.dropout import Dropout
 from npusim.ops.attention.layouts import (
@@ -22,8 +22,9 @@ from npusim.ops.attention.layouts import (
     to_sequence_major,
 )
 from npusim.ops.attention.sequences import assemble
-from npusim.ops.attention.tiles import length
 from npusim.ops.attention.training_masks import DOC, TrainingMask
+from npusim.ops.preconditions import given
+from npusim.ops.sizes import length
 from npusim.rules.rule import Rule
 
 LAYOUTS = ("BSH", "SBH", "BNSD", "BSND", "TND")
@@ -204,7 +205,7 @@ class Training:
         return column.expand(self.statistics_shape).contiguous()
 
     def _load_statistics(self, stored: torch.Tensor | None, name: str) -> torch.Tensor:
-        stored, shape = needed(stored, name), self.statistics_shape
+        stored, shape = given(name, stored), self.statistics_shape
         require(stored.numel() == torch.Size(shape).numel(), f"{name} must be {list(shape)}, not {list(stored.shape)}")
         column = stored.reshape(shape)[..., :1].float()
         if not self.packed:
@@ -214,7 +215,7 @@ class Training:
         return to_bnsd(column, "TND", self.head_num, name)
 
     def _like_output(self, tensor: torch.Tensor | None, name: str) -> torch.Tensor:
-        tensor = needed(tensor, name)
+        tensor = given(name, tensor)
         view = to_bnsd(tensor, self.layout, self.head_num, name)
         wanted = (*self.q.shape[:3], self.v.shape[3])
         require(view.shape == wanted, f"{name} must have the shape of the output, but is {list(tensor.shape)}")

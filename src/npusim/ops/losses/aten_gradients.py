@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from npusim.dtypes import widen
+from npusim.ops.bodies import like_self
 from npusim.ops.gradients import pull_back
 from npusim.ops.preconditions import require_choice
 from npusim.ops.registry import operator
@@ -18,8 +19,9 @@ def _slope(loss: Callable[[Tensor], Tensor], at: Tensor, grad: Tensor, reduction
     return pull_back(lambda x: (loss(x) * grad).sum(), [widen(at)], [widen(grad).new_ones(())])[0].to(at.dtype)
 
 
-@operator(f"npu::kl_div_backward({_KL_ARGUMENTS}) -> Tensor", shape=lambda self: self)
+@operator(f"npu::kl_div_backward({_KL_ARGUMENTS}) -> Tensor", shape=like_self)
 def kl_div_backward(grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool) -> Tensor:
+    """The gradient of `kl_div` for its input."""
     return _slope(
         lambda x: torch.kl_div(x, widen(target), reduction, log_target=log_target), self, grad_output, reduction
     )
@@ -29,6 +31,7 @@ def kl_div_backward(grad_output: Tensor, self: Tensor, target: Tensor, reduction
 def kl_div_target_backward(
     grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool
 ) -> Tensor:
+    """The gradient of `kl_div` for its target."""
     return _slope(
         lambda y: torch.kl_div(widen(self), y, reduction, log_target=log_target), target, grad_output, reduction
     )
@@ -36,16 +39,17 @@ def kl_div_target_backward(
 
 @operator(
     "npu::l1_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor",
-    shape=lambda self: self,
+    shape=like_self,
 )
 def l1_loss_backward(grad_output: Tensor, self: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """The gradient of `l1_loss` for its input."""
     return _slope(lambda x: torch.ops.aten.l1_loss(x, widen(target), reduction), self, grad_output, reduction)
 
 
 @operator(
     """npu::npu_binary_cross_entropy_with_logits_backward(Tensor grad_output, Tensor self, Tensor target,
     Tensor? weight_opt, Tensor? pos_weight_opt, int reduction) -> Tensor""",
-    shape=lambda self: self,
+    shape=like_self,
 )
 def npu_binary_cross_entropy_with_logits_backward(
     grad_output: Tensor,
@@ -55,6 +59,8 @@ def npu_binary_cross_entropy_with_logits_backward(
     pos_weight_opt: Tensor | None,
     reduction: int,
 ) -> Tensor:
+    """The gradient of `binary_cross_entropy_with_logits` for its logits."""
+
     def loss(logits: Tensor) -> Tensor:
         return torch.binary_cross_entropy_with_logits(logits, widen(target), weight_opt, pos_weight_opt, reduction)
 

@@ -9,9 +9,7 @@ from npusim.dtypes import FLOATS, INDICES, widen
 from npusim.errors import require
 from npusim.ops.bodies import has_values
 from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape, require_within
-from npusim.ops.registry import Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Arguments, Tensors, operator
 
 _PAGE = "hicann/ops-nn:loss/cross_entropy_loss/README.md"
 _SOFT_PAGE = page("npu_softmax_cross_entropy_with_logits", beta=True)
@@ -86,6 +84,7 @@ def npu_cross_entropy_loss_backward(
     ignore_index: int,
     label_smoothing: float,
 ) -> Tensor:
+    """The gradient of the logits, from their log-probabilities."""
     _check(log_prob, target, weight, reduction, ignore_index, label_smoothing)
     rows, classes = log_prob.shape
     count = rows if reduction == "none" else 1
@@ -124,7 +123,7 @@ def npu_softmax_cross_entropy_with_logits(self: Tensor, labels: Tensor) -> Tenso
 
 @operator("npu::npu_softmax_cross_entropy_with_logits_backward(Tensor grad, Tensor self, Tensor labels) -> Tensor")
 def npu_softmax_cross_entropy_with_logits_backward(grad: Tensor, self: Tensor, labels: Tensor) -> Tensor:
-    """As on the chip, this is the gradient only if each row of `labels` adds up to 1."""
+    """`(softmax(self) - labels) * grad`, as on the chip: the gradient if each row of `labels` adds up to 1."""
     require_rank("self", self, 2)
     require_shape("labels", labels, *self.shape)
     require_shape("grad", grad, self.shape[0])

@@ -101,6 +101,7 @@ def npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
     sum_exp_logits: Tensor | None,
     softmax: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """The gradients of `input` and of this card's `weight`, from the softmax or from its statistics."""
     _check_layer(input, weight)
     rows, classes = input.shape[0], weight.shape[0]
     _VOCABULARY.check(classes >= 128, classes)

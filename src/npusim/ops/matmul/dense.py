@@ -13,9 +13,7 @@ from npusim.ops.gradients import pull_back
 from npusim.ops.preconditions import SameDtype, limit, require_broadcast, require_choice, require_rank, require_shape
 from npusim.ops.quant.number_formats import INT8, encode
 from npusim.ops.quant.packing import PACKED_SCALES, truncate_scale, unpack_scale
-from npusim.ops.registry import Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Arguments, Tensors, operator
 
 _FUSED_PAGE = "hicann/ops-nn:matmul/fused_mat_mul/README.md"
 _TRANSPOSE_PAGE = "hicann/ops-nn:matmul/transpose_batch_mat_mul/docs/aclnnTransposeBatchMatMul.md"
@@ -70,6 +68,7 @@ def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @operator("npu::npu_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)")
 def npu_linear_backward(grad: Tensor, input: Tensor, weight: Tensor) -> Tensors:
+    """The gradients of the input and the weight."""
     require_rank("grad", grad, 2)
     return _product(grad, weight).to(grad.dtype), _product(grad.T, input).to(grad.dtype)
 
@@ -112,12 +111,14 @@ def _as_matrices(grad: Tensor, mat1: Tensor, mat2: Tensor) -> Tensors:
 
 @operator("npu::npu_bmm_v2_mat1_backward(Tensor grad, Tensor mat1, Tensor mat2, SymInt[] size) -> Tensor")
 def npu_bmm_v2_mat1_backward(grad: Tensor, mat1: Tensor, mat2: Tensor, size: list[int]) -> Tensor:
+    """The gradient of the left operand, summed to `size`."""
     grad, _, right = _as_matrices(grad, mat1, mat2)
     return _summed_to(_product(grad, right.mT), size).to(grad.dtype)
 
 
 @operator("npu::npu_bmm_v2_mat2_backward(Tensor grad, Tensor mat1, Tensor mat2, SymInt[] size) -> Tensor")
 def npu_bmm_v2_mat2_backward(grad: Tensor, mat1: Tensor, mat2: Tensor, size: list[int]) -> Tensor:
+    """The gradient of the right operand, summed to `size`."""
     grad, left, _ = _as_matrices(grad, mat1, mat2)
     return _summed_to(_product(left.mT, grad), size).to(grad.dtype)
 

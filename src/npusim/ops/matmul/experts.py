@@ -10,10 +10,11 @@ from npusim.aten.half_precision import MIN_EXTENT, emulated_dtypes
 from npusim.errors import require
 from npusim.ops.matmul.groups import Groups, occupied
 from npusim.ops.preconditions import require_broadcast, require_shape
-from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales, ceil_div
+from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales
 from npusim.ops.quant.number_formats import E2M1, E8M0, INT4, INT8, NumberFormat, decode, encode, find_format
 from npusim.ops.quant.packing import PACKED_SCALES, truncate_scale, unpack_int4, unpack_offset, unpack_scale
 from npusim.ops.quant.products import int_matmul, spread
+from npusim.ops.sizes import ceil_div
 
 FLOAT8_BLOCK = 128  # the side of a block that shares one float32 scale
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from npusim.dtypes import HALVES, short_name
 from npusim.errors import require
 from npusim.ops.activations.gated import halves
-from npusim.ops.activations.pointwise import swish
+from npusim.ops.activations.pointwise import fast_gelu
 from npusim.ops.matmul.experts import Expert
 from npusim.ops.matmul.groups import occupied, read_groups
 from npusim.ops.preconditions import limit, require_broadcast, require_choice, require_rank, require_shape
@@ -18,7 +18,7 @@ from npusim.ops.quant.number_formats import INT8, encode
 from npusim.ops.registry import operator
 
 _Activations = dict[str, Callable[[Tensor], Tensor]]
-_PLAIN: _Activations = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu, "fastgelu": lambda x: swish(x, 1.702)}
+_PLAIN: _Activations = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu, "fastgelu": fast_gelu}
 _GATED: _Activations = {"reglu": F.relu, "geglu": F.gelu, "swiglu": F.silu}
 _GATED_MODE = limit(
     "npu_ffn.gated",

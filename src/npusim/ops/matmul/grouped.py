@@ -9,7 +9,7 @@ from torch import Tensor
 from npusim.chips import FROM_A2, Family
 from npusim.dtypes import FLOAT8_E8M0FNU, FLOATS
 from npusim.errors import require
-from npusim.ops.activations.pointwise import swish
+from npusim.ops.activations.pointwise import fast_gelu
 from npusim.ops.bodies import has_values
 from npusim.ops.matmul import grouped_rules as rules
 from npusim.ops.matmul.experts import (
@@ -25,9 +25,10 @@ from npusim.ops.matmul.experts import (
 from npusim.ops.matmul.groups import Groups, consecutive, occupied, read_groups
 from npusim.ops.preconditions import require_choice, require_rank
 from npusim.ops.quant.number_formats import INT4, named_type
+from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
 
-Tensors = list[Tensor] | None
+TensorList = list[Tensor] | None
 
 _LISTS = """Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, Tensor[]? offset=None,
     Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None"""
@@ -35,13 +36,12 @@ _MODES = """Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=No
     Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, int? group_list_type=0,
     int? act_type=0"""
 _CHIPS = (Family.P310, *FROM_A2)
-UNUSED_ROWS = "Rows past the last group are zero; the chip leaves them unwritten."
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     0: lambda x: x,
     1: F.relu,
     2: lambda x: F.gelu(x.float(), approximate="tanh"),
     3: lambda x: F.gelu(x.float()),
-    4: lambda x: swish(x.float(), 1.702),
+    4: fast_gelu,
     5: lambda x: F.silu(x.float()),
 }
 
@@ -52,7 +52,7 @@ def require_mx_code(**codes: int | None) -> None:
             require_choice(name, named_type(code), named_type(FLOAT8_E8M0FNU))
 
 
-def gather_experts(weight: list[Tensor], code: int | None, **parameters: Tensors) -> list[Expert]:
+def gather_experts(weight: list[Tensor], code: int | None, **parameters: TensorList) -> list[Expert]:
     """One record for each tensor of `weight`, with its entry of every other list."""
     given = {name: tensors for name, tensors in parameters.items() if tensors}
     for name, tensors in given.items():
@@ -128,17 +128,18 @@ def _row_groups(x: list[Tensor], count: int, group_list: Tensor | list[int] | No
     int? per_token_scale_dtype=None) -> Tensor[]""",
     chips=_CHIPS,
     source="hicann/ops-transformer:gmm/grouped_matmul/docs/aclnnGroupedMatmulV5.md",
-    limits=f"{UNUSED_ROWS} `tuning_config` has no effect, and may not ask for transposed int4 tiles.",
+    limits=f"{ZERO_PAST_GROUPS} `tuning_config` has no effect, and may not ask for transposed int4 tiles. "
+    "An int32 result is not scaled.",
 )
 def npu_grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
-    bias: Tensors,
-    scale: Tensors,
-    offset: Tensors,
-    antiquant_scale: Tensors,
-    antiquant_offset: Tensors,
-    per_token_scale: Tensors,
+    bias: TensorList,
+    scale: TensorList,
+    offset: TensorList,
+    antiquant_scale: TensorList,
+    antiquant_offset: TensorList,
+    per_token_scale: TensorList,
     group_list: Tensor | list[int] | None,
     split_item: int | None,
     group_type: int | None,
@@ -151,6 +152,7 @@ def npu_grouped_matmul(
     scale_dtype: int | None = None,
     per_token_scale_dtype: int | None = None,
 ) -> list[Tensor]:
+    """One product, plain or quantised, for each group of rows or each stretch of the summed axis."""
     require(x and weight, "Invalid inputs: neither x nor weight could be empty.")
     require_choice("split_item", split_item, None, 0, 1, 2, 3)
     require_choice("act_type", act_type or 0, *_ACTIVATIONS)

@@ -1,14 +1,12 @@
 """Grouped products that add to an accumulator: the weight gradients of experts, summed over micro-batches."""
 
-import functools
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from npusim.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.dtypes import HALVES
 from npusim.errors import require
+from npusim.ops.bodies import returning_copy
 from npusim.ops.matmul.experts import Expert, grouped_columns, stored_format, unpack
 from npusim.ops.matmul.grouped import require_mx_code
 from npusim.ops.matmul.groups import read_groups
@@ -60,6 +58,7 @@ def npu_grouped_matmul_add_(
     group_type: int,
     group_list_type: int | None,
 ) -> Tensor:
+    """Add to `self`, for each group of rows, that part of `x` transposed times that part of `weight`."""
     require_choice("transpose_x", transpose_x, True)
     require_choice("transpose_weight", transpose_weight, False)
     require_choice("group_type", group_type, 2)
@@ -70,10 +69,9 @@ def npu_grouped_matmul_add_(
     return self.add_(_products(self, x.T, None, Expert(weight), group_list, group_list_type))
 
 
-@operator(f"npu::npu_grouped_matmul_add(Tensor self, {_ARGUMENTS}) -> Tensor", writes=("self",), **_OPTIONS)
-@functools.wraps(npu_grouped_matmul_add_)
-def npu_grouped_matmul_add(**arguments: Any) -> Tensor:
-    return npu_grouped_matmul_add_(**arguments).clone()  # upstream's functional form changes self too
+operator(f"npu::npu_grouped_matmul_add(Tensor self, {_ARGUMENTS}) -> Tensor", writes=("self",), **_OPTIONS)(
+    returning_copy(npu_grouped_matmul_add_)
+)
 
 
 @operator(
@@ -94,6 +92,7 @@ def npu_add_quant_gmm(
     x1_scale_dtype: int | None,
     x2_scale_dtype: int | None,
 ) -> Tensor:
+    """`self` plus the scaled products of eight-bit floats over each group's stretch of the summed axis."""
     require(group_sizes is None, "group_sizes is not supported currently.")
     require_mx_code(x1_scale_dtype=x1_scale_dtype, x2_scale_dtype=x2_scale_dtype)
     left, right = stored_format(x1, x1_dtype), stored_format(x2, x2_dtype)

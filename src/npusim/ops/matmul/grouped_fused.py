@@ -3,23 +3,24 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from npusim.chips import A2_A3, FROM_A2, Family
 from npusim.dtypes import FLOATS, HALVES, INDICES
 from npusim.errors import require
-from npusim.ops.activations.gated import halves
 from npusim.ops.matmul.experts import Expert, grouped_rows, is_mx, stored_format, weight_format
-from npusim.ops.matmul.grouped import UNUSED_ROWS, gather_experts, require_mx_code
+from npusim.ops.matmul.grouped import gather_experts, require_mx_code
 from npusim.ops.matmul.grouped_rules import is_tiled
 from npusim.ops.matmul.groups import Groups, occupied, read_groups
 from npusim.ops.moe.permutation import add_rows
-from npusim.ops.preconditions import limit, require_choice, require_rank, require_shape, require_within
+from npusim.ops.preconditions import given, limit, require_choice, require_rank, require_shape, require_within
+from npusim.ops.quant.activations import swiglu
+from npusim.ops.quant.fused_matmul import quantize_tokens
 from npusim.ops.quant.microscaling import MX_FORMATS, mx_quantize
 from npusim.ops.quant.number_formats import BYTE_FORMATS, E2M1, INT8, named_type, number_format
 from npusim.ops.quant.packing import PACKED_SCALES
-from npusim.ops.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.quant.quantiser import quantize_dynamic
+from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
 
 _SWIGLU_PAGE = "hicann/ops-transformer:gmm/grouped_matmul_swiglu_quant/docs/aclnnGroupedMatmulSwigluQuantWeightNZ.md"
@@ -71,13 +72,13 @@ def npu_grouped_matmul_finalize_routing(
     scale_dtype: int | None,
     pertoken_scale_dtype: int | None,
 ) -> Tensor:
+    """Quantised grouped products, weighted by `logit`, summed by token, and added to `shared_input`."""
     require_choice("group_list_type", group_list_type, 0, 1)
     require_choice("dtype", dtype, None, torch.float32)
     require_mx_code(scale_dtype=scale_dtype, pertoken_scale_dtype=pertoken_scale_dtype)
     _require_quantised(x, w)
     require_rank("w", w, 3)
-    require(row_index is not None, "row_index is required: it says which token each row belongs to")
-    assert row_index is not None
+    row_index = given("row_index", row_index, "to say which token each row belongs to")
     require_shape("row_index", row_index, x.shape[0])
     groups = read_groups(group_list, group_list_type, w.shape[0], x.shape[0])
     experts = Expert(w, weight_format(w, w_dtype, is_mx(scale)), bias, scale, offset)
@@ -109,8 +110,7 @@ def _untile(weight: Tensor) -> Tensor:
 
 def _swiglu(product: Tensor) -> Tensor:
     _SWIGLU_WIDTH.check(product.shape[1] <= 10240, product.shape[1])
-    gate, linear = halves(product)
-    return F.silu(gate.float()).mul_(linear)
+    return swiglu(product, left=True)
 
 
 @operator(
@@ -119,11 +119,12 @@ def _swiglu(product: Tensor) -> Tensor:
     dtypes={"x": (torch.int8,), "weight": (torch.int8, torch.int32), "x_scale": (torch.float32,)},
     chips=A2_A3,
     source=_SWIGLU_PAGE,
-    limits=UNUSED_ROWS,
+    limits=ZERO_PAST_GROUPS,
 )
 def npu_grouped_matmul_swiglu_quant(
     x: Tensor, weight: Tensor, group_list: Tensor, weight_scale: Tensor, x_scale: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, ...]:
+    """Grouped products of int8 tokens, then a SwiGLU, quantised to int8 with a scale for each token."""
     weight = _untile(weight)
     require_rank("x", x, 2)
     require_rank("weight", weight, 3)
@@ -148,7 +149,7 @@ def _smooth(values: Tensor, smooth_scale: Tensor, groups: Groups, count: int) ->
     int? x_scale_dtype=None) -> (Tensor, Tensor)""",
     chips=FROM_A2,
     hints=("tuning_config",),
-    limits=UNUSED_ROWS,
+    limits=ZERO_PAST_GROUPS,
 )
 def npu_grouped_matmul_swiglu_quant_v2(
     x: Tensor,
@@ -168,6 +169,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
     weight_scale_dtype: int | None,
     x_scale_dtype: int | None,
 ) -> tuple[Tensor, Tensor]:
+    """Quantised grouped products, then a SwiGLU, quantised with a scale for each token or MX block."""
     require(weight and weight_scale, "neither weight nor weight_scale may be empty")
     _require_quantised(x, weight[0])
     require_mx_code(weight_scale_dtype=weight_scale_dtype, x_scale_dtype=x_scale_dtype)
@@ -203,7 +205,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
     dtypes={"x": (torch.float16,), "quantized_weight": (torch.int8,), "weight_scale": (torch.float32, torch.int64)},
     chips=(Family.P310,),
     source=_DEQUANT_PAGE,
-    limits=UNUSED_ROWS,
+    limits=ZERO_PAST_GROUPS,
 )
 def npu_quant_grouped_matmul_dequant(
     x: Tensor,
@@ -214,6 +216,7 @@ def npu_quant_grouped_matmul_dequant(
     smooth_scale: Tensor | None,
     quant_mode: str | None,
 ) -> Tensor:
+    """Quantise `x`, and multiply each group of rows by its `[n, k]` int8 weight."""
     require_choice("quant_mode", quant_mode, None, "pertoken", "pertensor")
     weight = _untile(quantized_weight)
     require_rank("x", x, 2)
@@ -226,12 +229,7 @@ def npu_quant_grouped_matmul_dequant(
     if smooth_scale is not None:
         require_shape("smooth_scale", smooth_scale, x.shape[1])
         values = values * smooth_scale
-    if x_scale is None:
-        require(quant_mode != "pertensor", "quant_mode 'pertensor' needs x_scale")
-        codes, x_scale = quantize_dynamic(values)
-    else:
-        require_shape("x_scale", x_scale, 1 if quant_mode == "pertensor" else x.shape[0])
-        codes, x_scale = quantize(values, x_scale[:, None], divide=True), x_scale.expand(x.shape[0])
+    codes, x_scale = quantize_tokens(values, x_scale, quant_mode)
     groups = read_groups(group_list, 0, weight.shape[0], x.shape[0])
     experts = Expert(weight.mT, INT8, scale=weight_scale)
     return grouped_rows(codes, INT8, None if folded else x_scale, experts, groups).to(x.dtype)

@@ -1,12 +1,10 @@
 """Low-rank adapters for a batch in which each row has its own."""
 
-import functools
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from npusim.errors import require
+from npusim.ops.bodies import like_self, returning_copy
 from npusim.ops.matmul.experts import float_product
 from npusim.ops.preconditions import DOCSTRINGS, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
@@ -19,9 +17,7 @@ _OPTIONS = {
 }
 
 
-@operator(
-    f"npu::npu_batch_gather_matmul_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", shape=lambda self: self, **_OPTIONS
-)
+@operator(f"npu::npu_batch_gather_matmul_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", shape=like_self, **_OPTIONS)
 def npu_batch_gather_matmul_(
     self: Tensor,
     x: Tensor,
@@ -53,12 +49,9 @@ def npu_batch_gather_matmul_(
     return self
 
 
-@operator(
+operator(
     f"npu::npu_batch_gather_matmul(Tensor self, {_ARGUMENTS}) -> Tensor",
     shape=lambda self: self.clone(),
     writes=("self",),
     **_OPTIONS,
-)
-@functools.wraps(npu_batch_gather_matmul_)
-def npu_batch_gather_matmul(**arguments: Any) -> Tensor:
-    return npu_batch_gather_matmul_(**arguments).clone()  # upstream's functional form changes self too
+)(returning_copy(npu_batch_gather_matmul_))

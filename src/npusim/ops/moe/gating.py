@@ -19,10 +19,9 @@ from npusim.ops.preconditions import (
     require_shape,
     require_within,
 )
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.ops.sizes import round_up
 from npusim.rules.rule import Rule
-
-Tensors = tuple[Tensor, ...]
 
 _SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS, _PLAIN_SIGMOID = range(4)
 _BACKWARD_PAGE = "hicann/ops-transformer:moe/moe_gating_top_k_backward/README.md"
@@ -134,7 +133,7 @@ def npu_moe_gating_top_k(
     size = count // group_count
     require(0 < k <= size * k_group, f"k must be from 1 to the {size * k_group} experts on offer, but is {k}")
     grouped = k_group < group_count
-    _EXPERT_COUNT.check(((size + 31) // 32 * 32 * group_count if grouped and size > 1 else count) <= 2048, count)
+    _EXPERT_COUNT.check((round_up(size, 32) * group_count if grouped and size > 1 else count) <= 2048, count)
     _BIAS_DTYPE.check(x, bias)
     if bias is not None:
         require_shape("bias", bias, count)
@@ -178,6 +177,7 @@ def npu_moe_gating_top_k_backward(
     routed_scaling_factor: float,
     eps: float,
 ) -> Tensor:
+    """The gradient of the logits, from the saved scores and the chosen experts."""
     require_rank("x_norm", x_norm, 2)
     require_shape("grad_y", grad_y, x_norm.shape[0], None)
     require_shape("expertIdx", expertIdx, *grad_y.shape)

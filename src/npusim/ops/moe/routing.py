@@ -14,17 +14,17 @@ from npusim.ops.moe.permutation import are_within, combine, count_choices, inver
 from npusim.ops.moe.quant_modes import DYNAMIC, DYNAMIC_INT4, QUANT_MODES, STATIC, UNQUANTISED, quantize_rows
 from npusim.ops.preconditions import (
     SameDtype,
+    given,
     limit,
+    page,
     require_choice,
     require_rank,
     require_shape,
     require_within,
 )
 from npusim.ops.quant.number_formats import find_format
-from npusim.ops.registry import operator
+from npusim.ops.registry import Tensors, operator
 from npusim.rules.rule import Rule
-
-Tensors = tuple[Tensor, ...]
 
 _INT32 = (torch.int32,)
 _UNWRITTEN = "What the chip leaves unwritten (unused rows, and outputs that were not asked for) is zero."
@@ -47,7 +47,7 @@ _UNCOUNTED = Rule(
     "npu_moe_re_routing.total",
     "`npu_moe_re_routing` needs counts that add up to the number of tokens",
     "The chip does not check this, and reads or leaves whatever is in memory.",
-    "op-plugin:docs/zh/custom_APIs/torch_npu/torch_npu-npu_moe_re_routing.md",
+    page("npu_moe_re_routing"),
     severity="warning",
 )
 
@@ -117,6 +117,7 @@ def npu_moe_init_routing_v2(
     row_idx_type: int,
     x_dtype: int | None,
 ) -> Tensors:
+    """The tokens' copies sorted by expert and quantised if asked, their index, the counts and the scales."""
     require_choice("drop_pad_mode", drop_pad_mode, 0, 1)
     require_choice("expert_tokens_num_type", expert_tokens_num_type, 0, 1, 2)
     require_choice("row_idx_type", row_idx_type, *((0,) if drop_pad_mode else (0, 1)))
@@ -164,6 +165,7 @@ def npu_moe_init_routing_v2(
     dtypes={"x": FLOATS, "expert_idx": _INT32, "scale": (torch.float32,), "offset": (torch.float32,)},
     chips=FROM_A2,
     source="hicann/ops-transformer:moe/moe_init_routing_quant_v2/docs/aclnnMoeInitRoutingQuantV2.md",
+    limits="`offset` has no effect in the dynamic mode.",
 )
 def npu_moe_init_routing_quant(
     x: Tensor,
@@ -178,6 +180,7 @@ def npu_moe_init_routing_quant(
     expert_tokens_before_capacity_flag: bool,
     quant_mode: int,
 ) -> tuple[Tensor | None, ...]:
+    """The tokens' copies sorted by expert as int8, each choice's row, the experts' counts and the scales."""
     require_choice("drop_pad_mode", drop_pad_mode, 0, 1)
     require_choice("quant_mode", quant_mode, STATIC, DYNAMIC)
     require_choice("expert_tokens_num_mode", expert_tokens_num_mode, 0, 1, 2)
@@ -204,7 +207,9 @@ def npu_moe_init_routing_quant(
     dtypes={"x": FLOATS, "row_idx": _INT32, "expert_idx": _INT32},
 )
 def npu_moe_init_routing(x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int) -> Tensors:
-    """`row_idx` numbers the choices: choice j of token i is usually `j * tokens + i`."""
+    """The tokens' copies sorted by expert, each choice's row, and each row's expert.
+    `row_idx` numbers the choices: choice j of token i is usually `j * tokens + i`.
+    """
     require_rank("x", x, 2)
     require_shape("expert_idx", expert_idx, x.shape[0], None)
     require_shape("row_idx", row_idx, *expert_idx.shape)
@@ -221,6 +226,7 @@ def npu_moe_init_routing(x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_
     dtypes={"sorted_expert_for_source_row": _INT32},
 )
 def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
+    """Where each expert's rows end in a sorted list of experts."""
     experts = sorted_expert_for_source_row
     require_rank("sorted_expert_for_source_row", experts, 1)
     _SORTED_EXPERT_COUNT.check(0 < num_expert <= 2048, num_expert)
@@ -238,6 +244,7 @@ def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expe
         "expanded_src_to_dst_row": _INT32,
         "export_for_source_row": _INT32,
     },
+    limits="`k` is read only without `scales`, and `export_for_source_row` only with `bias`.",
 )
 def npu_moe_finalize_routing(
     expanded_permuted_rows: Tensor,
@@ -250,7 +257,9 @@ def npu_moe_finalize_routing(
     drop_pad_mode: int | None,
     k: int | None,
 ) -> Tensor:
-    """Bit 0 of `drop_pad_mode` says that the rows are padded by expert, and bit 1 that slots are listed by token."""
+    """Each token's weighted sum of its experts' rows and biases, plus `skip1` and `skip2`.
+    Bit 0 of `drop_pad_mode` says that the rows are padded by expert, and bit 1 that slots are listed by token.
+    """
     mode, rows = drop_pad_mode or 0, expanded_permuted_rows
     require_choice("drop_pad_mode", mode, 0, 1, 2, 3)
     require_rank("expanded_permuted_rows", rows, 3 if mode % 2 else 2)
@@ -266,8 +275,7 @@ def npu_moe_finalize_routing(
         return combine(rows.flatten(0, -2), slots, scales)
     result = combine(rows.flatten(0, -2), slots, scales, torch.float32)
     if bias is not None:
-        require(export_for_source_row is not None, "bias needs export_for_source_row, each choice's expert")
-        assert export_for_source_row is not None
+        export_for_source_row = given("export_for_source_row", export_for_source_row, "with bias")
         require_shape("bias", bias, None, rows.shape[-1])
         require_shape("export_for_source_row", export_for_source_row, tokens, k)
         result += combine(bias, export_for_source_row, scales, torch.float32)

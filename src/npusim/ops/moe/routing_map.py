@@ -13,10 +13,9 @@ from npusim.errors import require
 from npusim.ops.bodies import has_values
 from npusim.ops.moe.permutation import add_rows, combine, combine_backward, sort_by_expert
 from npusim.ops.moe.token_permute import CHOICE_LIMIT, slots_by_token
-from npusim.ops.preconditions import require_rank, require_shape, require_within
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.preconditions import given, require_rank, require_shape, require_within
+from npusim.ops.registry import Arguments, Tensors, operator
 
-Tensors = tuple[Tensor, ...]
 Results = tuple[Tensor | None, ...]
 
 _PAGES = "hicann/ops-transformer:moe/moe_token_{}_with_routing_map/README.md"
@@ -71,6 +70,7 @@ def _permute_gradient(
 def npu_moe_token_permute_with_routing_map(
     tokens: Tensor, routing_map: Tensor, probs: Tensor | None, num_out_tokens: int | None, drop_and_pad: bool
 ) -> Results:
+    """The tokens and `probs` that `routing_map` marks, sorted by expert, and the index that undoes it."""
     require_rank("tokens", tokens, 2)
     require_shape("routing_map", routing_map, tokens.shape[0], None)
     count, expert_count = routing_map.shape
@@ -105,6 +105,7 @@ def npu_moe_token_permute_with_routing_map_grad(
     tokens_num: int,
     drop_and_pad: bool,
 ) -> Results:
+    """The gradients of the tokens and of `probs`."""
     require_shape("permuted_token_out_grad", permuted_token_out_grad, sorted_indices.numel(), None)
     require(
         min(tokens_num, experts_num) >= 0, f"the sizes must not be negative, but are {tokens_num} and {experts_num}"
@@ -147,8 +148,7 @@ def _unpermute_gradient(
 
 
 def _chosen_experts(routing_map: Tensor | None, probs: Tensor, slots: Tensor) -> Tensor:
-    require(routing_map is not None, "routing_map is needed to choose among probs")
-    assert routing_map is not None
+    routing_map = given("routing_map", routing_map, "to choose among probs")
     require_shape("routing_map", routing_map, *probs.shape)
     return _experts_of_tokens(routing_map, slots.shape[1])
 
@@ -170,7 +170,7 @@ def _npu_moe_token_unpermute_with_routing_map(
     routing_map: Tensor | None,
     drop_and_pad: bool,
 ) -> Results:
-    """Returns the tokens, then the rows in order of token, the token of each, and the weights that were used."""
+    """The unpermuted tokens, then the rows in order of token, the token of each, and the weights that were used."""
     require(len(restore_shape) == 2, f"restore_shape must be [tokens, hidden], but is {restore_shape}")
     require_rank("sorted_indices", sorted_indices, 1)
     count, weights = restore_shape[0], None
@@ -211,6 +211,7 @@ def npu_moe_token_unpermute_with_routing_map(
     routing_map: Tensor | None,
     drop_and_pad: bool,
 ) -> Tensor | None:
+    """Each token's sum of its rows, weighted by the entries of `probs` that `routing_map` marks."""
     return _npu_moe_token_unpermute_with_routing_map(
         permuted_tokens, sorted_indices, restore_shape, probs, routing_map, drop_and_pad
     )[0]
@@ -231,6 +232,7 @@ def npu_moe_token_unpermute_with_routing_map_grad(
     probs: Tensor | None,
     drop_and_pad: bool,
 ) -> Results:
+    """The gradients of the rows and of `probs`."""
     require_rank("unpermuted_tokens_grad", unpermuted_tokens_grad, 2)
     require_rank("out_index", out_index, 1)
     require(probs is None or permuted_tokens is not None, "the gradient of probs needs permuted_tokens")

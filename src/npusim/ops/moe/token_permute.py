@@ -11,9 +11,7 @@ from npusim.errors import require
 from npusim.ops.bodies import has_values
 from npusim.ops.moe.permutation import combine, combine_backward, sort_by_expert
 from npusim.ops.preconditions import DOCSTRINGS, limit, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
-
-Tensors = tuple[Tensor, ...]
+from npusim.ops.registry import Arguments, Tensors, operator
 
 _PERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_permute/docs/aclnnMoeTokenPermute.md"
 _UNPERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_unpermute/docs/aclnnMoeTokenUnpermute.md"
@@ -63,6 +61,7 @@ def _permute_gradient(grads: Tensors, outputs: Tensors, tokens: Tensor, indices:
     source=_PERMUTE_PAGE,
 )
 def npu_moe_token_permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None, padded_mode: bool) -> Tensors:
+    """A copy of each token for each of its experts, sorted by expert, and each choice's row."""
     _require_unpadded(padded_mode)
     require_rank("tokens", tokens, 2)
     k = _choices(indices)
@@ -84,6 +83,7 @@ def npu_moe_token_permute_grad_v2(
     num_topK: int,
     padded_mode: bool,
 ) -> Tensor:
+    """The gradient of the tokens, from only their number and dtype."""
     _require_unpadded(padded_mode)
     require_rank("grad_permuted_tokens", grad_permuted_tokens, 2)
     return combine(grad_permuted_tokens, slots_by_token(sorted_indices, tokens_size_0, num_topK), dtype=tokens_dtype)
@@ -96,6 +96,7 @@ def npu_moe_token_permute_grad_v2(
 def npu_moe_token_permute_grad(
     tokens: Tensor, grad_permuted_tokens: Tensor, indices: Tensor, sorted_indices: Tensor, padded_mode: bool
 ) -> Tensor:
+    """The gradient of the tokens: the sum over each one's copies."""
     require_rank("tokens", tokens, 2)
     return npu_moe_token_permute_grad_v2(
         grad_permuted_tokens, sorted_indices, tokens.shape[0], tokens.dtype, _choices(indices), padded_mode
@@ -136,6 +137,7 @@ def _unpermute_gradient(
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
 ) -> Tensor:
+    """Each token's sum of its rows, weighted by `probs`; without them, the rows in their first order."""
     require_rank("permuted_tokens", permuted_tokens, 2)
     slots = _unpermute_slots(sorted_indices, probs, padded_mode)
     if probs is not None and not (has_values(probs) and probs.all()):
@@ -156,6 +158,7 @@ def npu_moe_token_unpermute(
 def _npu_moe_token_unpermute(
     permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
 ) -> Tensors:
+    """`npu_moe_token_unpermute`, and a copy of its rows for backward."""
     return npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, padded_mode), permuted_tokens
 
 
@@ -174,6 +177,7 @@ def npu_moe_token_unpermute_grad_v2(
     padded_mode: bool,
     permuted_tokens: Tensor | None,
 ) -> Tensors:
+    """The gradients of the rows and of `probs`; the rows themselves are needed only with `probs`."""
     slots = _unpermute_slots(sorted_indices, probs, padded_mode)
     require_shape("grad_unpermuted_tokens", grad_unpermuted_tokens, slots.shape[0], None)
     require(probs is None or permuted_tokens is not None, "the gradient of probs needs permuted_tokens")
@@ -195,6 +199,7 @@ def npu_moe_token_unpermute_grad(
     probs: Tensor | None,
     padded_mode: bool,
 ) -> Tensors:
+    """The gradients of the rows and of `probs`."""
     require_rank("permuted_tokens", permuted_tokens, 2)
     rows, dtype = permuted_tokens.shape[0], permuted_tokens.dtype
     return npu_moe_token_unpermute_grad_v2(

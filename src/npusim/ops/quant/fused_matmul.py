@@ -37,6 +37,15 @@ _NEEDS_NZ = Rule(
 )
 
 
+def quantize_tokens(values: Tensor, x_scale: Tensor | None, quant_mode: str | None) -> tuple[Tensor, Tensor]:
+    """Int8 codes and each row's scale, which is found from the values unless it is given."""
+    if x_scale is None:
+        require(quant_mode != "pertensor", "x_scale must be given when quant_mode is 'pertensor', but is None")
+        return quantize_dynamic(values)
+    require_shape("x_scale", x_scale, 1 if quant_mode == "pertensor" else values.shape[0])
+    return quantize(values, x_scale[:, None], divide=True), x_scale.expand(values.shape[0])
+
+
 def _require_nz(x2: Tensor) -> None:
     if has_values(x2):
         found = format_of(x2)
@@ -108,12 +117,7 @@ def npu_quant_matmul_dequant(
     require_shape("quantized_weight", quantized_weight, None, x.shape[1])
     require_shape("weight_scale", weight_scale, quantized_weight.shape[0])
     values = times(x.float(), vector("smooth_scale", smooth_scale, x.shape[1]))
-    if x_scale is None:
-        require(quant_mode != "pertensor", "x_scale must be given when quant_mode is 'pertensor', but is None")
-        codes, x_scale = quantize_dynamic(values)
-    else:
-        require_shape("x_scale", x_scale, 1 if quant_mode == "pertensor" else x.shape[0])
-        codes = quantize(values, x_scale[:, None], divide=True)
+    codes, x_scale = quantize_tokens(values, x_scale, quant_mode)
     by_row = None if weight_scale.dtype in PACKED_SCALES else x_scale[:, None]
     return dequantize(int_matmul(codes, quantized_weight.t()), unpack_scale(weight_scale), by_row).to(x.dtype)
 

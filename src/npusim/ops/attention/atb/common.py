@@ -11,13 +11,13 @@ from npusim import machine
 from npusim.chips import BEFORE_A2
 from npusim.errors import require
 from npusim.ops.attention import masks
-from npusim.ops.attention.arguments import needed
 from npusim.ops.attention.core import Attended, Scoring
 from npusim.ops.attention.layouts import Span, from_bnsd, packed_spans, runs_of, to_bnsd
 from npusim.ops.attention.positions import alibi
 from npusim.ops.attention.sequences import Pages, Reader, attend_sequences
 from npusim.ops.attention.tiles import causal
-from npusim.ops.preconditions import Limit, require_rank, require_shape
+from npusim.ops.preconditions import Limit, given, require_rank, require_shape
+from npusim.ops.sizes import ceil_div
 from npusim.rules.rule import Rule
 
 DOCS = "op-plugin:op_plugin/python/atb/_atb_api_docs.py"
@@ -106,13 +106,13 @@ def check_triangle(mask: Tensor) -> None:
 
 def compressed_mask(scale: float, kind: int, mask: Tensor | None, slopes: Tensor | None, heads: int) -> ScoringOf:
     """Causal attention. For ALiBi the mask tabulates distances, so the slopes come negated."""
-    mask = needed(mask, "mask", f"with mask_type {kind}")
+    mask = given("mask", mask, f"with mask_type {kind}")
     if kind == NORM_COMPRESSED:
         check_triangle(mask)
         return lambda span: Scoring(scale, causal(*span.sizes))
     if kind == ALIBI_LEFT or plain_mask(mask).shape[-2:] != (256, 256):
         raise NotImplementedError("npusim simulates compressed ALiBi only with mask_type 4 or 5 and a 256 x 256 mask.")
-    slopes = needed(slopes, "slopes", f"with mask_type {kind}")
+    slopes = given("slopes", slopes, f"with mask_type {kind}")
     require_shape("slopes", slopes, heads)
     by_head = -slopes.float().view(1, heads, 1, 1)
 
@@ -140,7 +140,7 @@ class Packed:
         if 0 < caches[0].room < (longest := max(keys, default=0)) <= caches[0].count * caches[0].block_size:
             _PAST_TABLE.broken(f"a context of {longest} tokens is longer than the {caches[0].room} of a table row")
             for cache in caches:
-                cache.table = _run_on(cache.table, -(-longest // cache.block_size), cache.count)
+                cache.table = _run_on(cache.table, ceil_div(longest, cache.block_size), cache.count)
         caches[0].check(keys, "the context lengths")
         rows = runs_of(queries, query.shape[2], "the query lengths")
         return Packed(query, packed_spans(rows, [slice(0, tokens) for tokens in keys]), paged=True)

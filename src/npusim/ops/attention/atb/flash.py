@@ -8,13 +8,14 @@ from torch import Tensor
 
 from npusim.dtypes import HALVES
 from npusim.errors import require
-from npusim.ops.attention.arguments import Lengths, fill, integers, needed, takes
+from npusim.ops.attention.arguments import Lengths, fill, integers
 from npusim.ops.attention.atb import common
 from npusim.ops.attention.atb.common import Packed, ScoringOf, by_heads, by_tokens, pages_of
 from npusim.ops.attention.core import Scoring
 from npusim.ops.attention.sequences import dense
 from npusim.ops.attention.tiles import causal
-from npusim.ops.preconditions import Limit, SameDtype, require_choice
+from npusim.ops.bodies import takes
+from npusim.ops.preconditions import Limit, SameDtype, given, require_choice
 from npusim.ops.registry import operator
 
 _BFLOAT16_MASK = -3e38  # the kernel's factor for a plain bfloat16 mask, which therefore holds ones and zeros
@@ -57,7 +58,7 @@ class _Prefill:
             return lambda span: Scoring(scale, causal(*span.sizes))
         if kind >= common.NORM_COMPRESSED:
             return common.compressed_mask(scale, kind, self.mask, self.slopes, heads)
-        mask = needed(self.mask, "mask", f"with mask_type {kind}")
+        mask = given("mask", self.mask, f"with mask_type {kind}")
         require(mask.dtype == self.query.dtype, f"mask must be {self.query.dtype} like query, but is {mask.dtype}")
         factor = _BFLOAT16_MASK if kind == common.NORM and mask.dtype == torch.bfloat16 else 1.0
         return common.added_mask(scale, mask, heads, kind == common.ALIBI, factor)

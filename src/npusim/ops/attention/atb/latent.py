@@ -11,13 +11,14 @@ from npusim.chips import FROM_A2
 from npusim.dtypes import HALVES
 from npusim.errors import require
 from npusim.ops.attention import antiquant
-from npusim.ops.attention.arguments import NO_WORKSPACE, fill, needed, takes, workspace_like
+from npusim.ops.attention.arguments import NO_WORKSPACE, fill, workspace_like
 from npusim.ops.attention.atb import common
 from npusim.ops.attention.atb.common import Packed, by_heads, by_tokens, pages_of
 from npusim.ops.attention.core import Attended, Scoring, from_log_sum_exp, merge
 from npusim.ops.attention.sequences import dense, joined
 from npusim.ops.attention.tiles import Window
-from npusim.ops.preconditions import limit, require_choice, require_rank, require_shape
+from npusim.ops.bodies import takes
+from npusim.ops.preconditions import given, limit, require_choice, require_rank, require_shape
 from npusim.ops.registry import operator
 
 _NAME = "npu_multi_head_latent_attention"
@@ -66,7 +67,7 @@ class _Latent:
         return self.return_lse and self.calc_type == _RING
 
     def _descale(self, name: str) -> Tensor:
-        scale = needed(getattr(self, name), name, "with cache_mode 'int8_nzcache'")
+        scale = given(name, getattr(self, name), "with cache_mode 'int8_nzcache'")
         return antiquant.per_channel(name, scale, self.q_headnum, 1)
 
     def run(self) -> tuple[Tensor, Tensor | None]:
@@ -173,7 +174,7 @@ def _ring_shape(q_nope: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _earlier(out: Tensor | None, lse: Tensor | None, like: Attended) -> Attended:
-    out, lse = needed(out, "pre_out", "with calc_type_default"), needed(lse, "prev_lse", "with calc_type_default")
+    out, lse = given("pre_out", out, "with calc_type_default"), given("prev_lse", lse, "with calc_type_default")
     _, heads, tokens, size = like.out.shape
     require_shape("pre_out", out, tokens, heads, size)
     require_shape("prev_lse", lse, heads, tokens)

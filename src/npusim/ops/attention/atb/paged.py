@@ -9,13 +9,14 @@ from torch import Tensor
 from npusim.dtypes import HALVES
 from npusim.errors import require
 from npusim.ops.attention import antiquant
-from npusim.ops.attention.arguments import NO_WORKSPACE, Lengths, fill, integers, needed, takes, workspace_like
+from npusim.ops.attention.arguments import NO_WORKSPACE, Lengths, fill, integers, workspace_like
 from npusim.ops.attention.atb import common
 from npusim.ops.attention.atb.common import Packed, ScoringOf, by_heads, by_tokens, pages_of
 from npusim.ops.attention.core import Scoring
 from npusim.ops.attention.layouts import Span
 from npusim.ops.attention.sequences import Pages
-from npusim.ops.preconditions import SameDtype, require_choice
+from npusim.ops.bodies import takes
+from npusim.ops.preconditions import SameDtype, given, require_choice
 from npusim.ops.registry import operator
 
 _DEQUANTISE, _ONLINE = 1, 3
@@ -39,7 +40,7 @@ class _Paged:
     seq_len: Lengths = None
 
     def pages(self, name: str) -> Pages:
-        return pages_of(name, needed(getattr(self, name), name), self.block_table, self.num_kv_heads or self.num_heads)
+        return pages_of(name, given(name, getattr(self, name)), self.block_table, self.num_kv_heads or self.num_heads)
 
     def packed(self, *caches: Pages) -> Packed:
         keys = integers(self.context_lens)
@@ -88,7 +89,7 @@ def paged_attention_v2(call: _Paged, mask: Tensor | None, mask_type: int) -> Ten
     require_choice("mask_type", mask_type, common.UNMASKED, common.ALIBI)
     if mask_type == common.UNMASKED:
         return call.run(Scoring(call.scale_value))
-    return call.run(common.added_mask(call.scale_value, needed(mask, "mask", "for ALiBi"), call.num_heads, True))
+    return call.run(common.added_mask(call.scale_value, given("mask", mask, "for ALiBi"), call.num_heads, True))
 
 
 @operator(

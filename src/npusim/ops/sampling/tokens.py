@@ -1,25 +1,20 @@
-"""Choosing the next token, and moving a batch of sequences on by it."""
+"""Filtering logits, and choosing the next token from them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from npusim import machine
 from npusim.chips import FROM_A2
 from npusim.dtypes import FLOATS
 from npusim.errors import require
-from npusim.ops.preconditions import SameDtype, limit, require_choice, require_rank, require_shape, require_within
+from npusim.ops.bodies import like_self
+from npusim.ops.preconditions import SameDtype, require_choice, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
+from npusim.ops.sizes import round_up
 
-_INT32, _INT64 = (torch.int32,), (torch.int64,)
+_INT32 = (torch.int32,)
 _LARGEST_K = 1024
 _FILTER_DTYPES = SameDtype("npu_top_k_top_p", "logits", "p")
 _SAMPLE_DTYPES = SameDtype("npu_top_k_top_p_sample", "logits", "top_p")
-_PADDED_BATCH = limit(
-    "npu_advance_step_flashattn.num_seqs",
-    "needs `num_seqs` above `num_queries` unless it is given `spec_token`",
-    "Pad the batch with one more sequence.",
-)
 
 
 @operator(
@@ -93,7 +88,7 @@ def npu_top_k_top_p_sample(
             require_shape(name, setting, batch)
     k, p = top_k[:, None], top_p.float()[:, None]
     least = torch.zeros_like(p) if min_ps is None else min_ps.float()[:, None]
-    by_k = (k > 0) & (k <= min(size, _LARGEST_K, ((ks_max or _LARGEST_K) + 7) // 8 * 8))
+    by_k = (k > 0) & (k <= min(size, _LARGEST_K, round_up(ks_max or _LARGEST_K, 8)))
 
     # The order of the candidates decides which entry of `q` each one meets; an unfiltered row stays as it is.
     ranks, values = torch.arange(size), logits.float()
@@ -121,7 +116,7 @@ def npu_top_k_top_p_sample(
 
 @operator(
     "npu::npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) -> Tensor(a!)",
-    shape=lambda self: self,
+    shape=like_self,
     dtypes={"self": FLOATS},
     chips=FROM_A2,
 )
@@ -129,61 +124,3 @@ def npu_sim_exponential_(self: Tensor, lambd: float, generator: torch.Generator 
     """Fills `self` with exponentially distributed numbers."""
     require(lambd > 0, f"npu_sim_exponential_ expects lambd > 0.0, but found lambd={lambd}")
     return self.exponential_(lambd, generator=generator)
-
-
-@operator(
-    """npu::npu_advance_step_flashattn(Tensor(a!) input_tokens, Tensor sampled_token_ids, Tensor(b!) input_positions,
-    Tensor(c!) seq_lens, Tensor(d!) slot_mapping, Tensor block_tables, int num_seqs, int num_queries, int block_size, *,
-    Tensor? spec_token=None, Tensor? accepted_num=None) -> ()""",
-    shape=lambda: None,
-    dtypes=dict.fromkeys(
-        ("input_tokens", "sampled_token_ids", "input_positions", "seq_lens", "slot_mapping", "block_tables"), _INT64
-    ),
-    chips=FROM_A2,
-    limits="Without `spec_token` the chip stops after one query for each vector core; here all of them advance.",
-)
-def npu_advance_step_flashattn(
-    input_tokens: Tensor,
-    sampled_token_ids: Tensor,
-    input_positions: Tensor,
-    seq_lens: Tensor,
-    slot_mapping: Tensor,
-    block_tables: Tensor,
-    num_seqs: int,
-    num_queries: int,
-    block_size: int,
-    spec_token: Tensor | None,
-    accepted_num: Tensor | None,
-) -> None:
-    """Updates a decoder's tokens, positions, lengths and cache slots in place for the next step."""
-    require(block_size > 0, f"block_size must be positive, but is {block_size}")
-    require(0 < num_queries <= num_seqs, f"num_queries must be from 1 to num_seqs ({num_seqs}), but is {num_queries}")
-    require((spec_token is None) == (accepted_num is None), "spec_token and accepted_num go together")
-    if spec_token is not None:
-        require_shape("spec_token", spec_token, num_seqs, None)
-    width = 1 if spec_token is None else 1 + spec_token.shape[1]
-    state = {"input_tokens": input_tokens, "input_positions": input_positions, "seq_lens": seq_lens}
-    for name, tensor in (*state.items(), ("slot_mapping", slot_mapping)):
-        require_shape(name, tensor, num_seqs * width)
-    require_shape("sampled_token_ids", sampled_token_ids, num_queries if spec_token is None else num_seqs, width)
-    require_shape("block_tables", block_tables, num_seqs, None)
-    block_count, sequences = block_tables.shape[1], torch.arange(num_seqs)
-
-    if spec_token is None or accepted_num is None:
-        _PADDED_BATCH.check(num_seqs > num_queries, f"{num_seqs} and {num_queries}")
-        tokens, positions = sampled_token_ids[:, 0], seq_lens[:num_queries].clone()
-        require_within("seq_lens", positions, 0, block_count * block_size)
-        # The chip looks every block up in the table's first row, and adds the start of the sequence's own row.
-        blocks = block_tables[0, positions // block_size] + block_count * sequences[:num_queries]
-        padding = slice(num_queries, None, machine.chip().vector_cores or num_seqs)  # it clears one entry a round
-        input_tokens[padding], input_positions[padding], slot_mapping[padding] = 0, 0, -1
-    else:
-        require_shape("accepted_num", accepted_num, num_seqs)
-        last = F.pad(sampled_token_ids, (0, 1), value=-1).argmin(1) - 1  # -1 fills the places of rejected tokens
-        tokens = torch.cat((sampled_token_ids[sequences, last, None], spec_token), 1).flatten()
-        positions = input_positions + accepted_num.repeat_interleave(width) + 1
-        require_within("the new input_positions", positions, 0, block_count * block_size)
-        blocks = block_tables[sequences.repeat_interleave(width), positions // block_size]
-    live = slice(len(tokens))
-    input_tokens[live], input_positions[live], seq_lens[live] = tokens, positions, positions + 1
-    slot_mapping[live] = blocks * block_size + positions % block_size
