@@ -65,6 +65,36 @@ def test_half_precision_that_the_cpu_refuses(call, rules_off):
     assert_same_gradients(call, lambda x: call(x.float()).half(), x, atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid().round().detach(), reduction="none"),
+        lambda x, y: F.grid_sample(x * 64, y[..., :2], align_corners=True),
+    ],
+)
+def test_stepwise_kernels_round_once(call):
+    x, y = torch.randn(2, 2, 3, 30, 30).half()
+    torch.testing.assert_close(call(x.npu(), y.npu()).cpu(), call(x.float(), y.float()).half(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(8), nn.LayerNorm(8)], ids=["batch", "layer"])
+def test_gradients_of_norm_parameters_are_summed_in_float32(layer):
+    x, grad = (torch.rand(2, 4096, 8) + 1).half()
+    twin = copy.deepcopy(layer).npu()
+    layer(x.float()).backward(grad.float())
+    twin(x.npu()).backward(grad.npu())
+    torch.testing.assert_close(twin.weight.grad.cpu(), layer.weight.grad, rtol=1e-4, atol=1e-2)
+
+
+def test_foreach_operators():
+    a, b = torch.randn(2, 500).bfloat16()
+    found = [a.npu()]
+    torch._foreach_sub_(found, [b.npu()], alpha=5)
+    assert torch.equal(found[0].cpu(), (a.float() - 5 * b.float()).bfloat16())
+    ones = [torch.ones(2, device="npu")]
+    assert torch._foreach_addcdiv(ones, ones, ones, torch.tensor([3.0]))[0].tolist() == [4, 4]
+
+
 def test_int32_labels_and_indices():
     x, labels = torch.randn(4, 3), torch.tensor([0, 2, 1, 2])
     for call in (F.cross_entropy, lambda x, labels: x.gather(1, labels[:, None]), lambda x, i: x.index_fill(0, i, 2)):

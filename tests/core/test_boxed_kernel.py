@@ -48,6 +48,13 @@ def test_mixed_devices_are_refused_and_harm_neither_tensor(call):
     assert host.is_cpu and host.tolist() == x.tolist() == [1, 1, 1]
 
 
+def test_the_message_names_both_devices():
+    with pytest.raises(
+        RuntimeError, match="found at least two devices, npu:1 and npu:0! Argument 'other' of aten::mul"
+    ):
+        torch.ones(1, device="npu:1") * torch.ones(1, device="npu:0")
+
+
 def test_cpu_scalars_and_indices_are_taken():
     x = torch.arange(4.0, device="npu")
     assert (torch.tensor(2.0) * x + torch.tensor(1.0)).tolist() == [1, 3, 5, 7]

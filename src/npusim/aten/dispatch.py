@@ -23,6 +23,9 @@ _NEVER_BOXED = _names("_lazy_clone _pin_memory is_pinned resize_as_ _pack_padded
 
 _HOST_ARGUMENTS = {
     "indices": _names("index.Tensor index.Tensor_out index_put index_put_ _index_put_impl_ _unsafe_index.Tensor"),
+    "scalars": _names(
+        "_foreach_addcdiv.Tensor _foreach_addcdiv_.Tensor _foreach_addcmul.Tensor _foreach_addcmul_.Tensor"
+    ),
     "input_lengths": _names("_ctc_loss.Tensor _ctc_loss_backward.Tensor"),
     "target_lengths": _names("_ctc_loss.Tensor _ctc_loss_backward.Tensor"),
 }

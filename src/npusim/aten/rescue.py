@@ -14,7 +14,8 @@ from npusim.dtypes import HALVES
 _INDEX_ARGUMENTS = ("target", "targets", "index", "indices", "sorter")
 
 
-def _rescue(name: str, *args: Any, **kwargs: Any) -> Any:
+def call_widened(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call the operator with float32 for half precision and int64 for int32 indices, and narrow its results."""
     schema = find_schema(name)
     given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
     written = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
@@ -60,7 +61,7 @@ def _softmax_backward(name: str, grad: Tensor, output: Tensor, dim: int, input_d
 def _normal_integers(self: Tensor, *moments: float, generator: torch.Generator | None = None) -> Tensor:
     """The chip draws floats and casts them."""
     if self.is_floating_point() or self.is_complex():
-        return _rescue("aten::normal_", self, *moments, generator=generator)
+        return call_widened("aten::normal_", self, *moments, generator=generator)
     return self.copy_(torch.empty(self.shape, dtype=torch.float32).normal_(*moments, generator=generator))
 
 
@@ -71,4 +72,4 @@ def _plan_rescue(name: str, plan: Plan) -> None:
     elif name == "aten::normal_":
         plan.rescue = _normal_integers
     elif name.startswith("aten::") and "fallback" not in support.traits(name):
-        plan.rescue = functools.partial(_rescue, name)
+        plan.rescue = functools.partial(call_widened, name)

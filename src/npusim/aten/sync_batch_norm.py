@@ -40,7 +40,7 @@ def _gather_stats(
     for running, value in ((running_mean, overall), (running_var, squares / (total - 1))):
         if running is not None:
             running.copy_((1 - momentum) * widen(running) + momentum * value)
-    return overall, (squares / total + eps).rsqrt()
+    return overall.to(mean.dtype), (squares / total + eps).rsqrt().to(mean.dtype)
 
 
 @stand_in("batch_norm_elemt", "batch_norm_elemt.out")

@@ -19,11 +19,16 @@ struct Survey {
   bool private_format = false;
 };
 
-[[noreturn]] inline void raise_mixed_devices(const c10::OperatorHandle& op, size_t position, c10::Device found) {
-  const auto& name = op.schema().arguments()[position].name();
-  C10_THROW_ERROR(Error, c10::str("Expected all tensors to be on the same device, but found at least two devices. ",
-                                  found.is_cpu() ? "Expected NPU tensor, but " : "", "argument '", name, "' of ",
-                                  op.operator_name(), " is on ", found, ". Move it with .to(device)."));
+// torch's own check and CANN's word this differently. The second sees only host tensors that the first lets through.
+[[noreturn]] inline void raise_mixed_devices(const c10::OperatorHandle& op, const Argument& argument, c10::Device found,
+                                             c10::DeviceIndex expected) {
+  const auto devices = c10::str(
+      ", but found at least two devices, npu:", int{expected < 0 ? current_device() : expected}, " and ", found, "! ");
+  C10_THROW_ERROR(Error, c10::str("Expected all tensors to be on the same device",
+                                  found.is_cpu() && argument.check != DeviceCheck::kStrict ? ". " : devices,
+                                  found.is_cpu() ? "Expected NPU tensor, but argument '" : "Argument '",
+                                  op.schema().arguments()[argument.position].name(), "' of ", op.operator_name(),
+                                  " is on ", found, ". Move it with .to(device)."));
 }
 
 inline void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const Argument& argument,
@@ -37,11 +42,11 @@ inline void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const
     const auto device = impl.device();
     if (found.device < 0) found.device = device.index();
     if (found.device != device.index() && check != DeviceCheck::kNone)
-      raise_mixed_devices(op, argument.position, device);
+      raise_mixed_devices(op, argument, device, found.device);
     if (plan.judge_private_formats && impl.has_storage() && check_devices)
       found.private_format |= private_format(tensor) != 0;
   } else if (check == DeviceCheck::kStrict || (check == DeviceCheck::kScalars && (rank > 0 || argument.written))) {
-    raise_mixed_devices(op, argument.position, impl.device());
+    raise_mixed_devices(op, argument, impl.device(), found.device);
   }
   const uint64_t dtype = uint64_t{1} << static_cast<int>(tensor.scalar_type());
   found.dtypes |= dtype;
