@@ -23,6 +23,31 @@ def test_recurrent_layers(layer):
     torch.testing.assert_close(to_cpu([p.grad for p in twin.parameters()]), [p.grad for p in layer.parameters()])
 
 
+@pytest.mark.parametrize("layer", [nn.LSTMCell(3, 4), nn.LSTM(3, 4)], ids=["cell", "layer"])
+def test_a_half_input_meets_float32_weights(layer):
+    x, twin = torch.randn(5, 3).half(), copy.deepcopy(layer).npu()
+    state = [torch.zeros(1, 1, 4)] * 2
+
+    def run(module, x):
+        if isinstance(module, nn.LSTMCell):
+            return module(x)[0]
+        zeros = [each.to(x) for each in state]  # the module itself refuses the mix in Python
+        return torch.lstm(x[:, None], zeros, module._flat_weights, True, 1, 0.0, True, False, False)[0]
+
+    found, expected = run(twin, x.npu()), run(layer, x.float())
+    found.sum().backward(), expected.sum().backward()
+    pairs = [(found, expected.half()), *((a.grad, b.grad) for a, b in zip(twin.parameters(), layer.parameters()))]
+    torch.testing.assert_close(*zip(*to_cpu(pairs)), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_whole_kernels_break_no_rule_with_their_parts():
+    x = torch.eye(4) * 2 + torch.rand(4, 4)
+    assert_same_gradients(*[lambda x: x.renorm(2, 0, 1)] * 2, x)
+    torch.testing.assert_close(x.half().npu().inverse().cpu(), x.half().float().inverse().half())
+    assert F.hardsigmoid(torch.tensor([-4, 2, 3], dtype=torch.int32, device="npu")).tolist() == [0, 0, 1]
+
+
 def test_a_packed_sequence():
     layer, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
 

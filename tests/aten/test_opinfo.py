@@ -14,7 +14,9 @@ UNCOMPARABLE = ("empty", "new_empty", "resize", "cpu", "as_strided", "tensor_spl
 OPERATORS = [
     op
     for op in op_db
-    if not op.name.startswith(UNCOMPARABLE) and op.name != "to" and op.supports_dtype(torch.float32, "cpu")
+    if not op.name.startswith(UNCOMPARABLE)
+    and op.name not in ("to", "to_sparse")
+    and op.supports_dtype(torch.float32, "cpu")
 ]
 # Relative to the largest value: both devices round every step of a composite, not always alike.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

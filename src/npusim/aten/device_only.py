@@ -43,16 +43,6 @@ def _depthwise(input: Tensor, weight: Tensor, kernel_size: list[int], bias: Tens
     )
 
 
-@stand_in("one_hot")
-def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
-    """The result has the labels' dtype, and nothing checks their range (op-plugin:OneHotKernelNpuOpApi.cpp)."""
-    require(num_classes >= -1, f"num_classes must be -1 or more, but is {num_classes}")
-    require(labels.numel() or num_classes > 0, "can not infer total number of classes from empty tensor")
-    require(not labels.is_floating_point(), f"one_hot is only applicable to index tensors, but got {labels.dtype}")
-    classes = max(int(labels.max()) + 1, 1) if num_classes == -1 else num_classes
-    return (labels.unsqueeze(-1) == torch.arange(classes)).to(labels.dtype)
-
-
 def _with_out_dtype(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(*args: Any, **scales: Any) -> Tensor:
         *tensors, dtype = args

@@ -52,7 +52,7 @@ def register_kernels() -> None:
     whole = [name for name in support.having("kernel") if name in composites and _is_boxable(name)]
     native.borrow_kernels(_GEOMETRY, "PrivateUse1", "CPU")
     native.box_operators([*whole, *_ALWAYS_BOXED, *STAND_INS])
-    native.judge_composites([name for name in support.having("whole") if name not in STAND_INS])
+    native.judge_composites(support.having("whole"))
 
 
 @planner

@@ -65,11 +65,20 @@ def _normal_integers(self: Tensor, *moments: float, generator: torch.Generator |
     return self.copy_(torch.empty(self.shape, dtype=torch.float32).normal_(*moments, generator=generator))
 
 
+def _on_floats(name: str, self: Tensor) -> Tensor:
+    if self.dtype != torch.int32:
+        return call_widened(name, self)
+    result = find_overload(name)(self.float())
+    return self.copy_(result) if name.endswith("_") else result.int()
+
+
 @planner
 def _plan_rescue(name: str, plan: Plan) -> None:
     if name in ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"):
         plan.rescue = functools.partial(_softmax_backward, name)
     elif name == "aten::normal_":
         plan.rescue = _normal_integers
+    elif name in ("aten::hardsigmoid", "aten::hardsigmoid_"):  # the chip takes int32 too
+        plan.rescue = functools.partial(_on_floats, name)
     elif name.startswith("aten::") and "fallback" not in support.traits(name):
         plan.rescue = functools.partial(call_widened, name)

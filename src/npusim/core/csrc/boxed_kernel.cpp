@@ -122,13 +122,17 @@ struct CompositeKernel final : c10::OperatorKernel {
   PlanSlot slot;
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    std::optional<c10::OperatorHandle> stand_in;
     if (!keys.has(c10::DispatchKey::Python)) {  // tensors being traced have no values to judge
       const Plan& plan = slot.get(op);
       const auto* values = stack->data() + stack->size() - plan.argument_count;
-      judge(plan, survey(op, plan, values, false), values);
+      const Survey found = survey(op, plan, values, false);
+      judge(plan, found, values);
+      if (needs_stand_in(plan, found)) stand_in = plan.stand_in;
     }
     ++inside_composite;
     const auto leave = c10::make_scope_exit([] { --inside_composite; });
+    if (stand_in) return stand_in->redispatchBoxed(kEngineKeys, stack);
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
   }
 };
