@@ -9,7 +9,7 @@ TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 def register_fake(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:
-    """`torch.library.register_fake` without its look at the caller's source, which is slow for hundreds of operators."""
+    """`torch.library.register_fake` without its look at the caller's source, which is slow for 400 operators."""
     entry = torch._library.simple_registry.singleton.find(name)
     entry.fake_impl.register(function, "npusim", library)
 

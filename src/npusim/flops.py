@@ -57,10 +57,7 @@ def _convolution_backward(arguments: Arguments) -> int:
 def _attention(passes: int, arguments: Arguments) -> int:
     """Half the dense count, whatever the mask: upstream takes attention to be causal."""
     query, key, value, layout = (arguments[name] for name in ("query", "key", "value", "input_layout"))
-    if layout == "TND":
-        keys = len(key) // max(len(arguments["actual_seq_kvlen"]), 1)
-    else:
-        keys = key.shape[layout.index("S")]
+    keys = len(key) // max(len(arguments["actual_seq_kvlen"]), 1) if layout == "TND" else key.shape[layout.index("S")]
     outputs = query.numel() * value.shape[-1] // key.shape[-1]
     return passes * keys * (query.numel() + outputs)
 

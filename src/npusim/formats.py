@@ -14,26 +14,29 @@ from npusim.errors import Code, suffix, warn_once
 
 
 class Format(IntEnum):
-    UNDEFINED = -1
+    # Base formats.
     NCHW = 0
     NHWC = 1
     ND = 2
+    NCDHW = 30
+    # Private formats of images, volumes and matrices.
     NC1HWC0 = 3
     FRACTAL_Z = 4
-    NC1HWC0_C04 = 12
-    HWCN = 16
     NDHWC = 27
-    FRACTAL_NZ = 29
-    NCDHW = 30
     NDC1HWC0 = 32
     FRACTAL_Z_3D = 33
-    NC = 35
-    NCL = 47
-    FRACTAL_NZ_C0_16 = 50
-    FRACTAL_NZ_C0_32 = 51
+    FRACTAL_NZ = 29
     FRACTAL_NZ_C0_2 = 52
     FRACTAL_NZ_C0_4 = 53
     FRACTAL_NZ_C0_8 = 54
+    FRACTAL_NZ_C0_16 = 50
+    FRACTAL_NZ_C0_32 = 51
+    # Names with no layout.
+    UNDEFINED = -1
+    NC1HWC0_C04 = 12
+    HWCN = 16
+    NC = 35
+    NCL = 47
 
     def __str__(self) -> str:
         return self.name
@@ -176,7 +179,7 @@ def _allocate(tag: Tag, device: torch.device) -> torch.Tensor:
 
 def empty(sizes: Sequence[int], dtype: torch.dtype, device: torch.device, format: Format) -> torch.Tensor:
     flat = _allocate(Tag(_fit_to_rank(format, len(sizes)), dtype.itemsize, tuple(sizes)), device)
-    return flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, sizes)
+    return flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, sizes, ())
 
 
 def _converted(tensor: torch.Tensor, format: Format) -> torch.Tensor:
@@ -222,7 +225,7 @@ def cast_in_place(tensor: torch.Tensor, format: Format | None = None) -> None:
     with torch.no_grad():
         result = cast(tensor, _FAMILIES[format_of(tensor)] if format is None else format)
         if result is not tensor:
-            tensor.set_(result)
+            torch.ops.aten.set_(tensor, result)
 
 
 def to_base(tensor: torch.Tensor) -> torch.Tensor:

@@ -82,7 +82,7 @@ def _save_without_padding(original: Callable[..., Any], tensor: Tensor, protocol
     if not _is_real_npu(tensor) or not formats.is_private((tag := formats.tag_of(tensor)).format):
         return rebuild, arguments
     whole = tensor.untyped_storage()
-    logical = _unpadded.setdefault((whole.data_ptr(), tag.logical_bytes), whole[: tag.logical_bytes])
+    logical: Any = _unpadded.setdefault((whole.data_ptr(), tag.logical_bytes), whole[: tag.logical_bytes])
     if isinstance(arguments[0], torch.TypedStorage):
         logical = torch.TypedStorage(wrap_storage=logical, dtype=tensor.dtype, _internal=True)
     return rebuild, (logical, *arguments[1:])

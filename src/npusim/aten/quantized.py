@@ -1,5 +1,7 @@
 """Quantised tensors, as far as the chip has them: making, moving, viewing and dequantising."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ def _dequantize(tensor: Tensor) -> Tensor:
 
 def _like(tensor: Tensor, integers: Tensor) -> Tensor:
     """`tensor`'s quantisation over other integers, on their device."""
-    options = {"dtype": tensor.dtype, "device": integers.device}
+    options: dict[str, Any] = {"dtype": tensor.dtype, "device": integers.device}
     if tensor.qscheme() == torch.per_tensor_affine:
         result = torch._empty_affine_quantized(
             integers.shape, scale=tensor.q_scale(), zero_point=tensor.q_zero_point(), **options

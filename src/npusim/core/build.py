@@ -49,8 +49,8 @@ def _compile(target: Path) -> None:
     torch_dir = Path(torch.__file__).parent
     # One translation unit, because reading torch's headers is most of the work.
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cpp")))
-    command = [*compiler, *_flags(), f"-I{SOURCES}", f"-isystem{torch_dir / 'include'}", "-xc++", "-", "-o", target]
-    command += [f"-L{torch_dir / 'lib'}", "-lc10", "-ltorch_cpu"]
+    command = [*compiler, *_flags(), f"-I{SOURCES}", f"-isystem{torch_dir / 'include'}", "-xc++", "-"]
+    command += ["-o", str(target), f"-L{torch_dir / 'lib'}", "-lc10", "-ltorch_cpu"]
     try:
         result = subprocess.run(command, input=unit, capture_output=True, text=True, errors="replace")
     except OSError as error:

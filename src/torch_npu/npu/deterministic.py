@@ -11,7 +11,7 @@ __all__ = ["disable_deterministic_with_backward", "enable_deterministic_with_bac
 
 
 def set_deterministic_level(level: int) -> None:
-    """Any level above 0 turns torch's deterministic algorithms on. The level itself picks CANN kernels; it is stored."""
+    """Any level above 0 turns torch's deterministic algorithms on. The level picks CANN's kernels; it is stored."""
     if level not in range(3):
         raise RuntimeError(f"level must be 0, 1 or 2 (3 needs CANN 9.2.0), but is {level!r}" + suffix(Code.VALUE))
     torch.use_deterministic_algorithms(level > 0)
