@@ -95,10 +95,13 @@ def test_half_precision_that_the_cpu_refuses(call, rules_off):
     [
         lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid().round().detach(), reduction="none"),
         lambda x, y: F.grid_sample(x * 64, y[..., :2], align_corners=True),
+        lambda x, y: F.interpolate(x[0] * 64, 47, mode="linear"),
+        lambda x, y: (x.abs() + 1).prod(1),
     ],
 )
 def test_stepwise_kernels_round_once(call):
     x, y = torch.randn(2, 2, 3, 30, 30).half()
+    x = (x * 64).round() / 64  # so that the test's own arithmetic is exact
     torch.testing.assert_close(call(x.npu(), y.npu()).cpu(), call(x.float(), y.float()).half(), rtol=0, atol=0)
 
 

@@ -53,7 +53,8 @@ def _foreach_add(name: str, sign: int, self: list[Tensor], other: list[Tensor], 
 _STEPWISE = """
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss
     soft_margin_loss_backward grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
-    upsample_linear1d prod prod.dim_int prod.int_out
+    upsample_linear1d upsample_linear1d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_bicubic2d
+    upsample_bicubic2d_backward upsample_trilinear3d upsample_trilinear3d_backward prod prod.dim_int prod.int_out
 """
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "index_add_": _index_add_,
