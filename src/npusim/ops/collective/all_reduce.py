@@ -7,9 +7,9 @@ from npusim.chips import Family
 from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.collective.groups import GroupSizes, cann_page, find_group
+from npusim.ops.collective.groups import GroupSizes, find_group, mc2_page
 from npusim.ops.collective.products import Matrix, multiply
-from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape
+from npusim.ops.preconditions import given, limit, page, require_choice, require_rank, require_shape
 from npusim.ops.quant.arguments import as_rows, plain_dtype, plus
 from npusim.ops.quant.operands import check_bias
 from npusim.ops.quant.quantiser import quantize
@@ -23,7 +23,7 @@ _ABSENT = limit(
     "does not exist on the 910_93",
     "Call torch.matmul and then all_reduce.",
     (Family.A3,),
-    cann_page("matmul_all_reduce"),
+    mc2_page("matmul_all_reduce"),
 )
 _DTYPE = limit(f"{_NAME}.dtype", "takes no float32 `x1`", "Cast x1 and x2 to float16 or bfloat16.")
 
@@ -91,8 +91,7 @@ def npu_mm_all_reduce_base(
 
     if x1.dtype in HALVES and x2.dtype not in FLOATS:
         require(dequant_scale is None and pertoken_scale is None, "when only x2 is quantised, give no dequant_scale")
-        require(antiquant_scale is not None, f"antiquant_scale must be given for an x2 of {x2.dtype}, but is None")
-        assert antiquant_scale is not None
+        antiquant_scale = given("antiquant_scale", antiquant_scale, f"for an x2 of {x2.dtype}")
         share = npu_weight_quant_batchmatmul(
             rows, x2, antiquant_scale, antiquant_offset, None, None, None, antiquant_group_size, 0, x2_dtype
         ).float()

@@ -8,7 +8,7 @@ from npusim.chips import FROM_A2, Family
 from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.collective.groups import GroupSizes, cann_page, find_group, kernel_file
+from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
 from npusim.ops.collective.products import Matrix, multiply, require_two_matrices
 from npusim.ops.preconditions import require_choice
 from npusim.ops.quant.arguments import plain_dtype, times, vector
@@ -19,7 +19,7 @@ from npusim.ops.registry import operator
 _SIZES = GroupSizes(
     "all_to_all_mm.world_size", "the all-to-all products", (2, 4, 8, 16), kernel_file("AlltoAllMatmulKernelNpuOpApi")
 )
-_BEFORE, _AFTER = cann_page("allto_all_matmul"), cann_page("matmul_allto_all")
+_BEFORE, _AFTER = mc2_page("allto_all_matmul"), mc2_page("matmul_allto_all")
 _QUANT_CHIPS = (Family.A2, Family.A5)
 _PER_CHANNEL, _PER_TOKEN, _MX, _DYNAMIC = 2, 3, 6, 7
 _UNDEFINED = -1

@@ -9,8 +9,8 @@ from npusim.chips import FROM_A2, Family
 from npusim.dtypes import HALVES
 from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.bodies import has_values
-from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs, with_deployment
+from npusim.ops.bodies import has_values, takes
+from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs
 from npusim.ops.moe.permutation import count_choices, take_rows
 from npusim.ops.norms.rms import rms_normalise
 from npusim.ops.preconditions import page, require_choice, require_shape
@@ -166,7 +166,7 @@ _OPTIONS: dict[str, Any] = {
     int comm_quant_mode=0, int group_list_type=0) -> Tensor""",
     **_OPTIONS,
 )
-@with_deployment("x_active_mask")
+@takes(Deployment, without=("x_active_mask",))
 def npu_moe_distribute_combine(
     layout: Deployment,
     expand_x: Tensor,
@@ -187,7 +187,7 @@ def npu_moe_distribute_combine(
     Tensor? performance_info=None, {_SETTINGS}, int comm_quant_mode=0, str comm_alg="", {_COUNTS}) -> Tensor""",
     **_OPTIONS,
 )
-@with_deployment()
+@takes(Deployment)
 def npu_moe_distribute_combine_v2(
     layout: Deployment,
     expand_x: Tensor,
@@ -218,7 +218,7 @@ def npu_moe_distribute_combine_v2(
     source=page("npu_moe_distribute_combine_add_rms_norm"),
     hints=_OPTIONS["hints"],
 )
-@with_deployment()
+@takes(Deployment)
 def npu_moe_distribute_combine_add_rms_norm(
     layout: Deployment,
     expand_x: Tensor,

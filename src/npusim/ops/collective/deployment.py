@@ -1,10 +1,6 @@
 """Where experts live among the ranks, and the limits that dispatch and combine share."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,11 +8,12 @@ from torch import Tensor
 from npusim.chips import Family
 from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.collective.groups import cann_page, find_group
+from npusim.ops.collective.groups import find_group, mc2_page
 from npusim.ops.preconditions import page, require_choice, require_rank, require_shape, require_within
+from npusim.ops.sizes import ceil_div
 from npusim.rules.rule import Rule
 
-_PAGE, CANN_PAGE = page("npu_moe_distribute_dispatch_v2"), cann_page("moe_distribute_dispatch_v2")
+_PAGE, CANN_PAGE = page("npu_moe_distribute_dispatch_v2"), mc2_page("moe_distribute_dispatch_v2")
 _ON_A2, _AFTER_A2 = (Family.A2,), (Family.A3, Family.A5)
 _SPLIT = "Split the batch, or use all_to_all_single."
 
@@ -130,7 +127,7 @@ class Deployment:
     def capacity(self) -> int:
         """The most rows that can reach this rank from its expert-parallel group."""
         if self.is_shared_rank:
-            senders = -(-self.ep_world_size // (self.shared_expert_rank_num // self.shared))
+            senders = ceil_div(self.ep_world_size, self.shared_expert_rank_num // self.shared)
             return self.global_bs // self.ep_world_size * senders
         return self.global_bs * min(self.places, self.k)
 
@@ -187,23 +184,3 @@ def transposed_runs(counts: Tensor) -> Tensor:
     """For rows in runs of `counts[i, j]`, ordered by i and then j: the order that sorts them by j and then i."""
     outer, inner = counts.shape
     return torch.arange(inner).repeat(outer).repeat_interleave(counts.flatten()).argsort(stable=True)
-
-
-def with_deployment(*without: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Give a body its first argument, a `Deployment` made of the schema's arguments apart from those named."""
-    names = [field.name for field in fields(Deployment) if field.name not in without]
-
-    def decorate(body: Callable[..., Any]) -> Callable[..., Any]:
-        own = list(inspect.signature(body).parameters)[1:]
-
-        @functools.wraps(body)
-        def run(**arguments: Any) -> Any:
-            layout = Deployment(**{name: arguments.pop(name) for name in names if name in arguments})
-            return body(layout, **arguments)
-
-        # The registry passes the arguments that a signature names.
-        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in (*names, *own)]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return run
-
-    return decorate

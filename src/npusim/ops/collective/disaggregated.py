@@ -17,6 +17,7 @@ from npusim.ops.collective.groups import find_group
 from npusim.ops.preconditions import require_choice, require_rank, require_shape, require_within
 from npusim.ops.quant.quantiser import quantize_dynamic
 from npusim.ops.registry import operator
+from npusim.ops.sizes import round_up
 from npusim.ops.workers.context import ALIGNMENT, READY
 
 _WORD = 4
@@ -39,7 +40,7 @@ def _records(rows: Tensor) -> list[bytes]:
 
 
 def _data_start(table_shape: list[int]) -> int:
-    return math.ceil(math.prod(table_shape) * _WORD / ALIGNMENT) * ALIGNMENT
+    return round_up(math.prod(table_shape) * _WORD, ALIGNMENT)
 
 
 def _require_sizes(name: str, found: list[int], *sizes: int | None) -> None:

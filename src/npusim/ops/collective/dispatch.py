@@ -10,8 +10,8 @@ from npusim.chips import BEFORE_950, FROM_A2, Family
 from npusim.dtypes import FLOATS, HALVES
 from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.bodies import has_values
-from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs, with_deployment
+from npusim.ops.bodies import has_values, takes
+from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs
 from npusim.ops.moe.permutation import count_choices, take_rows
 from npusim.ops.preconditions import limit, require_choice, require_shape
 from npusim.ops.quant.arguments import times, vector
@@ -191,7 +191,7 @@ _OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": CANN_PAGE, "limits": LIM
     dtypes={"x": HALVES},
     **_OPTIONS,
 )
-@with_deployment("x_active_mask")
+@takes(Deployment, without=("x_active_mask",))
 def npu_moe_distribute_dispatch(
     layout: Deployment,
     x: Tensor,
@@ -211,7 +211,7 @@ def npu_moe_distribute_dispatch(
     hints=("x_dtype", "scales_dtype"),  # they name the formats of bytes that travel unread
     **_OPTIONS,
 )
-@with_deployment()
+@takes(Deployment)
 def npu_moe_distribute_dispatch_v2(
     layout: Deployment,
     x: Tensor,

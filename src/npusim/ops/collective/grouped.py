@@ -16,7 +16,7 @@ from npusim.dtypes import HALVES
 from npusim.errors import require
 from npusim.hccl.communicator import Communicator
 from npusim.ops.bodies import has_values
-from npusim.ops.collective.groups import GroupSizes, cann_page, find_group, kernel_file
+from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
 from npusim.ops.collective.products import Matrix, multiply
 from npusim.ops.preconditions import page, require_choice, require_rank
 from npusim.ops.quant.arguments import plain_dtype
@@ -46,7 +46,7 @@ _EXPERTS = Rule(
 _OPTIONS: dict[str, Any] = {
     "dtypes": {"gmm_x": HALVES, "mm_x": HALVES},
     "chips": (Family.A3, Family.A5),
-    "source": cann_page("allto_allv_grouped_mat_mul"),
+    "source": mc2_page("allto_allv_grouped_mat_mul"),
 }
 _PER_TENSOR, _MX = 1, 6
 

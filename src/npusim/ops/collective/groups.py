@@ -19,7 +19,7 @@ def kernel_file(name: str) -> str:
     return f"op-plugin:op_plugin/ops/opapi/{name}.cpp"
 
 
-def cann_page(kernel: str) -> str:
+def mc2_page(kernel: str) -> str:
     return f"hicann/ops-transformer:mc2/{kernel}/README.md"
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npusim.dtypes import FLOATS
 from npusim.errors import require
-from npusim.ops.preconditions import require_rank
+from npusim.ops.preconditions import given, require_rank
 from npusim.ops.quant.arguments import along, plus, vector
 from npusim.ops.quant.operands import check_bias, is_mx, operand, product, scaled_product
 from npusim.ops.quant.products import dequantize
@@ -47,10 +47,8 @@ def multiply(x1: Matrix, x2: Matrix, bias: Tensor | None = None, group_sizes: li
         left.kind.is_integer == right.kind.is_integer,
         f"x1 and x2 must both be integers or floats, but are {left.kind} and {right.kind}",
     )
-    require(x2.scale is not None, f"the scale of x2 must be given for {right.kind} inputs, but is None")
-    assert x2.scale is not None
+    by_row, by_column = x1.scale, given("the scale of x2", x2.scale, f"for {right.kind} inputs")
     require(x1.scale is None or x1.is_mx == x2.is_mx, "the scales must both be float8_e8m0fnu, or neither")
-    by_row, by_column = x1.scale, x2.scale
     rows, columns = left.values.shape[0], right.values.shape[1]
     if not x2.is_mx and _is_line(by_row, (rows, 1)) and _is_line(by_column, (1, columns)):
         by_row, by_column = None if by_row is None else by_row.flatten(), by_column.flatten()

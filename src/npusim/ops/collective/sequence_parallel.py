@@ -8,7 +8,7 @@ from npusim.dtypes import FLOATS
 from npusim.errors import require
 from npusim.hccl.communicator import Communicator
 from npusim.ops.bodies import has_values
-from npusim.ops.collective.groups import GroupSizes, cann_page, find_group, kernel_file
+from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
 from npusim.ops.collective.products import Matrix, multiply, require_two_matrices
 from npusim.ops.preconditions import page, require_choice
 from npusim.ops.quant.arguments import plain_dtype
@@ -17,7 +17,7 @@ from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 
 _SUBJECT = "the all-gather and reduce-scatter products"
-_PAGE, _V2_PAGE = page("npu_all_gather_base_mm"), cann_page("all_gather_matmul_v2")
+_PAGE, _V2_PAGE = page("npu_all_gather_base_mm"), mc2_page("all_gather_matmul_v2")
 _SIZES = (
     GroupSizes("sequence_mm.world_size_910b", _SUBJECT, (2, 4, 8), _PAGE, (Family.A2,)),
     GroupSizes("sequence_mm.world_size_910_93", _SUBJECT, (2, 4, 8, 16, 32), _PAGE, (Family.A3,)),

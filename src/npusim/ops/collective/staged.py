@@ -12,20 +12,17 @@ from torch import Tensor
 from npusim.chips import Family
 from npusim.dtypes import HALVES
 from npusim.errors import require
-from npusim.ops.bodies import has_values
+from npusim.ops.bodies import has_values, takes
 from npusim.ops.collective.combine import AtHome, Routes, combine
-from npusim.ops.collective.deployment import Deployment, with_deployment
+from npusim.ops.collective.deployment import Deployment
 from npusim.ops.collective.dispatch import ASSIST_WIDTH, LIMITS, Rows, padded, route, rows_to_send, send
 from npusim.ops.moe.permutation import count_choices
 from npusim.ops.preconditions import require_choice, require_shape
 from npusim.ops.registry import operator
+from npusim.ops.sizes import ceil_div, round_up
 
 _COMMAND_WIDTH = 16
 _ROW_ALIGNMENT = 512
-
-
-def _aligned(size: int, unit: int) -> int:
-    return (size + unit - 1) // unit * unit
 
 
 class _Message:
@@ -36,13 +33,13 @@ class _Message:
         hidden = x.shape[1]
         unit, self.scale_shape, self.scale_dtype = {
             2: (32, (), torch.float32),
-            3: (128, (_aligned(hidden, 128) // 128,), torch.float32),
-            4: (256, (_aligned(hidden, 64) // 32,), torch.float8_e8m0fnu),
+            3: (128, (ceil_div(hidden, 128),), torch.float32),
+            4: (256, (round_up(hidden, 64) // 32,), torch.float8_e8m0fnu),
         }.get(quant_mode, (32, (0,), torch.float32))
         self.values = slice(0, hidden if quant_mode else hidden * x.itemsize)
-        start = _aligned(self.values.stop, unit)
+        start = round_up(self.values.stop, unit)
         self.scales = slice(start, start + math.prod(self.scale_shape) * self.scale_dtype.itemsize)
-        self.size = _aligned(self.scales.stop, _ROW_ALIGNMENT)
+        self.size = round_up(self.scales.stop, _ROW_ALIGNMENT)
 
 
 def _numbered(counts: Tensor, rows: int, width: int) -> Tensor:
@@ -82,7 +79,7 @@ _COMBINE_OPTIONS = _OPTIONS | {
     -> (Tensor, Tensor, Tensor)""",
     **_OPTIONS,
 )
-@with_deployment()
+@takes(Deployment)
 def npu_moe_distribute_dispatch_setup(
     layout: Deployment, x: Tensor, scales: Tensor | None, quant_mode: int, y_dtype: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,7 +108,7 @@ def npu_moe_distribute_dispatch_setup(
     -> (Tensor, Tensor, Tensor, Tensor)""",
     **_OPTIONS,
 )
-@with_deployment()
+@takes(Deployment)
 def npu_moe_distribute_dispatch_teardown(
     layout: Deployment, x: Tensor, y: Tensor, comm_cmd_info: Tensor, quant_mode: int, expert_token_nums_type: int
 ) -> tuple[Tensor, ...]:
@@ -142,7 +139,7 @@ def npu_moe_distribute_dispatch_teardown(
     {_GROUP}, {_SHARED}, int global_bs=0, int comm_quant_mode=0, {_ENGINE}) -> (Tensor, Tensor)""",
     **_COMBINE_OPTIONS,
 )
-@with_deployment()
+@takes(Deployment)
 def npu_moe_distribute_combine_setup(
     layout: Deployment, expand_x: Tensor, assist_info_for_combine: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -150,7 +147,7 @@ def npu_moe_distribute_combine_setup(
     require_shape("expand_x", expand_x, None, None)
     rows, hidden = expand_x.shape
     require_shape("assist_info_for_combine", assist_info_for_combine, rows * ASSIST_WIDTH)
-    width = _aligned(_aligned(hidden, 32) + _aligned(hidden, 8) // 2, _ROW_ALIGNMENT)
+    width = round_up(round_up(hidden, 32) + round_up(hidden, 8) // 2, _ROW_ALIGNMENT)
     commands = assist_info_for_combine.reshape(rows, ASSIST_WIDTH)[:, :_COMMAND_WIDTH].int()
     return expand_x.new_zeros(rows, width, dtype=torch.int8), padded(commands, rows + layout.ep_world_size).flatten()
 
@@ -161,7 +158,7 @@ def npu_moe_distribute_combine_setup(
     Tensor? shared_expert_x=None, {_SHARED}, int global_bs=0, int comm_quant_mode=0, {_ENGINE}) -> Tensor""",
     **_COMBINE_OPTIONS,
 )
-@with_deployment()
+@takes(Deployment)
 def npu_moe_distribute_combine_teardown(
     layout: Deployment,
     expand_x: Tensor,
