@@ -7,7 +7,9 @@ import torch
 
 from npusim import formats, options
 from npusim.core import native
+from npusim.graphs.tasks import Group
 
+_NPUTaskGroupHandle = Group
 _construct_storage_from_data_pointer = torch._C._construct_storage_from_data_pointer
 
 
