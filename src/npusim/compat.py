@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from npusim.core import native
+
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
@@ -12,6 +14,11 @@ def register_fake(library: torch.library.Library, name: str, function: Callable[
     """`torch.library.register_fake` without its look at the caller's source, which is slow for 400 operators."""
     entry = torch._library.simple_registry.singleton.find(name)
     entry.fake_impl.register(function, "npusim", library)
+
+
+def reduce_op_code(boxed: Any) -> int:
+    """The `RedOpType` of a `ReduceOp` as the dispatcher passes it."""
+    return boxed.op() if boxed._has_method("op") else native.reduce_op_code(boxed)
 
 
 def has_native_arithmetic(dtype: torch.dtype) -> bool:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npusim import check, machine, patches
+from npusim import check, compat, machine, patches
 from npusim.chips import A2_A3
 from npusim.errors import Code
 from npusim.hccl import bypass, collectives, lingering
@@ -166,7 +166,7 @@ def allgather_coalesced_() -> Tensors:
 
 
 def _reduction(boxed: Any) -> Reduction:
-    name = dist.ReduceOp.RedOpType(boxed.op()).name  # type: ignore[call-arg]
+    name = dist.ReduceOp.RedOpType(compat.reduce_op_code(boxed)).name  # type: ignore[call-arg]
     return Reduction.of(bypass.current_reduce_op()) if name == "PREMUL_SUM" else Reduction(name)
 
 
