@@ -21,6 +21,15 @@ def reduce_op_code(boxed: Any) -> int:
     return boxed.op() if boxed._has_method("op") else native.reduce_op_code(boxed)
 
 
+def keep_matmul_symbolic() -> None:
+    """Older releases' C++ `matmul` fixes dynamic sizes, and our kernel hides the Python one that tracers use."""
+    if TORCH < (2, 13):
+        from torch._decomp.decompositions import matmul
+
+        for key in (torch._C.DispatchKey.AutogradPrivateUse1, torch._C.DispatchKey.PrivateUse1):
+            torch.ops.aten.matmul.default.py_impl(key)(matmul)
+
+
 def has_native_arithmetic(dtype: torch.dtype) -> bool:
     """Whether this CPU multiplies matrices of a half dtype with instructions made for it."""
     if not torch.backends.mkldnn.is_available():

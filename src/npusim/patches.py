@@ -124,7 +124,7 @@ def _shard_scaler_on_npu(
 
 
 @_wraps(DeviceMesh, "__init__")
-def _prepare_for_dtensors(original: Callable[..., None], mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+def _prepare_for_dtensors(original: Callable[..., None], mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> None:
     """DTensor is too slow to import unasked, and has no hook for being imported. Every DTensor needs a mesh."""
     original(mesh, *args, **kwargs)
     if mesh.device_type == "npu":

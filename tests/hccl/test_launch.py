@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -47,10 +48,15 @@ def start():
         job.wait()
 
 
+def without_gloo(printed):
+    """Torch 2.9 announces each connection."""
+    return re.sub(r"\[Gloo\].*\n", "", printed)
+
+
 def output(job, status=0):
     printed, errors = job.communicate(timeout=600)
     assert job.returncode == status, errors
-    return printed
+    return without_gloo(printed)
 
 
 def free_port():
@@ -173,4 +179,4 @@ def test_a_rank_outlives_the_tensors_that_it_queued(run_python):
     """,
         **LOOPBACK,
     ).stdout
-    assert printed == "[1.0, 1.0]\n"
+    assert without_gloo(printed) == "[1.0, 1.0]\n"

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo import device_interface, trace_rules
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
+from npusim import compat
 from torch_npu import npu
 
 
@@ -80,3 +81,4 @@ def _autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, cache_en
 _register_device()
 _register_backends()
 _register_tracing()
+compat.keep_matmul_symbolic()
