@@ -1,9 +1,11 @@
 """Differences between the supported releases of torch."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from npusim.core import native
 
@@ -19,6 +21,16 @@ def register_fake(library: torch.library.Library, name: str, function: Callable[
 def reduce_op_code(boxed: Any) -> int:
     """The `RedOpType` of a `ReduceOp` as the dispatcher passes it."""
     return boxed.op() if boxed._has_method("op") else native.reduce_op_code(boxed)
+
+
+def idle_gloo_arguments(rank: int, size: int, timeout: timedelta) -> tuple[Any, ...]:
+    """For a `ProcessGroupGloo` that meets nobody. From 2.14, a group takes its rank and size from this object."""
+    if TORCH < (2, 14):
+        return dist.HashStore(), 0, 1, timeout
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1", lazy_init=True)], timeout
+    return dist.HashStore(), rank, size, options
 
 
 def keep_matmul_symbolic() -> None:

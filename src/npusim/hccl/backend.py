@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from npusim import compat
 from npusim.errors import Code
 from npusim.hccl import collectives
 from npusim.hccl.communicator import Communicator
@@ -61,7 +62,7 @@ def _through_dispatcher(name: str) -> Callable[..., Any]:
 
 
 class ProcessGroupHCCL(dist.ProcessGroupGloo):
-    """Gloo is the only `Backend` that Python can subclass, so the base is an idle group of one."""
+    """Gloo is the only `Backend` that Python can subclass, so the base is an idle one."""
 
     Options = Options  # type: ignore[assignment]
     supports_splitting = False
@@ -73,7 +74,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         if not isinstance(options, Options):
             options = Options(_timeout=options or timeout or dist.default_pg_timeout)
         options._validate()
-        super().__init__(dist.HashStore(), 0, 1, options._timeout)
+        super().__init__(*compat.idle_gloo_arguments(rank, size, options._timeout))
         dispatch.install()
         self._options = options
         self.communicator = Communicator(store, rank, options.global_ranks_in_group or range(size), options._timeout)
