@@ -33,6 +33,15 @@ def idle_gloo_arguments(rank: int, size: int, timeout: timedelta) -> tuple[Any, 
     return dist.HashStore(), rank, size, options
 
 
+def settle_triton_probes() -> None:
+    """Have torch cache its answers about Triton. Each release has its own questions, and asks `torch.cuda`."""
+    from torch.utils import _triton
+
+    for name in dir(_triton):
+        if name.startswith("has_triton"):
+            getattr(_triton, name)()
+
+
 def keep_matmul_symbolic() -> None:
     """Older releases' C++ `matmul` fixes dynamic sizes, and our kernel hides the Python one that tracers use."""
     if TORCH < (2, 13):

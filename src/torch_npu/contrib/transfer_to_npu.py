@@ -13,8 +13,8 @@ import torch._dynamo  # it must see the real torch.cuda
 import torch.distributed as dist
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._triton import has_triton
 
+from npusim import compat
 from npusim.hccl.backend import ProcessGroupHCCL
 from npusim.imports import when_imported
 from torch_npu import npu, profiler
@@ -161,7 +161,7 @@ def _copy(names: Iterable[str], source: ModuleType, target: ModuleType) -> None:
 
 
 def _redirect_cuda() -> None:
-    has_triton()  # torch caches the answer, and would otherwise ask the NPU for a CUDA compute capability
+    compat.settle_triton_probes()  # later they would ask the NPU for a CUDA compute capability
     shared = (name for name in (*torch.cuda.__all__, *dir(npu)) if not name.startswith("_") and hasattr(npu, name))
     _copy([name for name in shared if not inspect.ismodule(getattr(npu, name))], npu, torch.cuda)
     _copy(("_record_memory_history", "_snapshot", "_dump_snapshot"), npu.memory, torch.cuda.memory)
