@@ -10,6 +10,7 @@ import torch.distributed as dist
 from npusim.core import native
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+PARALLEL_APPLY_NEEDS_CUDA = TORCH < (2, 13)
 
 
 def register_fake(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:
@@ -40,6 +41,12 @@ def settle_triton_probes() -> None:
     for name in dir(_triton):
         if name.startswith("has_triton"):
             getattr(_triton, name)()
+
+
+def let_dtensors_detach(handlers: dict[Any, Callable[..., Any]]) -> None:
+    """Redistributing under `no_grad` calls `detach_`, for which older releases have no rule. Autograd does its work."""
+    if TORCH < (2, 13):
+        handlers[torch.ops.aten.detach_.default] = lambda operator, args, kwargs: args[0]
 
 
 def keep_matmul_symbolic() -> None:

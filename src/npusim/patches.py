@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.multiprocessing import reductions
 from torch.utils._pytree import tree_leaves
 
-from npusim import formats, machine, sharing, weights
+from npusim import compat, formats, machine, sharing, weights
 from npusim.chips import FROM_A2
 from npusim.core import native
 from npusim.hccl import between_cards, bypass
@@ -154,6 +154,20 @@ def _profile_on_host(original: Callable[..., None], profiler: Any, *args: Any, *
     if kwargs.get("use_device") == "npu":
         kwargs.update(use_device=None, use_cpu=True)
     original(profiler, *args, **kwargs)
+
+
+def _replicas_on_npu(
+    original: Callable[..., Any], modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None
+) -> Any:
+    """Older releases run `nn.DataParallel`'s replicas through `torch.cuda`, whatever their device."""
+    if not any(isinstance(leaf, Tensor) and leaf.device.type == "npu" for leaf in tree_leaves((inputs, kwargs_tup))):
+        return original(modules, inputs, kwargs_tup, devices)
+    return between_cards.run_replicas(modules, inputs, kwargs_tup, devices or [None] * len(modules))
+
+
+if compat.PARALLEL_APPLY_NEEDS_CUDA:
+    for _owner in (nn.parallel, importlib.import_module("torch.nn.parallel.data_parallel")):
+        _wraps(_owner, "parallel_apply")(_replicas_on_npu)
 
 
 def apply() -> None:

@@ -185,8 +185,14 @@ def test_pipeline(rank, size):
 
     from torch_npu.distributed.pipelining import pipeline
 
+    class Chain(nn.Sequential):
+        def forward(self, x):  # on any device, torch 2.9 cuts a module only if `forward` is the user's own
+            for layer in self:
+                x = layer(x)
+            return x
+
     problem = Problem()
-    pipe = pipeline(problem.model(), (torch.ones(4, 6).npu(),), split_spec={"2": SplitPoint.BEGINNING})
+    pipe = pipeline(Chain(*problem.model()), (torch.ones(4, 6).npu(),), split_spec={"2": SplitPoint.BEGINNING})
     part, stage = pipe.get_stage_module(rank), pipe.build_stage(rank, torch.device("npu", rank))
     schedule = ScheduleGPipe(stage, 2, nn.functional.mse_loss)
     optimizer = sgd(part)

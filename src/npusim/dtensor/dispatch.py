@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from npusim import compat
 from npusim.dtensor.split import Layout, Split
 from npusim.errors import require
 from npusim.ops.gradients import call_operator
@@ -97,3 +98,6 @@ def splits(*names: str) -> Callable[[Describe], Describe]:
         return describe
 
     return declare
+
+
+compat.let_dtensors_detach(handlers())

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,6 +65,24 @@ def _gather(tensors: Tensors, dim: int, destination: int) -> Tensor:
 
 def _gather_out(tensors: Tensors, out: Tensor, dim: int) -> Tensor:
     return _fill([out], [_gather(tensors, dim, out.get_device())])[0]
+
+
+def run_replicas(modules: Sequence[Any], inputs: Sequence[Any], keywords: Any, devices: Sequence[Any]) -> list[Any]:
+    """`parallel_apply`: a thread for each card, with the caller's streams, gradient mode and autocast."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    has_grad, has_autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("npu")
+    dtype = torch.get_autocast_dtype("npu")
+
+    def run(module: Any, args: Any, kwargs: dict[str, Any], stream: torch.Stream) -> Any:
+        torch.accelerator.set_stream(stream)  # and its card
+        with torch.set_grad_enabled(has_grad), torch.autocast("npu", dtype, has_autocast):
+            return module(*(args if isinstance(args, (list, tuple)) else [args]), **kwargs)
+
+    streams = map(torch.accelerator.current_stream, devices)
+    replicas = list(zip(modules, inputs, keywords or [{}] * len(modules), streams, strict=True))
+    with ThreadPoolExecutor(len(replicas)) as threads:
+        return list(threads.map(lambda replica: run(*replica), replicas))
 
 
 BINDINGS = {
