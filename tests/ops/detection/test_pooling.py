@@ -8,13 +8,14 @@ from torch.testing import assert_close
 
 import torch_npu
 
-ROIS = torch.tensor([[1, 1.0, 2.5, 9, 11], [0, 3, 0.5, 13, 7]])
+BOXES = [[1, 1.0, 2.5, 9, 11], [0, 3, 0.5, 13, 7]]
+ROIS = torch.tensor(BOXES)
 
 
 def aligned(images, mode):
     """2 by 3 bins of 2 by 2 samples, at half scale."""
     pooled = []
-    for image, x1, y1, x2, y2 in ROIS.tolist():
+    for image, x1, y1, x2, y2 in BOXES:
         extra, shift = mode == 1, 0.5 * (mode >= 2)
         x = (x1 + (torch.arange(6) + 0.5) / 6 * (x2 + extra - x1)) / 2 - shift
         y = (y1 + (torch.arange(4) + 0.5) / 4 * (y2 + extra - y1)) / 2 - shift
