@@ -8,7 +8,18 @@ from types import ModuleType
 import torch
 
 from npusim import aten, check, machine, ops, patches, runtime
-from npusim.rules import atb, catalogue, copies, fallbacks, kernels, private_formats, saturation, situations, switches  # noqa: F401
+from npusim.rules import (  # noqa: F401
+    atb,
+    catalogue,
+    copies,
+    fallbacks,
+    float64,
+    kernels,
+    private_formats,
+    saturation,
+    situations,
+    switches,
+)
 
 
 @contextlib.contextmanager

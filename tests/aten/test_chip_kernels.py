@@ -44,6 +44,9 @@ def test_a_half_input_meets_float32_weights(layer):
 def test_whole_kernels_break_no_rule_with_their_parts():
     x = torch.eye(4) * 2 + torch.rand(4, 4)
     assert_same_gradients(*[lambda x: x.renorm(2, 0, 1)] * 2, x)
+    window = torch.ones(8)
+    stft = [lambda z: torch.view_as_real(z.stft(8, window=window.to(z.device), center=False))] * 2
+    assert_same_gradients(*stft, torch.randn(20, dtype=torch.complex64))
     torch.testing.assert_close(x.half().npu().inverse().cpu(), x.half().float().inverse().half())
     assert F.hardsigmoid(torch.tensor([-4, 2, 3], dtype=torch.int32, device="npu")).tolist() == [0, 0, 1]
 

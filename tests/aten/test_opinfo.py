@@ -22,9 +22,14 @@ OPERATORS = [
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-def evaluate(op, sample, device):
+# The CPU's half kernels for these overflow or misplace samples, so the reference is its float32 kernel.
+ROUNDED_ONCE = ("grid_sample", "soft_margin_loss")
+
+
+def evaluate(op, sample, device, wide=False):
     def copy(tensor):
-        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+        dtype = torch.float32 if wide and tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(device, dtype, copy=True).requires_grad_(tensor.requires_grad)
 
     arguments = tree_map_only(torch.Tensor, copy, (sample.input, list(sample.args), sample.kwargs))
     if op.is_factory_function or "device" in sample.kwargs or op.name in ("randn", "randint", "eye", "scalar_tensor"):
@@ -47,7 +52,8 @@ def test_operator(op, rules_off, monkeypatch):
         samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), 6))
         for sample in samples[::-3]:
             state = torch.get_rng_state()
-            expected = evaluate(op, sample, "cpu")
+            wide = op.name.removeprefix("nn.functional.").startswith(ROUNDED_ONCE)
+            expected = [each.to(dtype) if wide else each for each in evaluate(op, sample, "cpu", wide)]
             is_random = not torch.equal(state, torch.get_rng_state())
             for found, wanted in zip(evaluate(op, sample, "npu"), expected, strict=True):
                 if not isinstance(wanted, torch.Tensor):

@@ -55,6 +55,8 @@ _STEPWISE = """
     soft_margin_loss_backward grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
     upsample_linear1d upsample_linear1d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_bicubic2d
     upsample_bicubic2d_backward upsample_trilinear3d upsample_trilinear3d_backward prod prod.dim_int prod.int_out
+    upsample_linear1d.out upsample_bilinear2d.out upsample_bicubic2d.out upsample_trilinear3d.out
+    slow_conv_transpose2d slow_conv_transpose2d.out
 """
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "index_add_": _index_add_,

@@ -28,6 +28,11 @@ def _inverse(self: Tensor, *, out: Tensor | None = None) -> Tensor:
     return result if out is None else write_into(out, result)
 
 
+def _complex_stft(self: Tensor, *args: Any) -> Tensor:
+    """On the host, because the gradient of torch's framing needs an `index_add` that the chip lacks for complex."""
+    return torch.ops.aten.stft.default(*tree_map_only(Tensor, Tensor.cpu, (self, *args))).to(self.device)
+
+
 def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
     """The result has the labels' dtype, and nothing checks their range (op-plugin:OneHotKernelNpuOpApi.cpp)."""
     require(num_classes >= -1, f"num_classes must be -1 or more, but is {num_classes}")
@@ -50,6 +55,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 def _plan_whole(name: str, plan: Plan) -> None:
     if name in _STAND_INS:
         plan.stand_in, plan.stand_in_dtypes = _STAND_INS[name], HALVES
+    elif name == "aten::stft":
+        plan.stand_in, plan.stand_in_dtypes = _complex_stft, (torch.complex64,)
     elif name == "aten::one_hot":
         plan.stand_in = _one_hot
 

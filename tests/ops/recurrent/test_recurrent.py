@@ -36,8 +36,9 @@ def plain_lstm(x, weight, bias, h, c):
 
 
 @pytest.fixture(autouse=True)
-def without_onednn(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM has no functional gradient
+def without_onednn():
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # its LSTM has no functional gradient
+        yield
 
 
 def test_lstm():
