@@ -18,12 +18,17 @@ MX_BLOCK = 32
 _MANTISSA = (1 << 23) - 1
 
 
+def _in_blocks(values: torch.Tensor, block: int, dim: int) -> torch.Tensor:
+    """`dim` moved to the end as `[count, block]`, padded with zeros."""
+    rows = values.movedim(dim, -1)
+    count = ceil_div(rows.shape[-1], block)
+    missing = count * block - rows.shape[-1]
+    return (F.pad(rows, (0, missing)) if missing else rows).unflatten(-1, (count, block))
+
+
 def block_maxima(sizes: torch.Tensor, block: int, dim: int = -1) -> torch.Tensor:
     """The largest of each `block` magnitudes along `dim`; the last block may be short."""
-    rows = sizes.movedim(dim, -1)
-    count = ceil_div(rows.shape[-1], block)
-    padded = F.pad(rows, (0, count * block - rows.shape[-1]))
-    return padded.unflatten(-1, (count, block)).amax(-1).movedim(-1, dim)
+    return _in_blocks(sizes, block, dim).amax(-1).movedim(-1, dim)
 
 
 def shared_exponents(
@@ -47,11 +52,7 @@ def shared_exponents(
 
 def pair_scales(codes: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """Pad `dim` with zeros to an even length, and move each pair of neighbours to a new last dimension."""
-    dim %= codes.dim()
-    rows = codes.movedim(dim, -1)
-    pairs = ceil_div(rows.shape[-1], 2)
-    padded = F.pad(rows, (0, 2 * pairs - rows.shape[-1]))
-    return padded.unflatten(-1, (pairs, 2)).movedim(-2, dim).contiguous()
+    return _in_blocks(codes, 2, dim).movedim(-2, dim % codes.dim()).contiguous()
 
 
 def unpair_scales(scales: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -72,11 +73,12 @@ def mx_quantize(
     least_maximum: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns codes (float4 packed along the last dimension, whatever `dim` is) and paired uint8 scales."""
-    values = x.float()
-    maxima = block_maxima(values.abs(), block, dim).clamp(min=least_maximum)
-    codes = shared_exponents(maxima, kind, scale_alg, highest)
-    scaled = values / spread(decode(codes, E8M0), block, values.shape[dim], dim)
-    return encode(scaled, kind, rounding), pair_scales(codes, dim)
+    blocks = _in_blocks(x, block, dim)
+    work = blocks.to(torch.float32, copy=True)  # the one large temporary
+    codes = shared_exponents(work.abs_().amax(-1).clamp_(min=least_maximum), kind, scale_alg, highest)
+    work.copy_(blocks).div_(decode(codes, E8M0)[..., None]).clamp_(kind.lowest, kind.highest)
+    scaled = work.flatten(-2).narrow(-1, 0, x.shape[dim]).movedim(-1, dim)
+    return encode(scaled, kind, rounding, saturate=False), pair_scales(codes.movedim(-1, dim), dim)
 
 
 def apply_mx_scales(values: torch.Tensor, scales: torch.Tensor, dim: int = -1, block: int = MX_BLOCK) -> torch.Tensor:
