@@ -175,3 +175,10 @@ def test_quantised_tensors():
     assert quantised.int_repr().tolist() == [-1, 4, 11] and quantised.dequantize().tolist() == [-1, 0.25, 2]
     with pytest.raises((RuntimeError, NotImplementedError), match="Quantized"):
         quantised.relu()
+
+
+def test_addmv_promotes_and_mv_does_not():
+    bias, matrix, vector = torch.tensor([0.5, 1.0]).half().npu(), torch.eye(2).npu(), torch.tensor([2049.0, 3.0]).npu()
+    torch.testing.assert_close(torch.addmv(bias, matrix, vector, beta=2).cpu(), torch.tensor([2050.0, 5.0]))
+    with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+        torch.mv(matrix.half(), vector)

@@ -39,6 +39,8 @@ def test_module_to_keeps_parameters_tied_and_known_to_an_earlier_optimizer():
         lambda host, x: torch.cat([x, host]),
         lambda host, x: x + x.to("npu:1"),
         lambda host, x: x.index_select(0, host.long()),
+        lambda host, x: torch._foreach_add_([x], [host]),
+        lambda host, x: torch._foreach_add_([host, x], [x, host]),
     ],
 )
 def test_mixed_devices_are_refused_and_harm_neither_tensor(call):
@@ -53,6 +55,29 @@ def test_the_message_names_both_devices():
         RuntimeError, match="found at least two devices, npu:1 and npu:0! Argument 'other' of aten::mul"
     ):
         torch.ones(1, device="npu:1") * torch.ones(1, device="npu:0")
+
+
+def test_a_foreach_list_may_span_devices():
+    places = [torch.device(name) for name in ("cpu", "npu:0", "npu:1")]
+    tensors = [torch.tensor([3.0, 4.0], device=place) for place in places]
+    torch._foreach_add_(tensors, tensors, alpha=2)
+    norms = torch._foreach_norm(tensors)
+    assert [(norm.device, norm.item()) for norm in norms] == [(place, 15) for place in places]
+
+
+def test_a_foreach_list_that_spans_cards_has_gradients():
+    leaves = [torch.tensor([3.0], device=f"npu:{card}", requires_grad=True) for card in (0, 1)]
+    sum(square.cpu() for square in torch._foreach_pow(leaves, 2)).backward()
+    assert [(leaf.grad.device.index, leaf.grad.item()) for leaf in leaves] == [(0, 6), (1, 6)]
+
+
+def test_a_cpu_tensor_is_written_at_indices_on_a_card_but_not_with_values_from_one():
+    host, places, values = torch.zeros(3), torch.tensor([2, 0], device="npu"), torch.tensor([5.0, 6.0])
+    result = host.index_put((places,), values)
+    assert result.is_cpu and result.tolist() == host.index_put_((places,), values).tolist() == [6, 0, 5]
+    with pytest.raises(RuntimeError, match="same device"):
+        host.index_put_((places,), values.npu() + 1)
+    assert host.tolist() == [6, 0, 5]
 
 
 def test_cpu_scalars_and_indices_are_taken():

@@ -30,6 +30,9 @@ _HOST_ARGUMENTS = {
     "target_lengths": _names("_ctc_loss.Tensor _ctc_loss_backward.Tensor"),
 }
 
+# A list may span devices, and is then taken a tensor at a time. A CPU tensor may be written at indices on a card.
+_MAY_LEAVE_CARD = ("aten::_foreach_", "aten::index_put", "aten::_index_put_impl_")
+
 # Results of these keep the strides of an input on the chip too, or are read by strides in torch's own code.
 _KEEP_STRIDES = ("aten::linalg_", "aten::_linalg_", "aten::_scaled_dot_product", "aten::_fft_", "aten::_foreach_copy")
 
@@ -65,5 +68,6 @@ def _plan_placement(name: str, plan: Plan) -> None:
     elif "same-device" in traits:
         plan.device_check = DeviceCheck.STRICT
     plan.host_arguments = tuple(argument for argument, names in _HOST_ARGUMENTS.items() if name in names)
+    plan.may_leave_card = name.startswith(_MAY_LEAVE_CARD)
     plan.contiguous_results = "kernel" in traits and not name.startswith(_KEEP_STRIDES)
     plan.fresh_results = not find_schema(name).returns  # torch bumps no versions for these

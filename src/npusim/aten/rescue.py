@@ -72,10 +72,19 @@ def _on_floats(name: str, self: Tensor) -> Tensor:
     return self.copy_(result) if name.endswith("_") else result.int()
 
 
+def _promoted_addmv(*tensors: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """Unlike the other products, it promotes. See op-plugin:op_plugin/ops/opapi/AddmvKernelNpuOpApi.cpp."""
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    self, mat, vec = (tensor.to(dtype) for tensor in tensors)
+    return torch.addmv(self, mat, vec, beta=beta, alpha=alpha)
+
+
 @planner
 def _plan_rescue(name: str, plan: Plan) -> None:
     if name in ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"):
         plan.rescue = functools.partial(_softmax_backward, name)
+    elif name == "aten::addmv":
+        plan.rescue = _promoted_addmv
     elif name == "aten::normal_":
         plan.rescue = _normal_integers
     elif name in ("aten::hardsigmoid", "aten::hardsigmoid_"):  # the chip takes int32 too

@@ -38,6 +38,7 @@ class Judge:
 class Plan:
     device_check: DeviceCheck = DeviceCheck.SCALARS
     host_arguments: tuple[str, ...] = ()  # exempt from the device check
+    may_leave_card: bool = False  # torch's own kernel takes a first argument that is not all on one card
     hidden_writes: tuple[str, ...] = ()  # written although the schema does not say so
     host_results: tuple[int, ...] = ()  # positions of the results that stay on the CPU
     contiguous_results: bool = False
@@ -134,6 +135,7 @@ def _make_plan(name: str) -> tuple[tuple[str, Any], ...]:
     answer = {
         "device_check": int(plan.device_check),
         "host_arguments": tuple(plan.host_arguments),
+        "may_leave_card": plan.may_leave_card,
         "hidden_writes": tuple(plan.hidden_writes),
         "host_results": sum(1 << position for position in plan.host_results),
         "contiguous_results": plan.contiguous_results,

@@ -39,6 +39,15 @@ void judge(const Plan& plan, const Survey& found, const c10::IValue* values) {
   call_python("judge", std::move(arguments));
 }
 
+// Of a tensor or a list of them.
+bool is_on_one_card(const c10::IValue& value) {
+  if (value.isTensor()) return is_npu(value.toTensor());
+  const auto items = value.toListRef();
+  return std::all_of(items.begin(), items.end(), [&](const c10::IValue& item) {
+    return is_npu(item.toTensor()) && item.toTensor().device() == items.front().toTensor().device();
+  });
+}
+
 // Runs the CPU kernel, and if that raises, the plan's rescue.
 void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins, c10::Stack& stack) {
   const size_t base = stack.size() - plan.argument_count;
@@ -65,6 +74,9 @@ void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins
 void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   ensure_started();
   const size_t base = stack.size() - plan.argument_count;
+  if (plan.may_leave_card && !is_on_one_card(stack[base + plan.arguments.front().position])) {
+    return op.redispatchBoxed(kEngineKeys, &stack);
+  }
   const Survey found = survey(op, plan, stack.data() + base, true);
   judge(plan, found, stack.data() + base);
 

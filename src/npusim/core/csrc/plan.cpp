@@ -61,6 +61,7 @@ const Plan& PlanSlot::remake(const c10::OperatorHandle& op) {
   plan->contiguous_results = answer.at("contiguous_results").toBool();
   plan->fresh_results = answer.at("fresh_results").toBool();
   plan->bumps_versions = plan->fresh_results;  // ATen's operators have a kernel of their own for that
+  plan->may_leave_card = answer.at("may_leave_card").toBool();
   plan->saturate = answer.at("saturate").toBool();
   plan->has_rescue = answer.at("has_rescue").toBool();
   plan->judge_always = answer.at("judge_always").toBool();

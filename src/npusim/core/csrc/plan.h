@@ -24,7 +24,7 @@ struct Plan {
   size_t argument_count, return_count;
   std::vector<Argument> arguments;
   uint64_t host_results;
-  bool contiguous_results, fresh_results, saturate, bumps_versions, has_rescue, has_cpu_kernel;
+  bool contiguous_results, fresh_results, saturate, bumps_versions, has_rescue, has_cpu_kernel, may_leave_card;
 
   bool judge_always, judge_private_formats;
   int64_t judge_above_rank;
