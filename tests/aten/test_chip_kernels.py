@@ -141,9 +141,10 @@ def test_softmax_from_half_to_float(name):
 
 def test_widening_hides_no_mix_of_dtypes(rules_off):
     x = torch.ones(8, 8, device="npu")
-    for call in (torch.mm, torch.cdist):
-        with pytest.raises(RuntimeError):
-            call(x.half(), x.bfloat16())
+    with pytest.raises(RuntimeError):
+        torch.cdist(x.half(), x.bfloat16())
+    with pytest.raises(RuntimeError):
+        torch.mm(x.half(), x.int())
 
 
 def test_products_with_out_dtype():
@@ -182,3 +183,31 @@ def test_addmv_promotes_and_mv_does_not():
     torch.testing.assert_close(torch.addmv(bias, matrix, vector, beta=2).cpu(), torch.tensor([2050.0, 5.0]))
     with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
         torch.mv(matrix.half(), vector)
+
+
+@pytest.mark.parametrize("size", [2, 8])  # either side of the size at which half precision is widened
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_products_promote_and_give_the_dtype_of_their_first_argument(half, size):
+    exact = torch.randint(-3, 4, (3, size, size)).float()
+    (a, b, c), (x, y, z) = exact, exact.npu()
+    for found, wanted in [
+        (x.to(half) @ y, (a @ b).to(half)),
+        (x @ y.to(half), a @ b),
+        (torch.bmm(x[None].to(half), y[None])[0], (a @ b).to(half)),
+        (torch.addmm(z, x.to(half), y.to(half), beta=2), 2 * c + a @ b),
+        (z.to(half).addmm_(x, y, alpha=2), (c + 2 * a @ b).to(half)),
+        (torch.baddbmm(z, x[None].to(half), y[None])[0], c + a @ b),
+        (torch.addbmm(z, x[None].to(half), y[None]), c + a @ b),
+        (torch.mm(x.to(half), y, out=z.new_empty(0, dtype=half)), (a @ b).to(half)),
+    ]:
+        torch.testing.assert_close(found.cpu(), wanted, rtol=0, atol=0)
+    with pytest.raises(RuntimeError):
+        x.to(half) @ y[1:]
+
+
+def test_a_mixed_product_has_gradients_in_each_dtype():
+    x = torch.full((4, 4), 2.0, device="npu", dtype=torch.float16, requires_grad=True)
+    weight = torch.full((4, 4), 3.0, device="npu", requires_grad=True)
+    (x @ weight).sum().backward()
+    torch.testing.assert_close(x.grad.cpu(), torch.full((4, 4), 12.0).half())
+    torch.testing.assert_close(weight.grad.cpu(), torch.full((4, 4), 8.0))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from npusim import compat
+from npusim.aten.mixed_products import promoted_product
 from npusim.core.plans import Plan, find_overload, planner
 from npusim.dtypes import HALVES
 
@@ -55,8 +56,7 @@ def _product(name: str, *tensors: Tensor, beta: Any = 1, alpha: Any = 1, out: Te
     rank = 3 if "bmm" in name else 2
     fits = left.dim() == right.dim() == rank and (*left.shape[:-2], left.shape[-1]) == right.shape[:-1]
     if not fits or any(tensor.dtype != left.dtype for tensor in (*tensors, left if out is None else out)):
-        keywords = ({"beta": beta, "alpha": alpha} if addend else {}) | ({} if out is None else {"out": out})
-        return find_overload(name)(*tensors, **keywords)  # for the CPU's own error
+        return promoted_product(name, *tensors, out=out, **({"beta": beta, "alpha": alpha} if addend else {}))
     result = _multiply(left, right, addend[0] if addend else None, beta, alpha)
     if name.endswith("_"):
         return addend[0].copy_(result)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npusim.aten import support
+from npusim.aten.mixed_products import MIXED_PRODUCTS, promoted_product
 from npusim.core.plans import Plan, find_overload, find_schema, planner
 from npusim.dtypes import HALVES
 
@@ -72,19 +73,17 @@ def _on_floats(name: str, self: Tensor) -> Tensor:
     return self.copy_(result) if name.endswith("_") else result.int()
 
 
-def _promoted_addmv(*tensors: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    """Unlike the other products, it promotes. See op-plugin:op_plugin/ops/opapi/AddmvKernelNpuOpApi.cpp."""
-    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    self, mat, vec = (tensor.to(dtype) for tensor in tensors)
-    return torch.addmv(self, mat, vec, beta=beta, alpha=alpha)
+def _product(name: str, *tensors: Tensor, **options: Any) -> Tensor:
+    is_mixed = len({tensor.dtype for tensor in tensors}) > 1
+    return (promoted_product if is_mixed else call_widened)(name, *tensors, **options)
 
 
 @planner
 def _plan_rescue(name: str, plan: Plan) -> None:
     if name in ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"):
         plan.rescue = functools.partial(_softmax_backward, name)
-    elif name == "aten::addmv":
-        plan.rescue = _promoted_addmv
+    elif name in MIXED_PRODUCTS:
+        plan.rescue = functools.partial(_product, name)
     elif name == "aten::normal_":
         plan.rescue = _normal_integers
     elif name in ("aten::hardsigmoid", "aten::hardsigmoid_"):  # the chip takes int32 too
