@@ -74,3 +74,14 @@ def test_overflow_checks(use_chip):
     torch.npu.clear_npu_overflow_flag()
     assert (large + large).tolist() == [24, 24] and not torch.npu.get_npu_overflow_flag()
     assert large.exp().tolist() == [65504, 65504] and torch.npu.get_npu_overflow_flag()
+
+
+def test_a_disabled_scaler_takes_every_call_and_steps_plainly():
+    weight = torch.ones(2, device="npu", requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], lr=0.25), torch.npu.amp.GradScaler(enabled=False)
+    scaler.scale(weight.sum() * 2).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    scaler.load_state_dict(scaler.state_dict())
+    assert weight.tolist() == [0.5, 0.5] and scaler.get_scale() == 1

@@ -35,7 +35,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """torch's inverts the scale in float64, which the chip warns about. Upstream's own scaler does not."""
-        scale: Any = self._scale
+        scale: Any = self._scale if self._enabled else None
         if scale is None:
             return super().unscale_(optimizer)
         scale.double = scale.float
