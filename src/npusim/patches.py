@@ -20,6 +20,7 @@ from npusim.chips import FROM_A2
 from npusim.core import native
 from npusim.hccl import between_cards, bypass
 from npusim.hccl.backend import backend_of
+from npusim.imports import when_imported
 
 _wrappers: list[tuple[Any, str, Callable[..., Any]]] = []
 
@@ -219,11 +220,26 @@ def _all_gather_backward(original: Callable[..., Any], ctx: Any, grad: Tensor) -
     return None, share, None
 
 
+def _matching_greetings(original: Callable[..., list[dist.P2POp]], stage: Any) -> list[dist.P2POp]:
+    """To open their channels, older releases' pipeline stages send an int64 and receive a float32."""
+    transfers = original(stage)
+    for transfer in transfers:
+        transfer.tensor = transfer.tensor.float()
+    return transfers
+
+
+def _mend_pipeline_stages(module: Any) -> None:
+    base = module._PipelineStageBase
+    base._get_init_p2p_neighbors_ops = _bound(_matching_greetings, base._get_init_p2p_neighbors_ops)
+
+
 def apply_for_hccl() -> None:
     """These wait for the first `hccl` group, so that other backends' calls pay nothing for them."""
     from torch.distributed.nn.functional import _AllGatherBase
 
     _AllGatherBase.backward = staticmethod(_bound(_all_gather_backward, _AllGatherBase.backward))  # type: ignore[method-assign]
+    if compat.PIPELINE_GREETINGS_MISMATCH:
+        when_imported("torch.distributed.pipelining.stage", _mend_pipeline_stages)
     wrappers: dict[tuple[str, ...], Callable[..., Any]] = {
         _COLLECTIVES: bypass.call,
         ("_start_coalescing", "_end_coalescing"): _for_npu_device,

@@ -36,7 +36,7 @@ def test_repeat_interleave(kind, repeats, dim):
     assert_close(run_op(f"repeat_interleave_backward_{kind}", grad, x, repeats, dim), expected)
 
 
-@pytest.mark.parametrize(("normalization", "norm"), enumerate(["backward", "ortho", "forward"]))
+@pytest.mark.parametrize(("normalization", "norm"), [(0, "backward"), (1, "ortho"), (2, "forward")])
 @pytest.mark.parametrize("length", [5, 6])
 @pytest.mark.usefixtures("rules_off")  # opcheck compares with isclose, which refuses complex tensors
 def test_real_fourier_transforms(normalization, norm, length):
