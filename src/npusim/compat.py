@@ -11,7 +11,7 @@ from npusim.core import native
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 PARALLEL_APPLY_NEEDS_CUDA = TORCH < (2, 13)
-PIPELINE_GREETINGS_MISMATCH = TORCH < (2, 13)
+PIPELINES_NEED_MENDING = TORCH < (2, 13)
 
 
 def register_fake(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:

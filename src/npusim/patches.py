@@ -228,7 +228,15 @@ def _matching_greetings(original: Callable[..., list[dist.P2POp]], stage: Any) -
     return transfers
 
 
+def _fork_npu_generators(original: Callable[..., Any], devices: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """The schedules of 2.12 name their devices but not the type, which is then taken to be CUDA."""
+    if isinstance(devices, list) and any(getattr(device, "type", "") == "npu" for device in devices) and len(args) < 4:
+        kwargs.setdefault("device_type", "npu")
+    return original(devices, *args, **kwargs)
+
+
 def _mend_pipeline_stages(module: Any) -> None:
+    torch.random.fork_rng = _bound(_fork_npu_generators, torch.random.fork_rng)
     base = module._PipelineStageBase
     base._get_init_p2p_neighbors_ops = _bound(_matching_greetings, base._get_init_p2p_neighbors_ops)
 
@@ -238,7 +246,7 @@ def apply_for_hccl() -> None:
     from torch.distributed.nn.functional import _AllGatherBase
 
     _AllGatherBase.backward = staticmethod(_bound(_all_gather_backward, _AllGatherBase.backward))  # type: ignore[method-assign]
-    if compat.PIPELINE_GREETINGS_MISMATCH:
+    if compat.PIPELINES_NEED_MENDING:
         when_imported("torch.distributed.pipelining.stage", _mend_pipeline_stages)
     wrappers: dict[tuple[str, ...], Callable[..., Any]] = {
         _COLLECTIVES: bypass.call,
