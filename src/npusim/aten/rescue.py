@@ -73,17 +73,12 @@ def _on_floats(name: str, self: Tensor) -> Tensor:
     return self.copy_(result) if name.endswith("_") else result.int()
 
 
-def _product(name: str, *tensors: Tensor, **options: Any) -> Tensor:
-    is_mixed = len({tensor.dtype for tensor in tensors}) > 1
-    return (promoted_product if is_mixed else call_widened)(name, *tensors, **options)
-
-
 @planner
 def _plan_rescue(name: str, plan: Plan) -> None:
     if name in ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"):
         plan.rescue = functools.partial(_softmax_backward, name)
     elif name in MIXED_PRODUCTS:
-        plan.rescue = functools.partial(_product, name)
+        plan.rescue = functools.partial(promoted_product, name)
     elif name == "aten::normal_":
         plan.rescue = _normal_integers
     elif name in ("aten::hardsigmoid", "aten::hardsigmoid_"):  # the chip takes int32 too
