@@ -5,7 +5,7 @@ VENV ?= .venv-torch$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test sweep lint docs bench
 
 demo: $(READY)
 	$(BIN)/npusim run examples/llama.py
@@ -13,11 +13,15 @@ demo: $(READY)
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
 
+sweep: $(READY)
+	$(BIN)/python tests/sweep.py $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror src/npusim/core/csrc/*
+	$(BIN)/clang-format --dry-run --Werror src/npusim/device/core/csrc/*
+	$(BIN)/lint-imports --no-cache
 
 docs: $(READY)
 	$(BIN)/python tools/generate_operators_doc.py $(ARGS)

@@ -13,8 +13,8 @@ from fused import FUSED
 from timing import compare
 from workloads import WORKLOADS, Workload
 
-from npusim.aten.half_precision import emulated_dtypes
-from npusim.dtypes import short_name
+from npusim.numerics.dtypes import short_name
+from npusim.ops.aten.half_precision import emulated_dtypes
 
 IMPORT = "import time, torch; start = time.perf_counter(); import torch_npu; print(time.perf_counter() - start)"
 

@@ -7,15 +7,17 @@ import pytest
 import torch
 
 import torch_npu  # noqa: F401
-from npusim import errors, machine, options
-from npusim.core.plans import replan
+from npusim.device import options
+from npusim.device.plans import replan
+from npusim.rules import notices
+from npusim.target import machine
 
 
 @pytest.fixture(autouse=True)
 def fresh_settings():
     """Each test starts from the same seed and the default options, with no warning spent."""
     torch.manual_seed(0)
-    errors._warned.clear()
+    notices._warned.clear()
     yield
     if options.values:
         options.values.clear()

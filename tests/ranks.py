@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import torch_npu
-from npusim import machine
+from npusim.target import machine
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 _DEADLINE_SECONDS = 240

@@ -1,4 +1,4 @@
-"""Print src/npusim/aten/support.txt from the table of facts: python tools/derive_aten_support.py FACTS_DIR"""
+"""Print src/npusim/ops/aten/support.txt from the table of facts: python tools/derive_aten_support.py FACTS_DIR"""
 
 import csv
 import sys
@@ -10,7 +10,7 @@ HEADER = """\
 # How Ascend's backend serves each ATen overload of torch 2.13 that it does not leave to torch's decomposition.
 # Source: op-plugin:op_plugin/config/op_plugin_functions.yaml and pytorch:torch_npu/csrc/aten/npu_native_functions.yaml.
 # Written by tools/derive_aten_support.py. The traits in brackets are explained in support.py."""
-FORMATS = {"aclnn takes it": "takes-private", "aclop": "private-by-aclop", "raises": "refuses-private"}
+FORMATS = {"aclnn takes it": "takes-internal", "aclop": "internal-by-aclop", "raises": "refuses-internal"}
 
 
 def traits(row: dict[str, str]) -> str:

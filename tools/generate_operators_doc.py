@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pages import cell, publish, table
 
 import torch_npu  # noqa: F401
-from npusim.chips import ALL_CHIPS
 from npusim.ops.registry import OPERATORS, Operator
+from npusim.target.chips import ALL_CHIPS
 
 PREFACE = """\
 # Operators

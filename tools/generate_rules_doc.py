@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from pages import cell, publish, table
 
 import torch_npu  # noqa: F401
-from npusim.aten import support
-from npusim.chips import ALL_CHIPS, Family
-from npusim.dtypes import short_name
+from npusim.integration.catalogue import every_rule
+from npusim.numerics.dtypes import short_name
+from npusim.ops.aten import support
+from npusim.ops.aten.rules import detours, kernels
 from npusim.ops.registry import OPERATORS
-from npusim.rules import detours, kernels
-from npusim.rules.catalogue import every_rule
 from npusim.rules.rule import Rule
 from npusim.rules.sources import url_of
+from npusim.target.chips import ALL_CHIPS, Family
 
 PREFACE = """\
 # Rules
@@ -42,7 +42,7 @@ Each row is the check that one of CANN's aclnn kernels makes of its operands, an
 and `torch_npu` neither lists it as verified nor serves it by another route.
 
 - A call passes if its operands promote to an accepted dtype, if it names a `dtype=`, or if an operand is empty.
-- With JIT compile on (the default on 910A and 310P), or a private format, an older kernel serves most calls, and
+- With JIT compile on (the default on 910A and 310P), or an internal format, an older kernel serves most calls, and
   these rules do not apply. No lists are public for those kernels or for the 310B.
 - The last chip columns give the difference from the first. `?` means no rule for that chip.
 - Rank 8 marks the kernels to which `rank-limit` applies.

@@ -11,6 +11,6 @@ __all__ = ["__version__", "device_bytes"]
 
 def device_bytes(tensor: "torch.Tensor") -> bytes:
     """The whole storage of an `npu` tensor as the chip lays it out: tiled and zero-padded for its format."""
-    from npusim import formats
+    from npusim.device import formats
 
     return formats.device_bytes(tensor)

@@ -1,5 +1,5 @@
 import sys
 
-from npusim.cli import main
+from npusim.tools.cli import main
 
 sys.exit(main())

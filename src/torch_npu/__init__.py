@@ -8,17 +8,21 @@ from typing import Any
 
 import torch
 
-from npusim import backend, compat, installation
-from npusim.dtypes import CANN_TYPES
-from npusim.formats import Format
+from npusim.device import compat
+from npusim.device.formats import Format
+from npusim.integration import startup
+from npusim.numerics.dtypes import CANN_TYPES
 from npusim.ops.registry import OPERATORS
+from npusim.target import installation
+from npusim.tools import check as _check
 from torch_npu import _wrappers, distributed, npu
 
 __version__ = ".".join(map(str, compat.TORCH)) + ".0"  # upstream's releases carry the number of the torch they are for
 __all__ = ["Format", "distributed", "npu"]
 
 installation.answer_for_torch_npu(__version__)
-backend.register(npu)
+startup.register(npu)
+_check.start_if_asked()
 importlib.import_module("torch_npu.dynamo")  # it acts at once if Dynamo is loaded, and then needs the device
 
 _operators = {declared.name for declared in OPERATORS.values() if declared.namespace == "npu"}

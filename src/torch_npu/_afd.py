@@ -5,8 +5,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from npusim.errors import require
 from npusim.ops.workers.context import ALIGNMENT, NO_EXPERT, SIZES, TABLES, Buffer, Context
+from npusim.target.errors import require
 
 __all__ = ["create_schedule_context_holder"]
 

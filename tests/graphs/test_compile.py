@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 import torch_npu
-from npusim import compat
+from npusim.device import compat
 
 BACKENDS = ("inductor", "npu", "npugraphs", "npugraph_ex")
 

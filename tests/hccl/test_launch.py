@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from ranks import LOOPBACK
 
-from npusim import cli
+from npusim.tools import cli
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_fsdp2.py"
 JOIN = """

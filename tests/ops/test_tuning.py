@@ -3,7 +3,7 @@ import torch
 from support import run_op
 
 import torch_npu
-from npusim import options
+from npusim.device import options
 
 
 def test_prefetch_checks_its_range_and_changes_nothing():

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from npusim import errors
+from npusim.rules import notices
 
 pytestmark = pytest.mark.filterwarnings("error:.*fall back")
 
@@ -138,7 +138,7 @@ def test_an_operator_with_a_kernel_is_not_blamed_for_our_way_of_computing_it(cal
     values = (torch.rand(4, 4) + 2 * torch.eye(4)).npu().requires_grad_()
     call(values).square().sum().backward()
     assert values.grad.isfinite().all()
-    assert not any("fall back" in message for message in errors._warned)
+    assert not any("fall back" in message for message in notices._warned)
 
 
 def test_another_backend_s_operator_is_unsupported():

@@ -1,24 +1,28 @@
 """Captures in progress: which streams they cover, and what they forbid."""
 
 import collections
+import functools
 import os
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
-from npusim import formats, machine, memory, options, streams
-from npusim.aten import support
-from npusim.chips import Family
-from npusim.core import native
-from npusim.core.plans import Arguments, Judge, Plan, planner
-from npusim.errors import suffix
+from npusim.device import formats, memory, options, streams
+from npusim.device.calls import Arguments, tensors
+from npusim.device.core import native
+from npusim.device.plans import Check
+from npusim.device.streams import Stream, current_stream
+from npusim.graphs import rules
 from npusim.graphs.recorder import Recorder
-from npusim.graphs.replay import Home, Program, Stream, current_stream
-from npusim.graphs.tasks import Group, Task, tensors
+from npusim.graphs.replay import Home, Program
+from npusim.graphs.tasks import Group, Task
+from npusim.ops.aten import support
 from npusim.ops.registry import OPERATORS
-from npusim.rules import capture as rules
+from npusim.target import machine
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 ERROR_MODES = ("global", "thread_local", "relaxed")
 _CANNOT_WAIT = "error code is 107027\nEE9999: Not allow to synchronize captured-stream"
@@ -26,19 +30,15 @@ _HOST_SEEDED = ("aten::bernoulli", "aten::randperm", "aten::rrelu_with_noise")
 
 Clock = collections.Counter[Stream]  # how many tasks of each stream come before
 
+_require = functools.partial(require, module="PTA")
 _captures: list["Capture"] = []
 _updates: dict[Stream, tuple[Recorder, Group]] = {}
-
-
-def _check(condition: object, message: str) -> None:
-    if not condition:
-        raise RuntimeError(message + suffix())
 
 
 class Capture:
     def __init__(self, pool: int | None, error_mode: str) -> None:
         stream = current_stream()
-        _check(stream not in streams.capturing, "The stream is already being captured. End that capture first.")
+        _require(stream not in streams.capturing, "The stream is already being captured. End that capture first.")
         rules.SETTINGS.require(
             os.environ.get("TASK_QUEUE_ENABLE") != "2", "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph capture."
         )
@@ -48,32 +48,28 @@ class Capture:
         )
         rules.DEFAULT_STREAM.require(stream[1], "NPU graphs must be captured on a non-default stream.")
         self.pool, self.error_mode, self.thread = pool, error_mode, threading.current_thread()
-        self.recorder = Recorder(stream)
         self.awaited: dict[Stream, Clock] = collections.defaultdict(collections.Counter)
         self.events: dict[int, Clock] = {}
         self.group_starts: dict[Stream, int] = {}
         self.has_folded_constants = False  # a compiler moves `torch.tensor([...], device=...)` out of the graph
         self._outer_pool = None if pool is None else native.exchange_pool(stream[0], pool)
-        streams.capturing.add(stream)
+        self.recorder = Recorder(stream)
         _captures.append(self)
         _watch()
-        self.recorder.__enter__()
 
     def clock(self, stream: Stream) -> Clock:
-        return self.awaited[stream] | collections.Counter({stream: self.recorder.issued[stream]})
+        return self.awaited[stream] | collections.Counter({stream: self.recorder.counts[stream]})
 
     def end(self, *, check_joins: bool = True) -> Program:
         recorder = self.recorder
-        recorder.__exit__(None, None, None)
+        recorder.end()
         _captures.remove(self)
         _watch()
-        recorder.wipe_results()
-        streams.capturing.difference_update(recorder.issued)
         if self._outer_pool is not None:
             native.exchange_pool(recorder.origin[0], self._outer_pool)
-        _check(not self.group_starts, "The capture ended inside a task group. Call graph_task_group_end first.")
+        _require(not self.group_starts, "The capture ended inside a task group. Call graph_task_group_end first.")
         rules.UNJOINED_STREAM.require(
-            not (check_joins and recorder.issued - self.clock(recorder.origin)),
+            not (check_joins and recorder.counts - self.clock(recorder.origin)),
             "capture_end: error code is 107025\n"
             "EE9999: capture model contains a stream that was not joined to the original stream",
         )
@@ -81,7 +77,7 @@ class Capture:
 
 
 def _capture_of(stream: Stream) -> Capture | None:
-    return next((capture for capture in _captures if stream in capture.recorder.issued), None)
+    return next((capture for capture in _captures if stream in capture.recorder.counts), None)
 
 
 def is_capturing() -> bool:
@@ -119,15 +115,17 @@ def try_out(work: Callable[[], object], device: torch.device, error_mode: str) -
 
 def begin_group(stream: Stream) -> None:
     capture = _capture_of(stream)
-    if capture is None or stream in capture.group_starts:
-        raise RuntimeError("graph_task_group_begin needs a capturing stream with no group open." + suffix())
+    is_ready = capture and stream not in capture.group_starts
+    _require(is_ready, "graph_task_group_begin needs a capturing stream with no group open.")
+    assert capture
     capture.group_starts[stream] = len(capture.recorder.tasks)
 
 
 def end_group(stream: Stream) -> Group:
     capture = _capture_of(stream)
-    if capture is None or stream not in capture.group_starts:
-        raise RuntimeError("graph_task_group_end needs a graph_task_group_begin on the same stream." + suffix())
+    is_open = capture and stream in capture.group_starts
+    _require(is_open, "graph_task_group_end needs a graph_task_group_begin on the same stream.")
+    assert capture
     start, tasks = capture.group_starts.pop(stream), capture.recorder.tasks
     group = Group(tasks[start:])
     tasks[start:] = [group]
@@ -135,21 +133,18 @@ def end_group(stream: Stream) -> Group:
 
 
 def begin_update(stream: Stream, group: Group) -> None:
-    _check(isinstance(group, Group), f"handle must come from graph_task_group_end, but is {group!r}.")
-    _check(
+    _require(isinstance(group, Group), f"handle must come from graph_task_group_end, but is {group!r}.")
+    _require(
         stream not in _updates and stream not in streams.capturing,
         "graph_task_update_begin needs a stream that is neither capturing nor updating.",
     )
-    _updates[stream] = Recorder(stream).__enter__(), group
-    streams.capturing.add(stream)
+    _updates[stream] = Recorder(stream), group
 
 
 def end_update(stream: Stream) -> None:
-    _check(stream in _updates, "graph_task_update_end needs a graph_task_update_begin on the same stream.")
+    _require(stream in _updates, "graph_task_update_end needs a graph_task_update_begin on the same stream.")
     recorder, group = _updates.pop(stream)
-    recorder.__exit__(None, None, None)
-    recorder.wipe_results()
-    streams.capturing.discard(stream)
+    recorder.end()
     group.tasks = recorder.tasks
 
 
@@ -178,9 +173,8 @@ def _on_stream_action(action: str, device: int, stream_id: int, event: int) -> N
         if capture:
             capture.events[event] = capture.clock(stream)
     elif action == "wait_event" and owner:  # the waiting stream joins the capture
-        owner.recorder.issued[stream] += 0
+        owner.recorder.cover(stream)
         owner.awaited[stream] |= owner.events[event]
-        streams.capturing.add(stream)
     elif action == "synchronize_stream" and capture:
         rules.HOST_WAIT.broken(f"Stream.synchronize(): {_CANNOT_WAIT}")
     elif (
@@ -191,14 +185,9 @@ def _on_stream_action(action: str, device: int, stream_id: int, event: int) -> N
         rules.SYNCHRONIZE.broken(f"{action}: operation not permitted when a stream is capturing")
 
 
-def _is_ours(capture: Capture) -> bool:
-    """Whether a custom operator is running: what npusim does inside it, the chip does not."""
-    return capture.recorder.rehearsing in OPERATORS
-
-
 def _on_host_wait(cause: str, device: int) -> None:
     capture = _capture_of(current_stream(device))
-    if cause.startswith("synchronize") or (capture and _is_ours(capture)):
+    if cause.startswith("synchronize"):
         return
     if capture and capture.has_folded_constants and cause == "a copy to the device":
         return
@@ -224,7 +213,7 @@ def _forbids_copies(capture: Capture) -> bool:
 
 
 def _prefers_aclop(given: list[torch.Tensor]) -> bool:
-    return options.compiles_just_in_time() or any(formats.is_private(formats.format_of(tensor)) for tensor in given)
+    return options.compiles_just_in_time() or any(formats.is_internal(formats.format_of(tensor)) for tensor in given)
 
 
 def _seeds_on_host(name: str, arguments: Arguments) -> bool:
@@ -233,27 +222,24 @@ def _seeds_on_host(name: str, arguments: Arguments) -> bool:
     return name.startswith(_HOST_SEEDED) or (name == "aten::exponential_" and machine.chip().family == Family.A5)
 
 
-def _judge(name: str, arguments: Arguments) -> None:
+def _check_call(name: str, arguments: Arguments) -> None:
     given = tensors(arguments)
     on_device = [tensor for tensor in given if not tensor.is_cpu]
     capture = _capture_of(current_stream(on_device[0].get_device() if on_device else -1))
     if capture is None:
         return
-    if _seeds_on_host(name, arguments) and (name in OPERATORS or not _is_ours(capture)):
+    if _seeds_on_host(name, arguments):
         rules.RANDOM.broken(f"{name}: Cannot call philox_engine_inputs during NPU graph capture.", name)
-    if _is_ours(capture):
-        return
     traits = support.traits(name)
     if name == "aten::copy_":
         if arguments["non_blocking"] and any(tensor.is_cpu and not tensor.is_pinned() for tensor in given):
             rules.PAGEABLE_COPY.broken(f"a copy with host memory that is not pinned: {_CANNOT_WAIT}")
     elif "fallback" in traits or not (name.startswith("aten::") or name in OPERATORS):
         rules.CPU_FALLBACK.broken(f"{name} falls back to the CPU: aclrtMemcpy, error code is 107030", name)
-    elif "aclop-only" in traits or ("private-by-aclop" in traits and _prefers_aclop(on_device)):
+    elif "aclop-only" in traits or ("internal-by-aclop" in traits and _prefers_aclop(on_device)):
         rules.ACLOP.broken(f"Cannot run aclop operators during NPU graph capture. This one is {name}.", name)
 
 
-@planner
-def _plan_capture(name: str, plan: Plan) -> None:
+def checks(name: str) -> Iterator[Check]:
     if _captures:
-        plan.judges.append(Judge(lambda arguments: _judge(name, arguments), always=True))
+        yield Check(functools.partial(_check_call, name), always=True)

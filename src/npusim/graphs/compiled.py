@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from npusim.device.calls import tensors
 from npusim.graphs import capture
-from npusim.graphs.tasks import tensors
 
 
 def _signature(value: Any) -> Hashable:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from npusim import streams
-from npusim.core import native
-from npusim.core.plans import Arguments, Judge, Plan, planner
-from npusim.errors import Code, suffix
-from npusim.graphs.tasks import Run, Signal, Slot, Task, tensors
-
-Stream = tuple[int, int]  # device, id
+from npusim.device import streams
+from npusim.device.calls import Arguments, tensors
+from npusim.device.core import native
+from npusim.device.plans import Check
+from npusim.device.streams import Stream, current_stream
+from npusim.graphs.tasks import Run, Signal, Slot, Task
+from npusim.target.errors import Code, suffix
 
 
 class Home(NamedTuple):
@@ -29,11 +29,6 @@ _lock = threading.RLock()
 _queues: dict[Stream, collections.deque[tuple[Iterator[Signal], Home | None]]] = {}  # only unfinished work
 _running: set[Stream] = set()
 _guarded = False
-
-
-def current_stream(device: int = -1) -> Stream:
-    device = native.current_device() if device < 0 else device
-    return device, native.current_stream(device)
 
 
 class Program:
@@ -144,11 +139,10 @@ def _on_host_wait(cause: str, device: int) -> None:
     _refuse_if_paused(cause, cause == "synchronize_device" and any(stream[0] == device for stream in _queues))
 
 
-@planner
-def _plan_guard(name: str, plan: Plan) -> None:
+def checks(name: str) -> Iterator[Check]:
     def inspect(arguments: Arguments) -> None:
         device = max((tensor.get_device() for tensor in tensors(arguments)), default=-1)
         _refuse_if_paused(name, current_stream(device) in _queues)
 
     if _guarded:
-        plan.judges.append(Judge(inspect, always=True, inside_composites=True))
+        yield Check(inspect, always=True, inside_composites=True)

@@ -8,38 +8,42 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from npusim.core import native
-
-
-def mapped(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
-    """Apply `function` to each `kind` in an operator's arguments. Several times quicker than a pytree."""
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, (list, tuple)):
-        return [mapped(function, kind, item) for item in value]
-    if isinstance(value, dict):
-        return {key: mapped(function, kind, item) for key, item in value.items()}
-    return value
-
-
-def tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+from npusim.device import formats
+from npusim.device.calls import mapped, tensors
+from npusim.device.core import native
+from npusim.target.errors import Code, require
 
 
 class Slot:
-    """One storage. The graph keeps it alive only if it is older than the capture."""
+    """One allocation. The graph keeps its storage alive only if it is older than the capture."""
 
     def __init__(self, tensor: torch.Tensor, *, captured: bool) -> None:
         storage = tensor.untyped_storage()
-        self.captured = captured
-        self.dtype, self.device, self.nbytes = tensor.dtype, tensor.device, storage.nbytes()
-        self.held = weakref.ref(storage) if captured else lambda: storage
+        self.captured, self.device, self.nbytes = captured, tensor.device, storage.nbytes()
+        self.description = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        self.tag = formats.storage_tag(tensor) if formats.is_internal(formats.format_of(tensor)) else None
+        self._serial = native.allocation_of(tensor)[0]
+        self._storage = weakref.ref(storage) if captured else lambda: storage
 
-    def wipe(self) -> None:
-        """Make reading it before a replay plainly wrong. Integers may be indices, so they stay in range."""
-        if (storage := self.held()) is not None:
-            memory = native.to_host(torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage))
-            memory.fill_(0xFF if self.dtype.is_floating_point or self.dtype.is_complex else 0)
+    def held(self) -> torch.UntypedStorage | None:
+        """The program's own storage, while it still has this memory."""
+        storage = self._storage()
+        is_same = storage is not None and storage.nbytes() >= self.nbytes and native.serial_of(storage) == self._serial
+        return storage if is_same else None
+
+    def allocate(self) -> torch.UntypedStorage:
+        """Memory for one replay, in place of what the capture allocated and the program has let go."""
+        require(
+            self.captured,
+            f"The graph uses a tensor ({self.description}) whose memory was freed or replaced after its capture, as "
+            "resizing its storage does. The chip would compute on stale memory. Keep the tensor, or capture again.",
+            Code.PTR,
+            module="GRAPH",
+        )
+        flat = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+        if self.tag:
+            native.set_format_tag(flat, *self.tag)
+        return flat.untyped_storage()
 
 
 class View:
@@ -56,18 +60,20 @@ class Run:
         self.temporaries: dict[Slot, torch.UntypedStorage] = {}
         self.transfers: list[dist.Work] = []
 
+    def held(self, slot: Slot) -> torch.UntypedStorage | None:
+        return slot.held()
+
     def tensor(self, view: View) -> torch.Tensor:
         slot = view.slot
-        storage = slot.held()
+        storage = self.held(slot)
         if storage is None and (storage := self.temporaries.get(slot)) is None:
-            storage = torch.empty(slot.nbytes, dtype=torch.uint8, device=slot.device).untyped_storage()
-            self.temporaries[slot] = storage
+            storage = self.temporaries[slot] = slot.allocate()
         tensor = torch.empty(0, dtype=view.dtype, device=slot.device).set_(storage, *view.geometry)
         tensor = tensor.conj() if view.is_conj else tensor
         return tensor._neg_view() if view.is_neg else tensor
 
     def store(self, view: View, result: torch.Tensor) -> None:
-        if view.slot.held() is None and (result.storage_offset(), result.size(), result.stride()) == view.geometry:
+        if self.held(view.slot) is None and (result.storage_offset(), result.size(), result.stride()) == view.geometry:
             self.temporaries[view.slot] = result.untyped_storage()
         else:
             self.tensor(view).copy_(result, non_blocking=True)
@@ -75,6 +81,18 @@ class Run:
     def finish_transfers(self) -> None:
         while self.transfers:
             self.transfers.pop(0).wait()
+
+
+class Preview(Run):
+    """A replay that writes only into copies of some slots."""
+
+    def __init__(self, copied: set[Slot]) -> None:
+        super().__init__()
+        self._copied = copied
+        self.temporaries = {slot: storage.clone() for slot in copied if (storage := slot.held()) is not None}
+
+    def held(self, slot: Slot) -> torch.UntypedStorage | None:
+        return None if slot in self._copied else slot.held()
 
 
 class Task:
@@ -90,13 +108,9 @@ class Call(Task):
     """An operator. `results` has a view for each tensor that it returns in new memory, and None for the others."""
 
     def __init__(self, operator: torch._ops.OpOverload, args: Any, kwargs: Any, results: list[View | None]) -> None:
-        self.name, self.operator, self.args, self.kwargs, self.results = (
-            operator.name(),
-            operator,
-            args,
-            kwargs,
-            results,
-        )
+        self.name, self.operator, self.results = operator.name(), operator, results
+        self.args, self.kwargs = args, kwargs
+        self.written: frozenset[Slot] = frozenset()
         self.slots = frozenset(view.slot for view in tree_leaves((args, kwargs, results)) if isinstance(view, View))
 
     def run(self, run: Run) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from npusim.dtypes import short_name
 from npusim.hccl import rules
+from npusim.numerics.dtypes import short_name
 
 
 class Call(NamedTuple):

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from npusim import compat
-from npusim.errors import Code
+from npusim.device import compat, dry_runs
 from npusim.hccl import collectives
 from npusim.hccl.communicator import Communicator
 from npusim.hccl.point_to_point import Channel, Loop
@@ -17,6 +17,7 @@ from npusim.hccl.reduction import SUM, Reduction
 from npusim.hccl.rules import check_tensors, require
 from npusim.hccl.window import Window, registered
 from npusim.hccl.work import Work
+from npusim.target.errors import Code
 
 _TEXT_SETTINGS = ("group_name", "hccl_algo", "hccl_retry_enable", "hccl_retry_params", "hccl_buffer_name")
 _NUMBER_SETTINGS = (
@@ -29,6 +30,9 @@ _NUMBER_SETTINGS = (
     "qos_traffic_class",
     "qos_service_level",
 )
+
+# Start-up fills this slot with what programs that use no `hccl` group should not pay for.
+before_first_group: list[Callable[[], object]] = []
 
 # Torch keeps only the C++ half of a backend alive. This keeps the Python half, until its group is shut down.
 _open: list["ProcessGroupHCCL"] = []
@@ -61,6 +65,19 @@ def _through_dispatcher(name: str) -> Callable[..., Any]:
     return method
 
 
+def _issue(name: str, start: Callable[[], Work | None], outputs: Sequence[torch.Tensor]) -> Work:
+    """For a collective that only HCCL has, and so no operator of torch's carries."""
+
+    def run() -> Work:
+        with torch._C.DisableTorchFunction():
+            return start() or Work(outputs)
+
+    if dry_run := dry_runs.of_call({"outputs": outputs}):
+        dry_run.postponed(name, lambda: run().wait(), outputs)
+        return Work(outputs)
+    return run()
+
+
 class ProcessGroupHCCL(dist.ProcessGroupGloo):
     """Gloo is the only `Backend` that Python can subclass, so the base is an idle one."""
 
@@ -69,13 +86,12 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
     supports_coalescing = True
 
     def __init__(self, store: dist.Store, rank: int, size: int, options: Any = None, timeout: Any = None) -> None:
-        from npusim.hccl import dispatch  # it imports this module
-
         if not isinstance(options, Options):
             options = Options(_timeout=options or timeout or dist.default_pg_timeout)
         options._validate()
         super().__init__(*compat.idle_gloo_arguments(rank, size, options._timeout))
-        dispatch.install()
+        while before_first_group:
+            before_first_group.pop(0)()
         self._options = options
         self.communicator = Communicator(store, rank, options.global_ranks_in_group or range(size), options._timeout)
         self._channels: dict[int, Channel] = {}
@@ -166,23 +182,27 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
 
     def batch_isend_irecv(self, op_type: Sequence[str], tensors: Sequence[torch.Tensor], peers: Sequence[int]) -> Work:
         require({*op_type} <= {"isend", "irecv"}, f"Each operation must be isend or irecv, not {op_type}")
-        calls = zip(op_type, tensors, peers, strict=True)
-        return Work.of_all([self.transfer(tensor, peer, sending=op == "isend") for op, tensor, peer in calls])
+        calls = list(zip(op_type, tensors, peers, strict=True))
+
+        def start() -> Work:
+            return Work.of_all([self.transfer(tensor, peer, sending=op == "isend") for op, tensor, peer in calls])
+
+        return _issue("batch_isend_irecv", start, tensors)
 
     def all_gather_into_tensor_uneven(
         self, output: torch.Tensor, input: torch.Tensor, output_split_sizes: Sequence[int] = (), opts: Any = None
     ) -> Work:
-        with torch._C.DisableTorchFunction():
-            collectives.all_gather_tensor(self.communicator, output, input, output_split_sizes)
-        return Work([output])
+        work = partial(collectives.all_gather_tensor, self.communicator, output, input, output_split_sizes)
+        return _issue("all_gather_into_tensor_uneven", work, [output])
 
     def reduce_scatter_tensor_uneven(
         self, output: torch.Tensor, input: torch.Tensor, input_split_sizes: Sequence[int] = (), opts: Any = None
     ) -> Work:
         reduction = Reduction.of(opts.reduceOp) if opts else SUM
-        with torch._C.DisableTorchFunction():
-            collectives.reduce_scatter_tensor(self.communicator, output, input, reduction, input_split_sizes)
-        return Work([output])
+        work = partial(
+            collectives.reduce_scatter_tensor, self.communicator, output, input, reduction, input_split_sizes
+        )
+        return _issue("reduce_scatter_tensor_uneven", work, [output])
 
     def barrier(self, opts: Any = None) -> Work:
         self.communicator.barrier()

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from npusim.core import native
-from npusim.errors import Code
+from npusim.device.core import native
 from npusim.hccl import rules
 from npusim.hccl.communicator import Communicator
 from npusim.hccl.reduction import Reduction
 from npusim.hccl.rules import check_reduction, check_tensors, require
+from npusim.target.errors import Code
 
 Tensors = Sequence[Tensor]
 

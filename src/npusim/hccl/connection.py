@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from npusim.errors import Code, suffix
+from npusim.target.errors import Code, suffix
 
 Gloo = Any  # a ProcessGroupGloo, whose type stubs lack its collectives
 

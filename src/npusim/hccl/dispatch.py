@@ -11,21 +11,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npusim import check, compat, machine, patches
-from npusim.chips import A2_A3
-from npusim.errors import Code
+from npusim.device import compat, dry_runs
+from npusim.device.calls import call_by_name, tensors_in
 from npusim.hccl import bypass, collectives, lingering
 from npusim.hccl.backend import ProcessGroupHCCL, backend_of
 from npusim.hccl.reduction import Reduction
 from npusim.hccl.rules import require
 from npusim.hccl.work import Work
-from npusim.ops.registry import call_by_name
+from npusim.target import machine
+from npusim.target.chips import A2_A3
+from npusim.target.errors import Code
 
 Tensors = Sequence[Tensor]
 Lists = Sequence[Tensors]
 Handler = Callable[..., Work | Tensors]
 
 _HANDLERS: dict[str, Handler] = {}
+
+observer: Callable[..., None] | None = None  # a slot for `npusim check`, which is shown each collective
 
 
 def _handles(function: Handler) -> Handler:
@@ -181,16 +184,18 @@ def _kernel(name: str, handler: Handler) -> Callable[..., Any]:
         hccl = arguments["hccl"] = backend_of(dist.ProcessGroup.unbox(arguments["process_group"]))
         if hccl is None:
             return for_other_backends.call_boxed(keys, *args)
+        if dry_run := dry_runs.of_call(arguments):  # the other ranks need not be at this call now
+            dry_run.issued(operator, args, {}, None)
+            finished = Work(tensors_in(args[0])).for_dispatcher()
+            return (args[0], finished) if returns_first_argument else finished
         if "reduce_op" in arguments:
             arguments["reduce_op"] = _reduction(arguments["reduce_op"])
         with torch._C.DisableTorchFunction():  # a default device must not reach the CPU buffers
             result = call_by_name(handler, arguments)
         work = hccl.issued(result if isinstance(result, Work) else Work(result))
         handed_back = bypass.hand_back(work)
-        if check.active():
-            from npusim.hccl import ordering
-
-            ordering.observe(name, arguments, work, sees_wait=handed_back and hccl._batch is None)
+        if observer:
+            observer(name, arguments, work, sees_wait=handed_back and hccl._batch is None)
         return (args[0], work.for_dispatcher()) if returns_first_argument else work.for_dispatcher()
 
     return kernel
@@ -204,6 +209,5 @@ def install() -> torch.library.Library:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, handler in _HANDLERS.items():
             library.impl(name, _kernel(name, handler), "PrivateUse1", with_keyset=True)
-    patches.apply_for_hccl()
     lingering.install()
     return library

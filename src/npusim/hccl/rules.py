@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from npusim import formats
-from npusim.chips import BEFORE_950
-from npusim.dtypes import short_name
-from npusim.errors import Code, suffix
+from npusim.device import formats
+from npusim.numerics.dtypes import short_name
 from npusim.rules.rule import Rule
+from npusim.target import errors
+from npusim.target.chips import BEFORE_950
+from npusim.target.errors import Code
 
 _GROUP = "pytorch:torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
 
@@ -19,6 +20,7 @@ _WIDENED = (torch.bool, torch.uint8)
 _TRANSFER_ONLY = (torch.uint16, torch.uint32, torch.float8_e4m3fn, torch.float8_e5m2)
 _TRANSFERABLE = {*_REDUCIBLE, *_REDUCIBLE_ON_950, *_WIDENED, *_TRANSFER_ONLY}
 
+require = functools.partial(errors.require, module="DIST")
 _rule = functools.partial(Rule, code=(Code.PARAM, "DIST"))
 
 DTYPE = _rule(
@@ -49,7 +51,7 @@ REDUCE_OP = _rule(
 CONTIGUOUS = _rule("hccl.contiguous", "HCCL takes only contiguous tensors", "Pass x.contiguous().", _GROUP)
 FORMAT_OFFSET = _rule(
     "hccl.format_offset",
-    "HCCL takes a tensor in a private format only if it starts where its storage does",
+    "HCCL takes a tensor in an internal format only if it starts where its storage does",
     "Cast the tensor to a base format, or clone the slice.",
     _GROUP,
 )
@@ -75,12 +77,6 @@ SHAPE_MISMATCH = _rule(
 )
 
 
-def require(condition: object, message: str, code: Code = Code.PARAM) -> None:
-    """Refuse a call that has no meaning."""
-    if not condition:
-        raise RuntimeError(message + suffix(code, "DIST"))
-
-
 def report_mismatch(message: str) -> None:
     MISMATCH.broken(message)
     require(False, message)  # even with the rule off, such a call has no result to go on with
@@ -94,7 +90,7 @@ def check_tensors(tensors: Sequence[torch.Tensor], *, any_dense_layout: bool = F
             DTYPE.broken(f"Unsupported data type for HCCL process group: {short_name(tensor.dtype)}")
         if not (any_layout or tensor.is_contiguous()):
             _check_layout(tensor, any_dense_layout)
-        if tensor.storage_offset() and formats.is_private(formats.format_of(tensor)):
+        if tensor.storage_offset() and formats.is_internal(formats.format_of(tensor)):
             FORMAT_OFFSET.broken("For a tensor of internal format, it's storage_offset must be 0")
 
 

@@ -12,10 +12,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from npusim.core import native
-from npusim.errors import Code
+from npusim.device.core import native
 from npusim.hccl.connection import explained, own_client, unused_part
 from npusim.hccl.rules import require
+from npusim.target.errors import Code
 
 Write = tuple[int, bytes]  # an offset in the window, and what goes there
 

@@ -9,8 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from npusim.errors import Code, suffix
 from npusim.hccl import rules
+from npusim.target.errors import Code, suffix
 
 _EXIT_GRACE_SECONDS = 5
 _running: set[threading.Thread] = set()

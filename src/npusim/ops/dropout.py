@@ -5,13 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
-from npusim.ops.bits import pack_bits, unpack_bits
-from npusim.ops.preconditions import limit, page, require_broadcast
-from npusim.ops.registry import Arguments, operator
-from npusim.ops.sizes import round_up
-from npusim.random import kernel_generator
+from npusim.device.calls import Arguments
+from npusim.device.random import kernel_generator
+from npusim.numerics.bits import pack_bits, unpack_bits
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_broadcast
+from npusim.numerics.sizes import round_up
+from npusim.ops.limits import limit, page
+from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _SOFTMAX_PROBABILITY = limit(
     "npu_dropout_with_add_softmax.prob",

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
-from npusim import formats, machine
-from npusim.chips import A2_A3, ONLY_950, Family
-from npusim.core import native
-from npusim.dtypes import CANN_TYPES, FLOAT4_E1M2FN_X2, FLOAT4_E2M1FN_X2, INT4, SCALAR_TYPES
-from npusim.errors import Code, require, suffix
+from npusim.device import formats
+from npusim.device.calls import Arguments
+from npusim.device.core import native
+from npusim.numerics.dtypes import CANN_TYPES, FLOAT4_E1M2FN_X2, FLOAT4_E2M1FN_X2, INT4, SCALAR_TYPES
 from npusim.ops.bodies import like_self
-from npusim.ops.registry import Arguments, library, operator
+from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import A2_A3, ONLY_950, Family
+from npusim.target.errors import Code, require, suffix
 
 _DTYPE_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
 _FACTORY = "int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
@@ -39,6 +41,10 @@ def _pass_through(grads: tuple[torch.Tensor]) -> Arguments:
     return {"self": grads[0]}
 
 
+def _format_of(self: torch.Tensor) -> int:
+    return int(formats.format_of(self))
+
+
 def _bits(dtype: int | None) -> int | None:
     if dtype in (None, -1):
         return None
@@ -49,7 +55,7 @@ def _bits(dtype: int | None) -> int | None:
     return 8 * SCALAR_TYPES.get(dtype, getattr(torch, name, torch.uint8)).itemsize
 
 
-_CAST: dict[str, Any] = {"on_device": True, "shape": like_self, "gradient": _pass_through}
+_CAST: dict[str, Any] = {"on_device": True, "shape": like_self, "gradient": _pass_through, "takes_cpu": True}
 
 
 @operator(
@@ -63,10 +69,11 @@ def npu_format_cast(
     self: torch.Tensor, acl_format: int, customize_dtype: int | None = None, input_dtype: int | None = None
 ) -> torch.Tensor:
     """The same values in another storage format."""
+    _require_npu(self)
     target = formats.parse(acl_format)
     family, present = machine.chip().family, formats.format_of(self)
     if family == Family.A5:
-        if target != present and formats.is_private(present) and not self.is_contiguous():
+        if target != present and formats.is_internal(present) and not self.is_contiguous():
             _CONTIGUOUS.broken(f"npu_format_cast does not support non-contiguous tensor with internal format {present}")
         bits = _bits(customize_dtype)
         if bits and _bits(input_dtype) == 4:  # the storage holds two values a byte
@@ -96,6 +103,7 @@ def _cast_like(
 @operator(
     f"npu::npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_DTYPE_OPTIONS}) -> Tensor(a!)",
     on_device=True,
+    takes_cpu=True,
     shape=like_self,
 )
 def npu_format_cast_(
@@ -118,25 +126,29 @@ def _cast_into(self: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
     return self.copy_(src)
 
 
-@operator("npu::get_npu_format(Tensor self) -> int", on_device=True)
+@operator("npu::get_npu_format(Tensor self) -> int", on_device=True, takes_cpu=True, shape=_format_of)
 def get_npu_format(self: torch.Tensor) -> int:
     """The id of the tensor's storage format."""
-    return int(formats.format_of(self))
+    _require_npu(self)
+    return _format_of(self)
 
 
-@operator("npu::get_storage_size(Tensor self) -> int", on_device=True, shape=lambda self: self.numel())
+@operator("npu::get_storage_size(Tensor self) -> int", on_device=True, takes_cpu=True, shape=lambda self: self.numel())
 def get_storage_size(self: torch.Tensor) -> int:
     """The number of elements in the storage, padding included."""
+    _require_npu(self)
     return formats.storage_tag(self).padded_count
+
+
+@operator("npusim::copy_bytes(Tensor(a!) target, Tensor source, int count) -> ()")
+def _copy_bytes(target: torch.Tensor, source: torch.Tensor, count: int) -> None:
+    """The work of a cast between formats: an operator, so that a graph records it, but none of ATen's rules apply."""
+    target[:count] = source[:count]
 
 
 def _require_npu(*tensors: torch.Tensor) -> None:
     for tensor in tensors:
         require(tensor.device.type == "npu", f"Expected NPU tensor, but got one on {tensor.device}. Call .npu() first.")
-
-
-for _name in ("npu_format_cast", "npu_format_cast_.acl_format", "get_npu_format", "get_storage_size"):
-    library("npu").impl(_name, lambda self, *args, **kwargs: _require_npu(self), "CPU")
 
 
 def _device_for_factory(device: torch.device | None) -> torch.device:
@@ -187,8 +199,8 @@ def empty_with_swapped_memory(size: list[int], dtype: torch.dtype | None, device
     """A device tensor that lives in host memory, and so does not count against the card."""
     result = torch.empty(0, dtype=dtype, device=_device_for_factory(device))
     host = torch.empty(size, dtype=dtype, device="cpu")
-    unbooked = torch._C._construct_storage_from_data_pointer(host.data_ptr(), result.device, host.nbytes)
-    result.set_(unbooked, 0, host.shape, host.stride())
+    uncharged = torch._C._construct_storage_from_data_pointer(host.data_ptr(), result.device, host.nbytes)
+    result.set_(uncharged, 0, host.shape, host.stride())
     native.point_storage_at(result, host, 0)  # the same address, but now the storage keeps `host` alive
     return result
 

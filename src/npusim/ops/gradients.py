@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from npusim.ops.registry import Arguments, Operator, call_by_name, parameters
+from npusim.device import dry_runs
+from npusim.device.calls import Arguments, call_by_name, parameters
+from npusim.ops.registry import Operator
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ def _vjp_operator(forward: Operator) -> Operator:
 
     class Vjp(Operator):
         def run(self, *args: Any, **kwargs: Any) -> Any:
+            if dry_runs.is_outlining():
+                return self.infer(*args, **kwargs)
             return differentiate(forward.bind(args[2:], kwargs), *args[:2])
 
         def infer(self, *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import torch
 
-from npusim.errors import require
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _ARGUMENTS = """Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, int end_mask=0,
     int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0"""

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.dtypes import FLOATS, widen
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOATS, widen
+from npusim.numerics.preconditions import require_choice, require_shape
 from npusim.ops.bodies import naming
-from npusim.ops.preconditions import limit, page, require_choice, require_shape
+from npusim.ops.limits import limit, page
 from npusim.ops.registry import Body, Tensors, first_paragraph, operator
+from npusim.target.errors import require
 
 _ADAM_W_PAGE = "hicann/ops-nn:optim/apply_adam_w/README.md"
 _ONE_DTYPE = limit(

@@ -2,7 +2,7 @@
 
 import torch
 
-from npusim.core import native
+from npusim.device.core import native
 from npusim.ops.registry import operator
 
 _REGISTER_WORDS = 8

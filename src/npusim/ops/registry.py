@@ -1,4 +1,4 @@
-"""The `@operator` decorator: one declaration gives a schema, kernel, Meta kernel, gradient and chip rules."""
+"""The `@operator` decorator: one declaration gives an operator's schema, refusals, shapes, values and gradient."""
 
 import functools
 import inspect
@@ -10,33 +10,24 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
-from npusim import compat, machine
-from npusim.chips import ALL_CHIPS, Family
-from npusim.core.plans import Plan, planner
-from npusim.dtypes import cann_name, short_name
-from npusim.errors import require, warn_once
-from npusim.rules.rule import Rule
+from npusim.device import dry_runs
+from npusim.device.calls import Arguments, call_by_name, parameters, tensors_in
+from npusim.device.plans import Plan
+from npusim.numerics.dtypes import cann_name, short_name
+from npusim.numerics.shapes import match_shapes
+from npusim.rules.notices import warn_once
+from npusim.rules.rule import Rule, muted
+from npusim.target import machine
+from npusim.target.chips import ALL_CHIPS, Family
+from npusim.target.errors import require
 
 Body = TypeVar("Body", bound=Callable[..., Any])
-Arguments = dict[str, Any]
 Tensors = tuple[torch.Tensor, ...]
 
 OPERATORS: dict[str, "Operator"] = {}
 
-
-@functools.cache
-def library(namespace: str) -> torch.library.Library:
-    return torch.library.Library(namespace, "FRAGMENT")  # a fragment: other packages add operators too
-
-
-@functools.cache
-def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
-
-
-def call_by_name(function: Callable[..., Any], arguments: Arguments) -> Any:
-    """Call `function` with those of the arguments that it names."""
-    return function(**{name: arguments[name] for name in parameters(function) if name in arguments})
+# Start-up registers what has been declared with PyTorch, then fills this slot for whatever is declared later.
+on_declared: Callable[["Operator"], None] | None = None
 
 
 def returns(count: int) -> str:
@@ -46,11 +37,6 @@ def returns(count: int) -> str:
 
 def first_paragraph(function: Callable[..., Any]) -> str:
     return (inspect.getdoc(function) or "").partition("\n\n")[0]
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    items = value if isinstance(value, (list, tuple)) else [value]
-    return [item for item in items if isinstance(item, torch.Tensor)]
 
 
 def write_into(out: torch.Tensor, value: torch.Tensor, name: str = "out") -> torch.Tensor:
@@ -80,6 +66,10 @@ class Operator:
     limits: str = ""
     on_device: bool = False
     deprecated: bool = False
+    shapes: str = ""
+    dynamic_shape: str = ""
+    takes_cpu: bool = False
+    has_side_effect: bool = False
 
     def __post_init__(self) -> None:
         self.schema = " ".join(self.schema.split())
@@ -90,8 +80,9 @@ class Operator:
             raise ValueError(f"{self.qualified_name} is declared twice")
         if self.dtypes or self.chips != ALL_CHIPS:
             self._declare_rules()
-        self._register()
         OPERATORS[self.qualified_name] = self
+        if on_declared:
+            on_declared(self)
 
     def _declare_rules(self) -> None:
         source = self.source or f"op-plugin:docs/zh/custom_APIs/torch_npu/torch_npu-{self.name}.md"
@@ -104,20 +95,6 @@ class Operator:
             others = tuple(family for family in Family if family not in self.chips)
             cure = f"Use plain PyTorch operators on this chip, or target {homes}."
             self._chip_rule = Rule(f"{self.name}.chip", f"`{self.name}` exists only on {homes}", cure, source, others)
-
-    def _register(self) -> None:
-        target = library(self.namespace)
-        target.define(self.published(self.schema.partition("::")[2]))
-        compat.register_fake(target, self.qualified_name, self.infer)
-        if self.on_device:
-            is_factory = "Tensor" not in self.schema.rpartition("->")[0]
-            target.impl(self.overload_name, self.run, "BackendSelect" if is_factory else "PrivateUse1")
-        if self.gradient:
-            target.impl(
-                self.overload_name, self.run if self.gradient == "composite" else self._differentiate, "Autograd"
-            )
-        if self.qualified_name.endswith("_") and self.schema.endswith("-> Tensor(a!)") and self.schema.count("!") == 2:
-            target.impl(self.overload_name, self._functionalize, "Functionalize")
 
     def published(self, text: str) -> str:
         """Upstream's code generator renames `self` to `input` in `torch.ops.npu`, so that it can be a keyword."""
@@ -162,24 +139,33 @@ class Operator:
         return {**self.defaults, **dict(zip(self.defaults, args)), **kwargs}
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        """A call on the device, with values or without."""
         arguments = self.bind(args, kwargs)
         self._check(arguments)
+        uses_shape = self.shape and not self.on_device and dry_runs.is_outlining()
+        return self._call(self.shape if self.shape and uses_shape else self.body, arguments)
+
+    def infer(self, *args: Any, **kwargs: Any) -> Any:
+        """A call on fake or Meta tensors. As on a card, it asks only what comes out."""
+        arguments = self.bind(args, kwargs)
+        with muted():
+            result = self._call(self.shape or self.body, arguments)
+        if self.destinations:
+            return result
+        kept = {id(tensor) for name in self.written for tensor in tensors_in(arguments[name])}
+        return tree_map_only(torch.Tensor, lambda t: t if id(t) in kept else t.new_empty(t.shape), result)
+
+    def _call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+        if self.shapes:
+            match_shapes(self.shapes, arguments)
         try:
-            result = call_by_name(self.body, arguments)
+            result = call_by_name(function, arguments)
         except (AttributeError, TypeError):  # the dispatcher lets None through for a tensor that is not optional
             for name, argument in zip(self.defaults, self.overload._schema.arguments):
                 if isinstance(argument.type, torch.TensorType):
                     require(arguments[name] is not None, f"{self.name} needs a tensor for {argument.name}, not None")
             raise
         return self._store(result, arguments) if self.destinations else result
-
-    def infer(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self.bind(args, kwargs)
-        result = call_by_name(self.shape or self.body, arguments)
-        if self.destinations:
-            return self._store(result, arguments)
-        kept = {id(tensor) for name in self.written for tensor in tensors_in(arguments[name])}
-        return tree_map_only(torch.Tensor, lambda t: t if id(t) in kept else t.new_empty(t.shape), result)
 
     def _check(self, arguments: Arguments) -> None:
         if self.deprecated:
@@ -211,36 +197,18 @@ class Operator:
             return tuple(values[: len(returns)]) or None
         return values if isinstance(returns[0].type, torch.ListType) else values[0]
 
-    def _differentiate(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs):
-            from npusim.ops.gradients import record  # it declares operators, so it imports this module
-
-            return record(self, args, kwargs)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.overload(*args, **kwargs)
-
-    def _functionalize(self, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Replace `NAME_` by `NAME`. PyTorch does this by itself only for operators that return no argument."""
-        if not torch._is_functional_tensor(target):
-            with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)):
-                return self.overload(target, *args, **kwargs)
-        twin = OPERATORS.get(self.qualified_name[:-1])
-        if twin is None:
-            raise RuntimeError(f"{self.qualified_name} cannot be functionalized: it has no out-of-place form")
-        torch._functionalize_replace(target, torch._from_functional_tensor(twin.overload(target, *args, **kwargs)))
-        torch._functionalize_commit_update(target)
-        torch._sync(target)
-        return target
-
 
 def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     """Declare the decorated function as the body of the operator with this schema (`npu::name(...) -> ...`).
 
-    The body receives CPU tensors over the device's bytes, and only the arguments that it names. An argument that it
-    does not name raises unless it has its default, apart from written ones (`out=`), which receive the results.
+    The body is preconditions, then mathematics. It receives CPU tensors over the device's bytes or, in a call without
+    values, Meta tensors. One that reads values returns empty results after its preconditions `if not has_values(x)`.
+    It gets only the arguments that it names. Any other raises unless it has its default, apart from written ones
+    (`out=`), which receive the results.
     The function is returned unchanged: stack the decorator for overloads and renames, and call bodies from bodies.
 
-    shape: the Meta kernel, which also takes arguments by name. Without it the body serves, so must not read values.
+    shapes: the shapes that the arguments must have, as `numerics/shapes.py` describes.
+    dynamic_shape: says, of an operator whose result's shape depends on values, what a call without them gives.
     gradient: "auto" differentiates the body; "error" raises in backward. A function takes `grads`, `outputs` (flat
         tuples), `arguments` (all of them) or any by name, runs on device tensors, and returns {name: gradient}.
         "composite", with `on_device`, lets autograd record the operators that the body calls.
@@ -254,10 +222,14 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     writes: arguments that the body changes although the schema does not say so.
     on_host: tensor arguments that may be on the CPU.
     host_results: positions of the results that stay on the CPU.
-    hints: arguments that tune only the chip's speed or scheduling: accepted and documented as having no effect.
+    hints: arguments that tune only the chip's speed or scheduling, never a result. They are accepted and documented.
     summary: the operator table's line, where the first paragraph of a shared body's docstring will not do.
     limits: what the simulation does not cover, and arguments that only some modes read, for the operator table.
-    on_device: give the body the `npu` tensors themselves, for operators about storage or communication.
+    on_device: the body is host code, for operators about storage. It gets the `npu` tensors themselves, and runs once
+        in a capture, so it must reach their values only through other operators.
+    shape: stands in for the body where there are no values. Only an `on_device` body needs one, for fake tensors.
+    takes_cpu: with `on_device`, the body also gets the calls whose tensors are all on the CPU.
+    has_side_effect: a compiler must keep the call although nothing uses a result.
     deprecated: warn once, as upstream does.
     """
 
@@ -268,11 +240,10 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     return declare
 
 
-@planner
-def _plan_custom_operator(name: str, plan: Plan) -> None:
+def edit_plan(name: str, plan: Plan) -> None:
     if declared := OPERATORS.get(name):
         plan.stand_in = declared.run
         plan.host_arguments = tuple(map(declared.published, declared.on_host))
         plan.host_results = declared.host_results
         plan.hidden_writes = tuple(map(declared.published, declared.writes))
-        plan.contiguous_results = plan.fresh_results = True
+        plan.contiguous_results = plan.fresh_results = plan.outlines_itself = True

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from npusim import options
-from npusim.errors import require
-from npusim.formats import format_of, is_private
+from npusim.device import options
+from npusim.device.formats import format_of, is_internal
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 @operator(
@@ -17,7 +17,7 @@ from npusim.ops.registry import operator
 )
 def npu_prefetch(self: Tensor, max_size: int, offset: int) -> None:
     """Ask the chip to load part of a tensor into its L2 cache."""
-    size = self.untyped_storage().nbytes() if is_private(format_of(self)) else self.nbytes
+    size = self.untyped_storage().nbytes() if is_internal(format_of(self)) else self.nbytes
     require(max_size > 0, f"max_size should be greater than zero, but got {max_size}")
     require(offset >= 0, f"offset should not be smaller than zero, but got {offset}")
     require(offset < size, f"offset out of range of tensor size, tensor size: {size}, offset: {offset}")

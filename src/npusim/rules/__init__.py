@@ -1,1 +1,1 @@
-"""What a chip refuses or warns about."""
+"""What a rule is, how it is turned off, and where its findings go. Nothing here knows an operator."""

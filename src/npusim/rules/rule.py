@@ -1,19 +1,43 @@
 """A rule: one thing that a chip refuses or warns about, and where that is known from."""
 
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from npusim import check, machine
-from npusim.chips import ALL_CHIPS, Family
-from npusim.errors import Code, suffix, warn_once
 from npusim.rules import switches
+from npusim.rules.notices import warn_once
+from npusim.target import machine
+from npusim.target.chips import ALL_CHIPS, Family
+from npusim.target.errors import Code, suffix
 
 RULES: dict[str, "Rule"] = {}
+
+# While this slot is filled, a broken rule goes there with its message and subject, and the program carries on.
+sink: Callable[["Rule", str, str], None] | None = None
+
+
+class _Thread(threading.local):
+    is_muted = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """No rule applies to what this thread does in here."""
+    outer, _thread.is_muted = _thread.is_muted, True
+    try:
+        yield
+    finally:
+        _thread.is_muted = outer
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Creating a rule registers it. `source` is `REPOSITORY:PATH` (see `sources.py`) or `owner/repo#number`."""
+    """Every rule is in `RULES`. `source` is `REPOSITORY:PATH` (see `sources.py`) or `owner/repo#number`."""
 
     id: str
     summary: str
@@ -23,6 +47,7 @@ class Rule:
     severity: Literal["error", "warning"] = "error"
     error: type[Exception] = RuntimeError
     code: tuple[Code, str] = (Code.PARAM, "OPS")  # of the `[ERROR]` line
+    reads_values: bool = False  # so a call without values cannot break it
 
     def __post_init__(self) -> None:
         if RULES.setdefault(self.id, self) != self:
@@ -37,10 +62,10 @@ class Rule:
 
         `subject` tells apart findings of one rule on one line, such as the names of two operators.
         """
-        if not self.active:
+        if _thread.is_muted or not self.active:
             return
-        if check.journal:
-            check.journal.record(self, message, subject)
+        if sink:
+            sink(self, message, subject)
             return
         advice = f"\nnpusim: {self.cure} [{self.id}]"
         if self.severity == "error":
@@ -48,5 +73,10 @@ class Rule:
         warn_once(message + advice)
 
     def require(self, condition: object, message: str) -> None:
-        if not condition:
+        if not (_thread.is_muted or condition):  # in this order, so that a symbolic size gets no guard
             self.broken(message)
+
+    def check(self, condition: object, found: object) -> None:
+        """`require`, with the summary and then what was found as the message."""
+        if not (_thread.is_muted or condition):
+            self.broken(f"{self.summary.replace('`', '')}, but got {found}")

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from npusim import formats, options
-from npusim.core import native
+from npusim.device import formats, options
+from npusim.device.core import native
 from npusim.graphs.tasks import Group
 
 _NPUTaskGroupHandle = Group

@@ -1,6 +1,6 @@
 import torch
 
-from npusim.formats import Format
+from npusim.device.formats import Format
 
 __all__ = ["get_npu_format"]
 

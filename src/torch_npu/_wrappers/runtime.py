@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import suffix
-from npusim.streams import stream_action
+from npusim.device.streams import stream_action
+from npusim.target.errors import suffix
 
 __all__ = ["erase_stream", "matmul_checksum", "unsupported_dtype"]
 

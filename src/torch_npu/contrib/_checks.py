@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from npusim.errors import Code, suffix, warn_once
+from npusim.rules.notices import warn_once
+from npusim.target.errors import Code, suffix
 
 
 def expect(condition: object, message: str, error: type[Exception] = ValueError) -> None:

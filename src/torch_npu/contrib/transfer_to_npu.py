@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import DeviceContext, _device_constructors
 
-from npusim import compat
+from npusim.device import compat
 from npusim.hccl.backend import ProcessGroupHCCL
-from npusim.imports import when_imported
+from npusim.integration.imports import when_imported
 from torch_npu import npu, profiler
 from torch_npu.npu import amp
 

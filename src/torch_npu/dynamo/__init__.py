@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from npusim.imports import alias, when_imported
+from npusim.integration.imports import alias, when_imported
 
 __all__: list[str] = []
 _PACKAGES = ("torchair", "npugraph_ex")

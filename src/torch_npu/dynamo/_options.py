@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from npusim.errors import warn_once
 from npusim.graphs.capture import ERROR_MODES
+from npusim.rules.notices import warn_once
 
 
 class Kind(NamedTuple):

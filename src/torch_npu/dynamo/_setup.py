@@ -10,7 +10,7 @@ import torch
 from torch._dynamo import device_interface, trace_rules
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
-from npusim import compat
+from npusim.device import compat
 from torch_npu import npu
 
 

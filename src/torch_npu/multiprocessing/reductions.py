@@ -1,3 +1,3 @@
-from npusim.sharing import rebuild_npu_tensor
+from npusim.integration.sharing import rebuild_npu_tensor
 
 __all__ = ["rebuild_npu_tensor"]

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from npusim import runtime as _runtime
+from npusim.device import runtime as _runtime
 from torch_npu.npu import amp, memory, npu_config, random, streams, utils
 from torch_npu.npu._backends import *
 from torch_npu.npu._core_limits import *

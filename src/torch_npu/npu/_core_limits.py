@@ -2,8 +2,8 @@
 
 import torch
 
-from npusim import machine
-from npusim.errors import Code, suffix
+from npusim.target import machine
+from npusim.target.errors import Code, suffix
 from torch_npu.npu._device import _existing_index
 
 __all__ = ["get_device_limit", "get_stream_limit", "reset_stream_limit", "set_device_limit", "set_stream_limit"]

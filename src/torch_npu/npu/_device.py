@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from npusim import machine, runtime
-from npusim.chips import MIB
-from npusim.core import native
-from npusim.errors import Code, suffix
+from npusim.device import runtime
+from npusim.device.core import native
 from npusim.hccl.work import wait_for_transfers
+from npusim.target import machine
+from npusim.target.chips import MIB
+from npusim.target.errors import Code, suffix
 
 Device = torch.device | str | int | None
 

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from npusim.errors import suffix
+from npusim.device.calls import mapped, tensors
 from npusim.graphs.recorder import CaptureMode
-from npusim.graphs.tasks import Group, mapped, tensors
+from npusim.graphs.tasks import Group
+from npusim.target.errors import suffix
 from torch_npu.npu import _graph_tasks, streams
 
 _handlers: dict[str, type["NpuGraphOpHandler"]] = {}

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from npusim import runtime
-from npusim.errors import Code, suffix
+from npusim.device import runtime
+from npusim.device.streams import Stream, current_stream
 from npusim.graphs import capture
-from npusim.graphs.replay import Stream, current_stream
 from npusim.graphs.tasks import Action, Group, Signal, Wait
+from npusim.target.errors import Code, suffix
 
 
 def _key(stream: torch.Stream | None) -> Stream:

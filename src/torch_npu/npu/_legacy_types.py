@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.storage import _LegacyStorage
 
-from npusim.errors import warn_once
+from npusim.rules.notices import warn_once
 
 _DTYPES = {
     "Byte": torch.uint8,

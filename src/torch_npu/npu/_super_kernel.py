@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from npusim.errors import suffix
+from npusim.target.errors import suffix
 
 _OPTIMIZE = {
     **dict.fromkeys(("preload_code", "split_mode", "stream_fusion", "constant_codegen", "auto_op_parallel"), int),

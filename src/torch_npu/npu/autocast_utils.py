@@ -1,6 +1,6 @@
 import torch
 
-from npusim import machine
+from npusim.target import machine
 
 __all__ = [
     "get_amp_supported_dtype",

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from npusim import options
-from npusim.errors import Code, suffix
+from npusim.device import options
+from npusim.target.errors import Code, suffix
 
 __all__ = ["disable_deterministic_with_backward", "enable_deterministic_with_backward", "set_deterministic_level"]
 

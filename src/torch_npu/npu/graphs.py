@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from npusim import runtime
-from npusim.core import native
-from npusim.errors import Code, suffix
+from npusim.device import runtime
+from npusim.device.core import native
+from npusim.device.streams import current_stream
 from npusim.graphs import capture
-from npusim.graphs.replay import Program, current_stream
+from npusim.graphs.replay import Program
 from npusim.graphs.tasks import Group, Task
+from npusim.target.errors import Code, suffix
 from torch_npu.npu import _super_kernel, memory, streams
 from torch_npu.npu._device import synchronize
 from torch_npu.npu._graph_handlers import AutoDispatch

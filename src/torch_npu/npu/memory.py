@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from npusim import machine, memory, runtime
-from npusim.core import native
-from npusim.errors import Code, suffix
+from npusim.device import memory, runtime
+from npusim.device.core import native
+from npusim.target import machine
+from npusim.target.errors import Code, suffix
 from torch_npu.npu import _device, streams
 from torch_npu.npu._device import Device, _existing_index, _get_device_index, device_count
 
@@ -70,8 +71,8 @@ def memory_stats(device: Device = None) -> dict[str, int]:
 
 
 def _figure(device: Device, statistic: str, figure: str) -> int:
-    books = memory_stats_as_nested_dict(device)
-    return books[statistic]["all"][figure] if books else 0
+    stats = memory_stats_as_nested_dict(device)
+    return stats[statistic]["all"][figure] if stats else 0
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -171,7 +172,7 @@ def _size(count: int) -> str:
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     index = _existing_index(device)
-    books = memory.statistics(index)
+    stats = memory.statistics(index)
     titles = {
         "allocated_bytes": "Allocated memory",
         "active_bytes": "Active memory",
@@ -185,13 +186,13 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     }
     rule = "-" * 75
     lines = [f"PyTorch NPU memory summary, device ID {index}".center(75), rule]
-    lines += [f"NPU OOMs: {books['num_ooms']}   |   npuMalloc retries: {books['num_alloc_retries']}".center(75), rule]
+    lines += [f"NPU OOMs: {stats['num_ooms']}   |   npuMalloc retries: {stats['num_alloc_retries']}".center(75), rule]
     lines.append("Metric".center(23) + "|".join(["", " Cur Usage  ", " Peak Usage ", " Tot Alloc  ", " Tot Freed  "]))
     for name, title in titles.items():
         rows = {title: "all", "      from large pool": "large_pool", "      from small pool": "small_pool"}
         lines.append(rule)
         for label, pool in itertools.islice(rows.items(), 1 if abbreviated else None):
-            cells = map(_size if name.endswith("bytes") else str, books[name][pool].values())
+            cells = map(_size if name.endswith("bytes") else str, stats[name][pool].values())
             lines.append(f" {label:<22}" + "".join(f"|{cell:>11} " for cell in cells))
     return "".join(f"|{line}|\n" for line in ["=" * 75, *lines, "=" * 75])
 
@@ -263,8 +264,8 @@ def host_memory_stats_as_nested_dict() -> dict[str, Any]:
     """Pinned memory is not cached here, so whatever is allocated is active."""
     numbers = iter(native.pinned_stats())
     count, size = (dict(zip(memory.FIGURES, numbers)) for _ in range(2))
-    books = {"allocations": count, "active_requests": count, "allocated_bytes": size, "active_bytes": size}
-    return books | {"num_host_alloc": count["allocated"], "num_host_free": count["freed"]}
+    stats = {"allocations": count, "active_requests": count, "allocated_bytes": size, "active_bytes": size}
+    return stats | {"num_host_alloc": count["allocated"], "num_host_free": count["freed"]}
 
 
 def host_memory_stats() -> dict[str, int]:

@@ -4,8 +4,8 @@ import warnings
 from enum import IntEnum
 from typing import Any
 
-from npusim import options
-from npusim.errors import Code, suffix
+from npusim.device import options
+from npusim.target.errors import Code, suffix
 from torch_npu.npu._core_limits import *  # noqa: F403
 
 __all__ = [

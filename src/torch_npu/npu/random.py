@@ -2,8 +2,8 @@
 
 import torch
 
-from npusim import runtime
-from npusim.core import native
+from npusim.device import runtime
+from npusim.device.core import native
 from npusim.graphs.capture import check_generator_use, check_seed
 from torch_npu.npu._device import Device, _get_device_index, device_count
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from npusim import runtime
-from npusim.core import native
-from npusim.errors import Code, suffix
-from npusim.streams import watch_host_syncs
+from npusim.device import runtime
+from npusim.device.core import native
+from npusim.device.streams import watch_host_syncs
+from npusim.target.errors import Code, suffix
 from torch_npu.npu._device import Device, _exchange_device, _get_device_index, device_count
 from torch_npu.npu._graph_tasks import ExternalEvent
 

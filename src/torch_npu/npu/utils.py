@@ -6,9 +6,10 @@ import warnings
 
 import torch
 
-from npusim import machine, options
-from npusim.core import native
-from npusim.errors import Code, suffix
+from npusim.device import options
+from npusim.device.core import native
+from npusim.target import machine
+from npusim.target.errors import Code, suffix
 from torch_npu.npu._device import (
     _get_device_index,
     current_device,

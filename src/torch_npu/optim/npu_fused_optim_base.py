@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from npusim.errors import Code, suffix
 from npusim.rules.optimisers import STALE_GRADIENTS
+from npusim.target.errors import Code, suffix
 from torch_npu.utils.combine_tensors import npu_combine_tensors
 
 __all__ = ["NpuFusedOptimizerBase"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from npusim.errors import warn_once
+from npusim.rules.notices import warn_once
 from torch_npu.profiler.experimental_config import ExportType
 from torch_npu.profiler.profiler_interface import Event
 

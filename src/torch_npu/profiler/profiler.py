@@ -11,8 +11,8 @@ import torch
 from torch.profiler import ProfilerActivity
 
 import npusim
-from npusim import machine
-from npusim.errors import warn_once
+from npusim.rules.notices import warn_once
+from npusim.target import machine
 from torch_npu.profiler import _output, _settings
 from torch_npu.profiler.experimental_config import _ExperimentalConfig, _export_types
 from torch_npu.profiler.profiler_interface import Recording, supported_activities

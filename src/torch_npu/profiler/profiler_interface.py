@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from npusim import machine
+from npusim.target import machine
 from torch_npu.npu.mstx import _listeners
 from torch_npu.profiler.experimental_config import _ExperimentalConfig
 

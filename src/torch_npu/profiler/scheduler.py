@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from npusim.errors import Code, suffix
+from npusim.target.errors import Code, suffix
 from torch_npu.profiler import _settings
 
 

@@ -2,8 +2,8 @@
 
 import functools
 
-from npusim.errors import Code as ErrCode
-from npusim.errors import suffix
+from npusim.target.errors import Code as ErrCode
+from npusim.target.errors import suffix
 
 __all__ = ["ErrCode", "dist_error", "graph_error", "ops_error", "prof_error", "pta_error"]
 

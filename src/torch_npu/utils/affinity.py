@@ -3,7 +3,7 @@
 import os
 import threading
 
-from npusim.errors import suffix
+from npusim.target.errors import suffix
 
 _thread = threading.local()
 

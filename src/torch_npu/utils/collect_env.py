@@ -1,4 +1,4 @@
-from npusim import machine
+from npusim.target import machine
 
 
 def get_cann_version() -> str:

@@ -1,4 +1,4 @@
-from npusim import flops
+from npusim.ops import flops
 
 
 class FlopsCounter:

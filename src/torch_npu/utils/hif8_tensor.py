@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from npusim.dtypes import FLOATS, HIFLOAT8
-from npusim.errors import Code, suffix
+from npusim.numerics.dtypes import FLOATS, HIFLOAT8
+from npusim.target.errors import Code, suffix
 
 aten = torch.ops.aten
 

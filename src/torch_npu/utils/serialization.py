@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import load
 
-from npusim.errors import suffix
+from npusim.target.errors import suffix
 
 __all__ = ["load", "save_async"]
 

@@ -17,7 +17,7 @@ from attention_formulas import (
 from support import run_op, to_npu
 
 import torch_npu
-from npusim.ops.attention import tiles
+from npusim.numerics.attention import tiles
 
 
 def fused(*args, op="npu_fusion_attention", **kwargs):

@@ -4,7 +4,8 @@ from attention_formulas import operands, scores_of
 from support import run_op
 
 import torch_npu
-from npusim.ops.quant.number_formats import HIFLOAT8, decode, encode
+from npusim.numerics.quant.number_formats import HIFLOAT8, encode
+from npusim.ops.quant.chip_formats import decode
 
 
 def stored(tensor, block):

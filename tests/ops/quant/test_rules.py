@@ -8,8 +8,8 @@ from formulas import ones
 from support import to_npu
 
 import torch_npu
-from npusim.chips import ONLY_950
 from npusim.ops.registry import OPERATORS
+from npusim.target.chips import ONLY_950
 
 i8, i32, u8 = ones(torch.int8), ones(torch.int32), ones(torch.uint8)
 f8, f16, bf16, f32 = ones(torch.float8_e4m3fn), ones(torch.float16), ones(torch.bfloat16), ones(torch.float32)

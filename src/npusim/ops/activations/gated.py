@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import FLOATS, widen
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.blocks import blocks, blockwise
+from npusim.numerics.dtypes import FLOATS, widen
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
 from npusim.ops.activations.pointwise import gelu_form, swish
-from npusim.ops.bodies import blocks, blockwise
-from npusim.ops.preconditions import DOCSTRINGS, page, require_choice, require_rank, require_shape
+from npusim.ops.limits import DOCSTRINGS, page
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.ops.registry import Tensors, operator
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 
 def _halved(x: Tensor, dim: int) -> list[int]:

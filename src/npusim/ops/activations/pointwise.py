@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.dtypes import FLOATS, widen
-from npusim.errors import require
-from npusim.ops.preconditions import page, require_shape
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, widen
+from npusim.numerics.preconditions import require_shape
+from npusim.ops.limits import page
+from npusim.ops.registry import Tensors, operator
+from npusim.target.errors import require
 
 _FAST_GELU_SCALE = 1.702
 

@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.chips import BEFORE_950
-from npusim.dtypes import FLOATS, widen
-from npusim.errors import require
-from npusim.ops.preconditions import limit, require_broadcast, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, widen
+from npusim.numerics.preconditions import require_broadcast, require_rank, require_shape
+from npusim.ops.limits import limit
+from npusim.ops.registry import operator
+from npusim.target.chips import BEFORE_950
+from npusim.target.errors import require
 
 _MASKED_SCORE = -10000.0  # finite, so a row that is all masked comes out uniform
 

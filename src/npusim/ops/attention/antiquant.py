@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.numerics.preconditions import require_choice
+from npusim.numerics.quant.microscaling import MX_BLOCK
+from npusim.numerics.quant.number_formats import E8M0, NumberFormat
+from npusim.numerics.quant.packing import unpack_scale
 from npusim.ops.attention.sequences import Entries, Pages, Reader, dense
-from npusim.ops.preconditions import require_choice
-from npusim.ops.quant.microscaling import MX_BLOCK
-from npusim.ops.quant.number_formats import E8M0, NumberFormat, decode
-from npusim.ops.quant.packing import unpack_scale
+from npusim.ops.quant.chip_formats import decode
+from npusim.target.errors import require
 
 CHANNEL, TOKEN, HEAD, TOKEN_HEAD, PAGED_TOKEN, PAGED_TOKEN_HEAD, TOKEN_GROUP = range(7)
 

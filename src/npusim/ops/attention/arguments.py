@@ -1,12 +1,13 @@
 """The attention operators' lengths, `out` tensors and workspaces."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 
-from npusim.core.plans import Judge, Plan, planner
-from npusim.errors import require
-from npusim.ops.registry import Arguments
+from npusim.device.calls import Arguments
+from npusim.device.plans import Check
+from npusim.target.errors import require
 
 Lengths = list[int] | torch.Tensor | None
 
@@ -44,7 +45,6 @@ def _require_on_host(names: tuple[str, ...], arguments: Arguments) -> None:
             require(tensor.is_cpu, f"{name}: tensor must be on CPU, but is on {tensor.device}")
 
 
-@planner
-def _plan_host_lengths(name: str, plan: Plan) -> None:
+def host_length_checks(name: str) -> Iterator[Check]:
     if names := _READ_ON_HOST.get(name.removesuffix(".out")):
-        plan.judges.append(Judge(functools.partial(_require_on_host, names), always=True))
+        yield Check(functools.partial(_require_on_host, names), always=True)

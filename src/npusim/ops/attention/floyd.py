@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3
-from npusim.dtypes import HALVES
-from npusim.ops.attention.core import LOWEST
+from npusim.device.calls import Arguments
+from npusim.numerics.attention.core import LOWEST
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_rank, require_shape
 from npusim.ops.attention.training import COPIES
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import SameDtype, limit, page, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3
 
 _NAME = "npu_fused_floyd_attention"
 _OPERANDS = ("query_ik", "key_ij", "value_ij", "key_jk", "value_jk")
 _SCORES_AT_ONCE = 1 << 22
 
-_SAME_DTYPE = SameDtype(_NAME, *_OPERANDS)
+_SAME_DTYPE = same_dtype(_NAME, *_OPERANDS)
 _SIZES = limit(
     f"{_NAME}.size",
     "takes N in multiples of 16, M and K in multiples of 128, and heads of 32, 64 or 128",
@@ -55,7 +57,7 @@ class _Floyd:
             require_shape(name, getattr(self, name), batch, heads, count_j, count_k, size)
         if self.atten_mask is not None:
             require_shape("atten_mask", self.atten_mask, batch, 1, count_i, 1, count_j)
-        _SAME_DTYPE.check(*self.operands)
+        check_same_dtype(_SAME_DTYPE, *self.operands)
         aligned = count_i % 16 == count_j % 128 == count_k % 128 == 0 and size in (32, 64, 128)
         _SIZES.check(aligned, f"N={count_i}, M={count_k}, K={count_j} and D={size}")
 

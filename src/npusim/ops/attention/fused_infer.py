@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2, Family
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice
 from npusim.ops.attention import masks
 from npusim.ops.attention.arguments import NO_WORKSPACE, fill, workspace_like
 from npusim.ops.attention.inference import Inference
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import page, require_choice
+from npusim.ops.limits import page
 from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3, FROM_A2, Family
+from npusim.target.errors import require
 
 _NAME = "npu_fused_infer_attention_score"
 _HIGH_PRECISION = 10  # added to the sparse mode of `npu_prompt_flash_attention`

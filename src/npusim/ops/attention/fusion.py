@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import A2_A3, FROM_A2, Family
-from npusim.dtypes import FLOATS
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.device.random import next_seed_and_offset
+from npusim.numerics.dtypes import FLOATS
+from npusim.numerics.preconditions import given
 from npusim.ops.attention.arguments import NO_WORKSPACE, workspace_like
 from npusim.ops.attention.training import Training
 from npusim.ops.attention.training_masks import DOC
 from npusim.ops.bodies import takes
 from npusim.ops.dropout import seeded_bit_mask
-from npusim.ops.preconditions import given
-from npusim.ops.registry import Arguments, operator, returns
-from npusim.random import next_seed_and_offset
+from npusim.ops.registry import operator, returns
 from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import A2_A3, FROM_A2, Family
+from npusim.target.errors import require
 
 _NO_PSE_GRADIENT = Rule(
     "npu_fusion_attention.pse_gradient",

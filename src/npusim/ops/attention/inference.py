@@ -6,17 +6,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.numerics.attention.core import Scoring
+from npusim.numerics.attention.layouts import PACKED, Span, from_bnsd, longest, packed_spans, runs, to_bnsd
+from npusim.numerics.preconditions import given, require_choice, require_rank
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, INT4, NumberFormat, named_type
+from npusim.numerics.quant.packing import unpack_scale
+from npusim.numerics.quant.quantiser import quantize
 from npusim.ops.attention import antiquant, inference_rules, masks
-from npusim.ops.attention.core import Scoring
 from npusim.ops.attention.inference_masks import InferenceMask
-from npusim.ops.attention.layouts import PACKED, Span, from_bnsd, longest, packed_spans, runs, to_bnsd
 from npusim.ops.attention.sequences import Pages, Reader, attend_sequences, dense, joined
-from npusim.ops.preconditions import given, require_choice, require_rank
-from npusim.ops.quant.number_formats import BYTE_FORMATS, INT4, NumberFormat, decode, find_format, named_type
-from npusim.ops.quant.number_formats import number_format as format_asked
-from npusim.ops.quant.packing import unpack_scale
-from npusim.ops.quant.quantiser import quantize
+from npusim.ops.quant.chip_formats import decode, find_format
+from npusim.ops.quant.chip_formats import number_format as format_asked
+from npusim.target.errors import require
 
 _PLAIN_LAYOUTS = ("BSH", "BSND", "BNSD", "NSD", "TND", "NTD")
 _MIXED_LAYOUTS = ("BNSD_BSND", "BSH_BNSD", "BSND_BNSD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "NTD_TND", "TND_NTD")

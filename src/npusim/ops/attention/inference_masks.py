@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.numerics.attention.core import Scoring
+from npusim.numerics.attention.layouts import Span
+from npusim.numerics.preconditions import given, require_choice, require_rank
 from npusim.ops.attention import masks
-from npusim.ops.attention.core import Scoring
 from npusim.ops.attention.inference_rules import COMPRESSED_MASK, MASK_SHAPE
-from npusim.ops.attention.layouts import Span
-from npusim.ops.preconditions import given, require_choice, require_rank
+from npusim.target.errors import require
 
 if TYPE_CHECKING:
     from npusim.ops.attention.inference import Inference

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from npusim.chips import A2_A3, BEFORE_950
-from npusim.ops.preconditions import SameDtype, limit, page
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.rules.rule import Rule
+from npusim.target.chips import A2_A3, BEFORE_950
 
 if TYPE_CHECKING:
     from npusim.ops.attention.inference import Inference
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _NAME = "npu_fused_infer_attention_score"
 _V2 = page(f"{_NAME}_v2")
 
-SAME_DTYPE = SameDtype(_NAME, "query", "key", "value")
+SAME_DTYPE = same_dtype(_NAME, "query", "key", "value")
 HEAD_SIZE = limit(f"{_NAME}.head_size", "takes heads of up to 512 elements", "Use smaller heads.")
 GROUP = limit(
     f"{_NAME}.group", "lets at most 64 query heads share a key head, outside MLA", "Repeat the key heads.", BEFORE_950
@@ -61,7 +61,7 @@ PACKED_HEAD_SIZE = Rule(
 def check(call: "Inference", block_size: int | None) -> None:
     heads, size = call.q.shape[1], call.q.shape[3]
     if call.key.is_floating_point() and call.key.itemsize > 1:
-        SAME_DTYPE.check(call.query, call.key, call.value)
+        check_same_dtype(SAME_DTYPE, call.query, call.key, call.value)
     HEAD_SIZE.check(max(size, call.value_size) <= 512, f"{size} and {call.value_size}")
     if block_size is not None:
         BLOCK_SIZE.check(block_size % (32 if call.key.itemsize == 1 else 16) == 0 and block_size <= 1024, block_size)

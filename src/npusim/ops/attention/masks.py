@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from npusim.ops.attention.core import Scoring
-from npusim.ops.attention.tiles import BLOCK, UNBOUNDED, Window, causal
-from npusim.ops.preconditions import page
+from npusim.numerics.attention.core import Scoring
+from npusim.numerics.attention.tiles import BLOCK, UNBOUNDED, Window, causal
+from npusim.ops.limits import page
 from npusim.rules.rule import Rule
 
 DEFAULT, ALL, LEFT_UP, RIGHT_DOWN, BAND, PREFIX, PREFIX_COMPRESSED, RIGHT_DOWN_BAND, BAND_LEFT_UP, TREE = range(10)

@@ -5,14 +5,15 @@ import itertools
 import torch
 from torch import Tensor
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import FLOATS
-from npusim.errors import require
-from npusim.ops.attention.core import Attended, from_log_sum_exp, merge
-from npusim.ops.attention.layouts import from_bnsd, from_sequence_major, runs, to_bnsd, to_sequence_major
+from npusim.numerics.attention.core import Attended, from_log_sum_exp, merge
+from npusim.numerics.attention.layouts import from_bnsd, from_sequence_major, runs, to_bnsd, to_sequence_major
+from npusim.numerics.dtypes import FLOATS
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
 from npusim.ops.attention.training import COPIES
-from npusim.ops.preconditions import DOCSTRINGS, given, limit, require_choice, require_rank, require_shape
+from npusim.ops.limits import DOCSTRINGS, limit
 from npusim.ops.registry import operator
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _SIZES = limit(
     "npu_attention_update.size",

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import ONLY_950
-from npusim.errors import require
-from npusim.ops.attention.core import Attended, Rounding, Scoring, attend, differentiate
-from npusim.ops.attention.layouts import from_bnsd, to_bnsd
+from npusim.numerics.attention.core import Attended, Rounding, Scoring, attend, differentiate
+from npusim.numerics.attention.layouts import from_bnsd, to_bnsd
+from npusim.numerics.preconditions import given, require_choice, require_shape
+from npusim.numerics.quant.number_formats import FLOAT8, HIFLOAT8, NumberFormat, encode
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import given, limit, require_choice, require_shape
-from npusim.ops.quant.number_formats import FLOAT8, HIFLOAT8, NumberFormat, decode, encode, number_format
+from npusim.ops.limits import limit
+from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.registry import operator
-from npusim.ops.sizes import ceil_div
+from npusim.target.chips import ONLY_950
+from npusim.target.errors import require
 
 _BLOCKS = {"query": 128, "key": 256, "value": 512}
 _BACKWARD_BLOCK = 512

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.attention.core import Attended, Scoring, attend, require_matching
-from npusim.ops.attention.layouts import Span
-from npusim.ops.preconditions import require_rank
-from npusim.ops.sizes import ceil_div, round_up
+from npusim.numerics.attention.core import Attended, Scoring, attend, require_matching
+from npusim.numerics.attention.layouts import Span
+from npusim.numerics.preconditions import require_rank
+from npusim.numerics.sizes import ceil_div, round_up
+from npusim.target.errors import require
 
 Entries = slice | list[int]
 Reader = Callable[[Entries, slice], Tensor]

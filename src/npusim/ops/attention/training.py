@@ -6,13 +6,10 @@ from functools import cached_property
 
 import torch
 
-from npusim.chips import A2_A3
-from npusim.errors import require
-from npusim.ops.attention import masks, positions
-from npusim.ops.attention.arguments import Lengths, integers
-from npusim.ops.attention.core import Attended, Bias, Scoring, attend, differentiate, require_matching
-from npusim.ops.attention.dropout import Dropout
-from npusim.ops.attention.layouts import (
+from npusim.numerics.attention import positions
+from npusim.numerics.attention.core import Attended, Bias, Scoring, attend, differentiate, require_matching
+from npusim.numerics.attention.dropout import Dropout
+from npusim.numerics.attention.layouts import (
     Span,
     from_bnsd,
     from_sequence_major,
@@ -21,11 +18,15 @@ from npusim.ops.attention.layouts import (
     to_bnsd,
     to_sequence_major,
 )
+from npusim.numerics.preconditions import given
+from npusim.numerics.sizes import length
+from npusim.ops.attention import masks
+from npusim.ops.attention.arguments import Lengths, integers
 from npusim.ops.attention.sequences import assemble
 from npusim.ops.attention.training_masks import DOC, TrainingMask
-from npusim.ops.preconditions import given
-from npusim.ops.sizes import length
 from npusim.rules.rule import Rule
+from npusim.target.chips import A2_A3
+from npusim.target.errors import require
 
 LAYOUTS = ("BSH", "SBH", "BNSD", "BSND", "TND")
 COPIES = 8  # the chip writes each softmax statistic this many times

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from npusim.errors import require
+from npusim.numerics.attention.core import Scoring
+from npusim.numerics.attention.layouts import Span, longest
+from npusim.numerics.preconditions import require_broadcast
 from npusim.ops.attention import masks
-from npusim.ops.attention.core import Scoring
-from npusim.ops.attention.layouts import Span, longest
-from npusim.ops.preconditions import page, require_broadcast
+from npusim.ops.limits import page
 from npusim.rules.rule import Rule
+from npusim.target.errors import require
 
 DOC = page("npu_fusion_attention")
 _PREFIX_TRIANGLE = (3072, 2048)

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
+from npusim.device.calls import Arguments
+from npusim.numerics.bits import pack_bits
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_broadcast, require_shape
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.bert.steps import attend_backward, merge_heads, project, project_backward, split_heads
-from npusim.ops.bits import pack_bits
 from npusim.ops.dropout import draw_keep, drop, read_keep
-from npusim.ops.preconditions import limit, page, require_broadcast, require_shape
-from npusim.ops.registry import OPERATORS, Arguments, Tensors, operator, returns
-from npusim.ops.sizes import ceil_div
+from npusim.ops.limits import limit, page
+from npusim.ops.registry import OPERATORS, Tensors, operator, returns
 
 _INPUTS = ("query", "key", "value")
 _WEIGHTS = ("query_weight", "key_weight", "value_weight", "out_proj_weight")

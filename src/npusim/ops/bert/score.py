@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_broadcast, require_rank, require_shape
 from npusim.ops.bert.steps import attend_backward, merge_heads, project, project_backward, split_heads
 from npusim.ops.dropout import byte_mask_dropout, read_keep
-from npusim.ops.preconditions import page, require_broadcast, require_rank, require_shape
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.ops.limits import page
+from npusim.ops.registry import Tensors, operator
 
 _LAYERS = "Tensor query_layer, Tensor key_layer, Tensor value_layer"
 _FORWARD = f"""({_LAYERS}, Tensor attention_mask, Scalar scale, float keep_prob, bool query_transpose=False,

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_rank
 from npusim.ops.activations.softmax import softmax_backward
 from npusim.ops.dropout import drop
-from npusim.ops.preconditions import require_rank
+from npusim.target.errors import require
 
 
 def project(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:

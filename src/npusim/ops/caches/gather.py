@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.formats import Format, format_of
+from npusim.device.formats import Format, format_of
+from npusim.numerics.preconditions import require_rank, require_shape
 from npusim.ops.bodies import on_copies
 from npusim.ops.caches.pages import from_strips, read_slots, spans, table_slots
-from npusim.ops.preconditions import require_rank, require_shape
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 def _load(

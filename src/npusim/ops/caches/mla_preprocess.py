@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.numerics.quant.products import int_matmul
+from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
+from npusim.numerics.rotary import rotate
 from npusim.ops.bodies import takes
 from npusim.ops.caches.pages import for_cache, from_strips, write_slots
 from npusim.ops.norms.rms import rms_normalise
-from npusim.ops.preconditions import given, require_choice, require_rank, require_shape
-from npusim.ops.quant.products import int_matmul
-from npusim.ops.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.registry import operator, write_into
-from npusim.ops.rotary.core import rotate
+from npusim.target.errors import require
 
 _EPSILON = 1e-5
 _LATENT, _ROTATED = 512, 64

@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2
-from npusim.errors import require
-from npusim.ops.bodies import has_values, on_copies, takes
+from npusim.numerics.preconditions import given, has_values, require_choice, require_rank, require_shape
+from npusim.numerics.quant.microscaling import MX_BLOCK, mx_quantize
+from npusim.numerics.quant.number_formats import E4M3, E8M0, HIFLOAT8, INT8, NumberFormat, encode
+from npusim.numerics.quant.products import int_matmul, spread
+from npusim.numerics.quant.quantiser import divide_by_scale, quantize_dynamic
+from npusim.numerics.rotary import rotate
+from npusim.ops.bodies import on_copies, takes
 from npusim.ops.caches.pages import as_strips, block_slots, for_cache, spans, write_slots
+from npusim.ops.limits import limit, page
 from npusim.ops.norms.rms import rms_normalise
-from npusim.ops.preconditions import given, limit, page, require_choice, require_rank, require_shape
-from npusim.ops.quant.microscaling import MX_BLOCK, mx_quantize
-from npusim.ops.quant.number_formats import E4M3, E8M0, HIFLOAT8, INT8, NumberFormat, decode, encode, find_format
-from npusim.ops.quant.products import int_matmul, spread
-from npusim.ops.quant.quantiser import divide_by_scale, quantize_dynamic
+from npusim.ops.quant.chip_formats import decode, find_format
 from npusim.ops.registry import operator
-from npusim.ops.rotary.core import rotate
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
 # weight_quant_mode: what the quantised weights hold. Mode 1 quantises only the query's second projection.
 _KINDS = {0: None, 1: INT8, 2: INT8, 3: E4M3, 4: E4M3, 5: HIFLOAT8}

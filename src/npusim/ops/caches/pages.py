@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import require_rank, require_shape, require_within
-from npusim.ops.quant.number_formats import find_format
-from npusim.ops.quant.quantiser import quantize
-from npusim.ops.sizes import ceil_div
+from npusim.numerics.preconditions import has_values, require_rank, require_shape, require_within
+from npusim.numerics.quant.quantiser import quantize
+from npusim.numerics.sizes import ceil_div
+from npusim.ops.quant.chip_formats import find_format
+from npusim.target.errors import require
 
 _STRIP_BYTES = 32
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # indexing has no kernels for some dtypes

@@ -6,21 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import A2_A3, FROM_A2
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.quant.products import dequantize
+from npusim.numerics.rotary import rotate, rotate_leading
 from npusim.ops.bodies import on_copies, takes
 from npusim.ops.caches.pages import as_strips, block_slots, for_cache, from_strips, row_slots, write_slots
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.ops.norms.rms import rms_normalise
-from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape
-from npusim.ops.quant.products import dequantize
 from npusim.ops.registry import operator
-from npusim.ops.rotary.core import rotate, rotate_leading
 from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
 _CANN_PAGE = "ChunnX/ops-transformer:posembedding/kv_rms_norm_rope_cache/README.md"
-_DTYPES = SameDtype("npu_kv_rmsnorm_rope_cache", "kv", "gamma", "cos", "sin", "v", source=_CANN_PAGE)
+_DTYPES = same_dtype("npu_kv_rmsnorm_rope_cache", "kv", "gamma", "cos", "sin", "v", source=_CANN_PAGE)
 _SIZES = limit(
     "npu_kv_rmsnorm_rope_cache.sizes",
     "needs `kv` with one head of 512 normalised and 64 rotated features",
@@ -88,7 +89,7 @@ def _write_latent(call: _Latent) -> tuple[Tensor, Tensor]:
     require_rank("gamma", call.gamma, 1)
     require_rank("cos", call.cos, 4)
     require_choice("cache_mode", call.cache_mode, "Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
-    _DTYPES.check(call.kv, call.gamma, call.cos, call.sin, call.v)
+    check_same_dtype(_DTYPES, call.kv, call.gamma, call.cos, call.sin, call.v)
     keys, values = call.keys_and_values()
     for name, cache, tokens, scale, offset, code in (
         ("k_cache", call.k_cache, keys, call.k_rope_scale, call.k_rope_offset, call.k_cache_dtype),

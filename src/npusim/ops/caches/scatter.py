@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from npusim.dtypes import INDICES, widen
-from npusim.errors import require
-from npusim.formats import Format, format_of
-from npusim.ops.bodies import has_values, on_copies
+from npusim.device.formats import Format, format_of
+from npusim.numerics.dtypes import INDICES, widen
+from npusim.numerics.preconditions import given, has_values, require_choice, require_rank, require_shape, require_within
+from npusim.ops.bodies import on_copies
 from npusim.ops.caches.pages import from_strips, write_slots
-from npusim.ops.preconditions import given, page, require_choice, require_rank, require_shape, require_within
+from npusim.ops.limits import page
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _COMPRESSION = "Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None"
 _OPTIONS = {

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import Family
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
 from npusim.hccl.communicator import Communicator
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.numerics.quant.quantiser import quantize
 from npusim.ops.collective.groups import GroupSizes, find_group, mc2_page
 from npusim.ops.collective.products import Matrix, multiply
-from npusim.ops.preconditions import given, limit, page, require_choice, require_rank, require_shape
+from npusim.ops.limits import limit, page
 from npusim.ops.quant.arguments import as_rows, plain_dtype, plus
 from npusim.ops.quant.operands import check_bias
-from npusim.ops.quant.quantiser import quantize
 from npusim.ops.quant.weights import npu_weight_quant_batchmatmul
 from npusim.ops.registry import operator
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 _NAME = "npu_mm_all_reduce_base"
 _SIZES = GroupSizes(f"{_NAME}.world_size", f"`{_NAME}`", (1, 2, 4, 8), page(_NAME), (Family.A2,))

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import FROM_A2, Family
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
 from npusim.hccl.communicator import Communicator
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.preconditions import require_choice
+from npusim.numerics.quant.number_formats import E5M2, FLOAT8, INT8
+from npusim.numerics.quant.quantiser import quantize_dynamic
 from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
 from npusim.ops.collective.products import Matrix, multiply, require_two_matrices
-from npusim.ops.preconditions import require_choice
 from npusim.ops.quant.arguments import plain_dtype, times, vector
-from npusim.ops.quant.number_formats import E5M2, FLOAT8, INT8, number_format
-from npusim.ops.quant.quantiser import quantize_dynamic
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.registry import operator
+from npusim.target import machine
+from npusim.target.chips import FROM_A2, Family
+from npusim.target.errors import require
 
 _SIZES = GroupSizes(
     "all_to_all_mm.world_size", "the all-to-all products", (2, 4, 8, 16), kernel_file("AlltoAllMatmulKernelNpuOpApi")

@@ -5,20 +5,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npusim.chips import FROM_A2, Family
-from npusim.dtypes import HALVES
-from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.bodies import has_values, takes
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.permutation import count_choices, take_rows
+from npusim.numerics.preconditions import has_values, require_choice, require_shape
+from npusim.numerics.quant.microscaling import block_maxima
+from npusim.numerics.quant.number_formats import INT8, encode
+from npusim.numerics.quant.products import spread
+from npusim.numerics.quant.quantiser import divide_by_scale
+from npusim.ops.bodies import takes
 from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs
-from npusim.ops.moe.permutation import count_choices, take_rows
+from npusim.ops.limits import page
 from npusim.ops.norms.rms import rms_normalise
-from npusim.ops.preconditions import page, require_choice, require_shape
-from npusim.ops.quant.microscaling import block_maxima
-from npusim.ops.quant.number_formats import INT8, encode
-from npusim.ops.quant.products import spread
-from npusim.ops.quant.quantiser import divide_by_scale
 from npusim.ops.registry import operator
+from npusim.target.chips import FROM_A2, Family
+from npusim.target.errors import require
 
 _INT8_TRAFFIC = 2
 _INT8_BLOCK = 8

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim.chips import Family
-from npusim.errors import require
 from npusim.hccl.communicator import Communicator
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape, require_within
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.collective.groups import find_group, mc2_page
-from npusim.ops.preconditions import page, require_choice, require_rank, require_shape, require_within
-from npusim.ops.sizes import ceil_div
+from npusim.ops.limits import page
 from npusim.rules.rule import Rule
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 _PAGE, CANN_PAGE = page("npu_moe_distribute_dispatch_v2"), mc2_page("moe_distribute_dispatch_v2")
 _ON_A2, _AFTER_A2 = (Family.A2,), (Family.A3, Family.A5)

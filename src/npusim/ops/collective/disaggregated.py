@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import Family
-from npusim.dtypes import HALVES
-from npusim.errors import require
 from npusim.hccl.connection import bytes_of
 from npusim.hccl.window import Write, registered
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape, require_within
+from npusim.numerics.quant.quantiser import quantize_dynamic
+from npusim.numerics.sizes import round_up
 from npusim.ops.collective.groups import find_group
-from npusim.ops.preconditions import require_choice, require_rank, require_shape, require_within
-from npusim.ops.quant.quantiser import quantize_dynamic
 from npusim.ops.registry import operator
-from npusim.ops.sizes import round_up
 from npusim.ops.workers.context import ALIGNMENT, READY
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 _WORD = 4
 _HEADER = 2  # words before a micro-batch's experts: its flag and its layer

@@ -5,21 +5,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import BEFORE_950, FROM_A2, Family
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.bodies import has_values, takes
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.permutation import count_choices, take_rows
+from npusim.numerics.preconditions import has_values, require_choice, require_shape
+from npusim.numerics.quant.microscaling import MX_FORMATS, block_maxima, mx_quantize
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, encode, named_type
+from npusim.numerics.quant.products import spread
+from npusim.numerics.quant.quantiser import divide_by_scale, quantize_dynamic
+from npusim.ops.bodies import takes
 from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs
-from npusim.ops.moe.permutation import count_choices, take_rows
-from npusim.ops.preconditions import limit, require_choice, require_shape
+from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import times, vector
-from npusim.ops.quant.microscaling import MX_FORMATS, block_maxima, mx_quantize
-from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT8, encode, named_type, number_format
-from npusim.ops.quant.products import spread
-from npusim.ops.quant.quantiser import divide_by_scale, quantize_dynamic
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.registry import operator
+from npusim.target import machine
+from npusim.target.chips import BEFORE_950, FROM_A2, Family
+from npusim.target.errors import require
 
 _NONE, _STATIC, _PER_TOKEN, _PER_TILE, _MX = range(5)
 _TILE = 128

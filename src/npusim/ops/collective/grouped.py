@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import Family
-from npusim.dtypes import HALVES
-from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.bodies import has_values
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import has_values, require_choice, require_rank
+from npusim.numerics.quant.number_formats import FLOAT4, FLOAT8, HIFLOAT8
 from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
 from npusim.ops.collective.products import Matrix, multiply
-from npusim.ops.preconditions import page, require_choice, require_rank
+from npusim.ops.limits import page
 from npusim.ops.quant.arguments import plain_dtype
-from npusim.ops.quant.number_formats import FLOAT4, FLOAT8, HIFLOAT8, number_format
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 _SUBJECT = "the all-to-all grouped products"
 _SIZES = (

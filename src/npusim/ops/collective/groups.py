@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from npusim.chips import ALL_CHIPS, Family
-from npusim.errors import require
 from npusim.hccl.backend import communicator_named
 from npusim.hccl.communicator import Communicator, Unconnected
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import require_choice
+from npusim.numerics.preconditions import has_values, require_choice
 from npusim.rules.rule import Rule
+from npusim.target.chips import ALL_CHIPS, Family
+from npusim.target.errors import require
 
 COMM_MODES = (None, "ai_cpu", "aiv", "ccu")
 

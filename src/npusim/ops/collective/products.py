@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npusim.dtypes import FLOATS
-from npusim.errors import require
-from npusim.ops.preconditions import given, require_rank
+from npusim.numerics.dtypes import FLOATS
+from npusim.numerics.preconditions import given, require_rank
+from npusim.numerics.quant.products import dequantize
 from npusim.ops.quant.arguments import along, plus, vector
 from npusim.ops.quant.operands import check_bias, is_mx, operand, product, scaled_product
-from npusim.ops.quant.products import dequantize
+from npusim.target.errors import require
 
 
 class Matrix(NamedTuple):

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2, Family
-from npusim.dtypes import FLOATS
-from npusim.errors import require
 from npusim.hccl.communicator import Communicator
-from npusim.ops.bodies import has_values
+from npusim.numerics.dtypes import FLOATS
+from npusim.numerics.preconditions import has_values, require_choice
+from npusim.numerics.quant.packing import PACKED_SCALES
 from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
 from npusim.ops.collective.products import Matrix, multiply, require_two_matrices
-from npusim.ops.preconditions import page, require_choice
+from npusim.ops.limits import page
 from npusim.ops.quant.arguments import plain_dtype
-from npusim.ops.quant.packing import PACKED_SCALES
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
+from npusim.target.chips import A2_A3, FROM_A2, Family
+from npusim.target.errors import require
 
 _SUBJECT = "the all-gather and reduce-scatter products"
 _PAGE, _V2_PAGE = page("npu_all_gather_base_mm"), mc2_page("all_gather_matmul_v2")

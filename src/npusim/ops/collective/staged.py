@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import Family
-from npusim.dtypes import HALVES
-from npusim.errors import require
-from npusim.ops.bodies import has_values, takes
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.permutation import count_choices
+from npusim.numerics.preconditions import has_values, require_choice, require_shape
+from npusim.numerics.sizes import ceil_div, round_up
+from npusim.ops.bodies import takes
 from npusim.ops.collective.combine import AtHome, Routes, combine
 from npusim.ops.collective.deployment import Deployment
 from npusim.ops.collective.dispatch import ASSIST_WIDTH, LIMITS, Rows, padded, route, rows_to_send, send
-from npusim.ops.moe.permutation import count_choices
-from npusim.ops.preconditions import require_choice, require_shape
 from npusim.ops.registry import operator
-from npusim.ops.sizes import ceil_div, round_up
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 _COMMAND_WIDTH = 16
 _ROW_ALIGNMENT = 512

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import Family
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.preconditions import require_rank, require_shape
 from npusim.ops.convolution.plain import convolve, convolve_backward
 from npusim.ops.gradients import pull_back
-from npusim.ops.preconditions import limit, page, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.limits import limit, page
+from npusim.ops.registry import operator
+from npusim.target import machine
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 _SETTINGS = """int[2] kernel_size, int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1,
     int deformable_groups=1, bool modulated=True"""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
-from npusim.ops.preconditions import require_rank
-from npusim.ops.registry import Arguments, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_rank
+from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 Gradients = tuple[Tensor | None, ...]
 

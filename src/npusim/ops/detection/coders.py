@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import BEFORE_A2, Family
-from npusim.dtypes import widen
-from npusim.errors import require
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_shape
 from npusim.ops.bodies import like_self
 from npusim.ops.detection.boxes import NARROW_INTEGERS, Boxes, half_precision
-from npusim.ops.preconditions import limit, require_shape
+from npusim.ops.limits import limit
 from npusim.ops.registry import operator
+from npusim.target import machine
+from npusim.target.chips import BEFORE_A2, Family
+from npusim.target.errors import require
 
 _STATISTICS = """float means0, float means1, float means2, float means3, float stds0, float stds1, float stds2,
     float stds3"""

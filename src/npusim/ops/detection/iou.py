@@ -7,13 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import BEFORE_950, ONLY_950, Family
-from npusim.dtypes import widen
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_choice, require_shape
 from npusim.ops.detection.boxes import Boxes, area, half_precision
 from npusim.ops.gradients import pull_back
-from npusim.ops.preconditions import Limit, limit, page, require_choice, require_shape
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.limits import limit, page
+from npusim.ops.registry import operator
+from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import BEFORE_950, ONLY_950, Family
 
 _SIDE_MARGIN = 0.01  # what npu_iou adds to each side, so that no area is zero
 _EPSILON = 1e-9
@@ -99,7 +102,7 @@ _SETTINGS_CURE = "Pass paired boxes as columns of (x, y, w, h), with trans=True.
 _GIOU_SETTINGS = limit(
     "npu_giou.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source="op-plugin:op_plugin/ops/aclops/GiouKernelNpu.cpp"
 )
-_BACKWARD_SETTINGS: dict[Penalty, Limit] = {
+_BACKWARD_SETTINGS: dict[Penalty, Rule] = {
     _empty_hull: _GIOU_SETTINGS,
     _distance: limit("npu_diou_backward.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source=page("npu_diou", beta=True)),
     _distance_and_aspect: limit(

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
-from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.ops.limits import limit, page
+from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _GROUP_SIZE = limit(
     "npu_ps_roi_pooling.group_size",

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from npusim.numerics.preconditions import require_choice, require_shape
 from npusim.ops.detection.boxes import Boxes, area
-from npusim.ops.preconditions import limit, page, require_choice, require_shape
+from npusim.ops.limits import limit, page
 from npusim.ops.registry import operator
 
 _PAIRS_AT_ONCE = 1 << 16

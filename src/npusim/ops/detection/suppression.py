@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
 from npusim.ops.detection.boxes import Boxes, area
 from npusim.ops.detection.rotated import centre_form, overlap_ratio, shared_area
-from npusim.ops.preconditions import require_choice, require_rank, require_shape
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 def _upright_iou(box: Tensor, others: Tensor) -> Tensor:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.device.random import kernel_generator
+from npusim.numerics.preconditions import require_rank, require_shape, require_within
 from npusim.ops.bodies import like_self
 from npusim.ops.detection.boxes import NARROW_INTEGERS, Boxes
-from npusim.ops.preconditions import page, require_rank, require_shape, require_within
+from npusim.ops.limits import page
 from npusim.ops.registry import operator
-from npusim.random import kernel_generator
+from npusim.target.errors import require
 
 
 @operator(

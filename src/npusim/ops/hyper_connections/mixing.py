@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import ONLY_950
-from npusim.dtypes import HALVES
-from npusim.errors import require
-from npusim.ops.preconditions import given, limit, page, require_choice, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.ops.limits import limit, page
+from npusim.ops.registry import operator
+from npusim.target.chips import ONLY_950
+from npusim.target.errors import require
 
 _PRE, _POST = "npu_mhc_pre", "npu_mhc_post"
 _FLOAT = (torch.float32,)

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.chips import ONLY_950
-from npusim.errors import require
-from npusim.ops.preconditions import given, limit, page, require_choice, require_rank
-from npusim.ops.registry import Arguments, operator
-from npusim.ops.sizes import ceil_div, round_up
+from npusim.device.calls import Arguments
+from npusim.numerics.preconditions import given, require_choice, require_rank
+from npusim.numerics.sizes import ceil_div, round_up
+from npusim.ops.limits import limit, page
+from npusim.ops.registry import operator
+from npusim.target.chips import ONLY_950
+from npusim.target.errors import require
 
 _NAME = "npu_mhc_sinkhorn"
 _SIZES = limit(f"{_NAME}.size", "takes matrices of 4, 6 or 8 rows, and up to 100 iterations", "Change the streams.")

@@ -7,17 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.chips import ONLY_950
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.numerics.sizes import length
 from npusim.ops.bodies import takes
 from npusim.ops.gradients import pull_back
-from npusim.ops.preconditions import SameDtype, given, limit, page, require_choice, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
-from npusim.ops.sizes import length
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.registry import operator
+from npusim.target.chips import ONLY_950
+from npusim.target.errors import require
 
 _MASKED, _FUSED = "npu_masked_causal_conv1d", "npu_fused_causal_conv1d"
-_MASKED_DTYPE, _FUSED_DTYPE = SameDtype(_MASKED, "input", "weight"), SameDtype(_FUSED, "x", "weight", "conv_states")
+_MASKED_DTYPE, _FUSED_DTYPE = same_dtype(_MASKED, "input", "weight"), same_dtype(_FUSED, "x", "weight", "conv_states")
 _WIDTH = limit(f"{_MASKED}.width", "takes a kernel of width 3", "Use torch.nn.functional.conv1d.")
 _SIZES = limit(
     f"{_FUSED}.size",
@@ -56,7 +58,7 @@ def npu_masked_causal_conv1d(input: Tensor, weight: Tensor, mask: Tensor | None)
     require_rank("input", input, 3)
     require_shape("weight", weight, None, input.shape[2])
     require(weight.shape[0] > 0, "weight cannot be empty")
-    _MASKED_DTYPE.check(input, weight)
+    check_same_dtype(_MASKED_DTYPE, input, weight)
     _WIDTH.check(weight.shape[0] == 3, weight.shape[0])
     out = _convolve(F.pad(input, (0, 0, 0, 0, weight.shape[0] - 1, 0)), weight.float())
     if mask is not None:
@@ -105,7 +107,7 @@ class _Cached:
         require_shape("conv_states", self.conv_states, None, None, channels)
         require(self.x.numel() and self.weight.numel(), "x and weight cannot be empty")
         require_choice("residual_connection", self.residual_connection or 0, 0, 1)
-        _FUSED_DTYPE.check(self.x, self.weight, self.conv_states)
+        check_same_dtype(_FUSED_DTYPE, self.x, self.weight, self.conv_states)
         self.history, self.room = len(self.weight) - 1, self.conv_states.shape[1]
         require(self.room >= self.history, f"conv_states must hold {self.history} tokens, but holds {self.room}")
         self.tokens = self.x.flatten(0, -2)

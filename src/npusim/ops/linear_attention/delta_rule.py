@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2
-from npusim.errors import require
-from npusim.ops.attention.layouts import runs_of
+from npusim.numerics.attention.layouts import runs_of
+from npusim.numerics.preconditions import given, require_rank, require_shape, require_within
+from npusim.numerics.sizes import length
 from npusim.ops.bodies import on_copies, takes
-from npusim.ops.preconditions import given, limit, page, require_rank, require_shape, require_within
+from npusim.ops.limits import limit, page
 from npusim.ops.registry import operator
-from npusim.ops.sizes import length
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
 _RECURRENT, _CHUNKED = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"
 _CHUNK = 64

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_choice
 from npusim.ops.bodies import like_self
 from npusim.ops.gradients import pull_back
-from npusim.ops.preconditions import require_choice
 from npusim.ops.registry import operator
 
 _KL_ARGUMENTS = "Tensor grad_output, Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False"

@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import FLOATS, INDICES, widen
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape, require_within
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, INDICES, widen
+from npusim.numerics.preconditions import has_values, require_choice, require_rank, require_shape, require_within
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.registry import Tensors, operator
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _PAGE = "hicann/ops-nn:loss/cross_entropy_loss/README.md"
 _SOFT_PAGE = page("npu_softmax_cross_entropy_with_logits", beta=True)
@@ -17,7 +18,7 @@ _OPTIONS = (
     "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0"
 )
 _BATCH = limit("npu_cross_entropy_loss.batch", "takes from 1 to 200000 rows", "Split the batch.")
-_SOFT_DTYPES = SameDtype("npu_softmax_cross_entropy_with_logits", "self", "labels", source=_SOFT_PAGE)
+_SOFT_DTYPES = same_dtype("npu_softmax_cross_entropy_with_logits", "self", "labels", source=_SOFT_PAGE)
 
 
 def _check(logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignored: int, smooth: float) -> None:
@@ -117,7 +118,7 @@ def npu_softmax_cross_entropy_with_logits(self: Tensor, labels: Tensor) -> Tenso
     """Each row's cross entropy with a distribution of labels."""
     require_rank("self", self, 2)
     require_shape("labels", labels, *self.shape)
-    _SOFT_DTYPES.check(self, labels)
+    check_same_dtype(_SOFT_DTYPES, self, labels)
     return -(widen(self).log_softmax(1) * labels).sum(1).to(self.dtype)
 
 

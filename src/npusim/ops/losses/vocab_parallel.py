@@ -4,15 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.dtypes import FLOATS, HALVES, INDICES
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
+from npusim.numerics.preconditions import require_rank, require_shape, require_within
+from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.matmul.experts import float_product
-from npusim.ops.preconditions import SameDtype, limit, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _FLOAT32 = (torch.float32,)
 _BACKWARD = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward"
-_DTYPES = SameDtype("npu_fused_linear_online_max_sum", "input", "weight")
+_DTYPES = same_dtype("npu_fused_linear_online_max_sum", "input", "weight")
 _DEPTH = limit("npu_fused_linear_online_max_sum.hidden_size", "takes a hidden size up to 65534", "Use torch.matmul.")
 _VOCABULARY = limit(f"{_BACKWARD}.vocabulary", "needs at least 128 rows in `weight`", "Pad the vocabulary.")
 
@@ -24,7 +25,7 @@ def _bit_places(like: Tensor) -> Tensor:
 def _check_layer(input: Tensor, weight: Tensor) -> None:
     require_rank("input", input, 2)
     require_shape("weight", weight, None, input.shape[1])
-    _DTYPES.check(input, weight)
+    check_same_dtype(_DTYPES, input, weight)
 
 
 def _softmax(logits: Tensor, logits_max: Tensor, sum_exp_logits: Tensor) -> Tensor:

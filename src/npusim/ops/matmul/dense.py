@@ -6,18 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2, ONLY_950
-from npusim.dtypes import FLOATS, HALVES, short_name, widen
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, HALVES, short_name, widen
+from npusim.numerics.preconditions import require_broadcast, require_choice, require_rank, require_shape
+from npusim.numerics.quant.number_formats import INT8, encode
+from npusim.numerics.quant.packing import PACKED_SCALES, truncate_scale, unpack_scale
 from npusim.ops.gradients import pull_back
-from npusim.ops.preconditions import SameDtype, limit, require_broadcast, require_choice, require_rank, require_shape
-from npusim.ops.quant.number_formats import INT8, encode
-from npusim.ops.quant.packing import PACKED_SCALES, truncate_scale, unpack_scale
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.ops.limits import check_same_dtype, limit, same_dtype
+from npusim.ops.registry import Tensors, operator
+from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.target.errors import require
 
 _FUSED_PAGE = "hicann/ops-nn:matmul/fused_mat_mul/README.md"
 _TRANSPOSE_PAGE = "hicann/ops-nn:matmul/transpose_batch_mat_mul/docs/aclnnTransposeBatchMatMul.md"
-_FUSED_DTYPES = SameDtype("npu_fused_matmul", "x1", "x2", "x3", source=_FUSED_PAGE)
+_FUSED_DTYPES = same_dtype("npu_fused_matmul", "x1", "x2", "x3", source=_FUSED_PAGE)
 _FUSED_HALVES = limit(
     "npu_fused_matmul.halves",
     "fuses GELU and '16cast32' only for float16 and bfloat16",
@@ -165,7 +167,7 @@ def npu_fused_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None, x3: Tensor | N
     require((x3 is not None) == (fused_op_type in ("add", "mul")), "x3 goes with fused_op_type 'add' and 'mul' only")
     gelu, wide = fused_op_type.startswith("gelu"), fused_op_type == "16cast32"
     require(bias is None or not gelu, f"bias must be None when fused_op_type is {fused_op_type!r}")
-    _FUSED_DTYPES.check(x1, x2, x3)
+    check_same_dtype(_FUSED_DTYPES, x1, x2, x3)
     _FUSED_HALVES.check(x1.dtype in HALVES or not (gelu or wide), short_name(x1.dtype))
     product = _product(x1, x2)
     if bias is not None:

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.aten.half_precision import MIN_EXTENT, emulated_dtypes
-from npusim.errors import require
+from npusim.numerics.preconditions import require_broadcast, require_shape
+from npusim.numerics.quant.microscaling import MX_BLOCK, apply_mx_scales
+from npusim.numerics.quant.number_formats import E2M1, E8M0, INT4, INT8, NumberFormat, encode
+from npusim.numerics.quant.packing import PACKED_SCALES, truncate_scale, unpack_int4, unpack_offset, unpack_scale
+from npusim.numerics.quant.products import int_matmul, spread
+from npusim.numerics.sizes import ceil_div
+from npusim.ops.aten.half_precision import MIN_EXTENT, emulated_dtypes
 from npusim.ops.matmul.groups import Groups, occupied
-from npusim.ops.preconditions import require_broadcast, require_shape
-from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales
-from npusim.ops.quant.number_formats import E2M1, E8M0, INT4, INT8, NumberFormat, decode, encode, find_format
-from npusim.ops.quant.packing import PACKED_SCALES, truncate_scale, unpack_int4, unpack_offset, unpack_scale
-from npusim.ops.quant.products import int_matmul, spread
-from npusim.ops.sizes import ceil_div
+from npusim.ops.quant.chip_formats import decode, find_format
+from npusim.target.errors import require
 
 FLOAT8_BLOCK = 128  # the side of a block that shares one float32 scale
 

@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.dtypes import HALVES, short_name
-from npusim.errors import require
+from npusim.numerics.dtypes import HALVES, short_name
+from npusim.numerics.preconditions import require_broadcast, require_choice, require_rank, require_shape
+from npusim.numerics.quant.number_formats import INT8, encode
 from npusim.ops.activations.gated import halves
 from npusim.ops.activations.pointwise import fast_gelu
+from npusim.ops.limits import limit
 from npusim.ops.matmul.experts import Expert
 from npusim.ops.matmul.groups import occupied, read_groups
-from npusim.ops.preconditions import limit, require_broadcast, require_choice, require_rank, require_shape
-from npusim.ops.quant.number_formats import INT8, encode
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _Activations = dict[str, Callable[[Tensor], Tensor]]
 _PLAIN: _Activations = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu, "fastgelu": fast_gelu}

@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.chips import FROM_A2, Family
-from npusim.dtypes import FLOAT8_E8M0FNU, FLOATS
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOAT8_E8M0FNU, FLOATS
+from npusim.numerics.preconditions import has_values, require_choice, require_rank
+from npusim.numerics.quant.number_formats import INT4, named_type
 from npusim.ops.activations.pointwise import fast_gelu
-from npusim.ops.bodies import has_values
 from npusim.ops.matmul import grouped_rules as rules
 from npusim.ops.matmul.experts import (
     Expert,
@@ -23,10 +22,10 @@ from npusim.ops.matmul.experts import (
     weight_format,
 )
 from npusim.ops.matmul.groups import Groups, consecutive, occupied, read_groups
-from npusim.ops.preconditions import require_choice, require_rank
-from npusim.ops.quant.number_formats import INT4, named_type
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
+from npusim.target.chips import FROM_A2, Family
+from npusim.target.errors import require
 
 TensorList = list[Tensor] | None
 

@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2, ONLY_950
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_rank
+from npusim.numerics.quant.number_formats import FLOAT8, HIFLOAT8
 from npusim.ops.bodies import returning_copy
+from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.matmul.experts import Expert, grouped_columns, stored_format, unpack
 from npusim.ops.matmul.grouped import require_mx_code
 from npusim.ops.matmul.groups import read_groups
-from npusim.ops.preconditions import SameDtype, limit, require_choice, require_rank
-from npusim.ops.quant.number_formats import FLOAT8, HIFLOAT8
 from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.target.errors import require
 
 _PAGE = "hicann/ops-transformer:gmm/grouped_matmul_add/docs/aclnnGroupedMatmulAddV2.md"
 _QUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_inplace_add/docs/aclnnQuantGroupedMatmulInplaceAdd.md"
@@ -23,7 +24,7 @@ _QUANT_ARGUMENTS = """Tensor x1, Tensor x2, Tensor x2_scale, Tensor group_list, 
     int? x2_scale_dtype=None"""
 _OPTIONS = {"dtypes": {"self": (torch.float32,), "x": HALVES}, "chips": FROM_A2, "source": _PAGE}
 _QUANT_OPTIONS = {"dtypes": {"self": (torch.float32,)}, "chips": ONLY_950, "source": _QUANT_PAGE}
-_DTYPES = SameDtype("npu_grouped_matmul_add", "x", "weight", source=_PAGE)
+_DTYPES = same_dtype("npu_grouped_matmul_add", "x", "weight", source=_PAGE)
 _TOTALS_ONLY = limit(
     "npu_grouped_matmul_add.group_list_type",
     "reads `group_list` as running totals whatever `group_list_type` says, so it must be 0",
@@ -64,7 +65,7 @@ def npu_grouped_matmul_add_(
     require_choice("group_type", group_type, 2)
     require_rank("x", x, 2)
     require_rank("weight", weight, 2)
-    _DTYPES.check(x, weight)
+    check_same_dtype(_DTYPES, x, weight)
     _TOTALS_ONLY.check(not group_list_type, group_list_type)
     return self.add_(_products(self, x.T, None, Expert(weight), group_list, group_list_type))
 

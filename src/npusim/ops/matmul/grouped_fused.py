@@ -5,23 +5,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2, Family
-from npusim.dtypes import FLOATS, HALVES, INDICES
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
+from npusim.numerics.permutation import add_rows
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape, require_within
+from npusim.numerics.quant.microscaling import MX_FORMATS, mx_quantize
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, E2M1, INT8, named_type
+from npusim.numerics.quant.packing import PACKED_SCALES
+from npusim.numerics.quant.quantiser import quantize_dynamic
+from npusim.ops.limits import limit
 from npusim.ops.matmul.experts import Expert, grouped_rows, is_mx, stored_format, weight_format
 from npusim.ops.matmul.grouped import gather_experts, require_mx_code
 from npusim.ops.matmul.grouped_rules import is_tiled
 from npusim.ops.matmul.groups import Groups, occupied, read_groups
-from npusim.ops.moe.permutation import add_rows
-from npusim.ops.preconditions import given, limit, require_choice, require_rank, require_shape, require_within
 from npusim.ops.quant.activations import swiglu
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.fused_matmul import quantize_tokens
-from npusim.ops.quant.microscaling import MX_FORMATS, mx_quantize
-from npusim.ops.quant.number_formats import BYTE_FORMATS, E2M1, INT8, named_type, number_format
-from npusim.ops.quant.packing import PACKED_SCALES
-from npusim.ops.quant.quantiser import quantize_dynamic
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3, FROM_A2, Family
+from npusim.target.errors import require
 
 _SWIGLU_PAGE = "hicann/ops-transformer:gmm/grouped_matmul_swiglu_quant/docs/aclnnGroupedMatmulSwigluQuantWeightNZ.md"
 _DEQUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_dequant/docs/aclnnQuantGroupedMatmulDequant.md"

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import BEFORE_950, Family
-from npusim.dtypes import FLOATS, short_name
-from npusim.formats import format_of
-from npusim.ops.bodies import has_values
+from npusim.device.formats import format_of
+from npusim.numerics.dtypes import FLOATS, short_name
+from npusim.numerics.preconditions import has_values
+from npusim.numerics.quant.number_formats import INT8
+from npusim.numerics.quant.packing import PACKED_SCALES
+from npusim.ops.limits import limit
 from npusim.ops.matmul.experts import Expert
-from npusim.ops.preconditions import limit
-from npusim.ops.quant.number_formats import INT8
-from npusim.ops.quant.packing import PACKED_SCALES
+from npusim.target.chips import BEFORE_950, Family
 
 _NAME = "npu_grouped_matmul"
 _CHECKS = "hicann/ops-transformer:gmm/grouped_matmul/op_api/aclnn_grouped_matmul.cpp"

@@ -5,9 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import limit, require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_choice, require_shape
+from npusim.ops.limits import limit
+from npusim.target.errors import require
 
 Groups = list[tuple[int, slice]]
 

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.numerics.preconditions import require_rank, require_shape, require_within
 from npusim.ops.bodies import like_self, returning_copy
+from npusim.ops.limits import DOCSTRINGS
 from npusim.ops.matmul.experts import float_product
-from npusim.ops.preconditions import DOCSTRINGS, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _ARGUMENTS = """Tensor x, Tensor weight_b, Tensor indices, Tensor? weight_a=None, int layer_idx=0, float scale=1e-3,
     int y_offset=0, int y_slice_size=-1"""

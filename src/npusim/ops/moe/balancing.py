@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from npusim.dtypes import FLOATS, INDICES
-from npusim.errors import require
-from npusim.ops.preconditions import require_broadcast, require_choice, require_rank, require_shape, require_within
+from npusim.numerics.dtypes import FLOATS, INDICES
+from npusim.numerics.preconditions import require_broadcast, require_choice, require_rank, require_shape, require_within
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 @operator(

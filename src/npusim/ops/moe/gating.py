@@ -5,27 +5,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2
-from npusim.dtypes import FLOATS, INDICES
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import (
-    DOCSTRINGS,
-    SameDtype,
-    limit,
-    page,
-    require_choice,
-    require_rank,
-    require_shape,
-    require_within,
-)
-from npusim.ops.registry import Arguments, Tensors, operator
-from npusim.ops.sizes import round_up
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, INDICES
+from npusim.numerics.preconditions import has_values, require_choice, require_rank, require_shape, require_within
+from npusim.numerics.sizes import round_up
+from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, page, same_dtype
+from npusim.ops.registry import Tensors, operator
 from npusim.rules.rule import Rule
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
 _SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS, _PLAIN_SIGMOID = range(4)
 _BACKWARD_PAGE = "hicann/ops-transformer:moe/moe_gating_top_k_backward/README.md"
-_BIAS_DTYPE = SameDtype("npu_moe_gating_top_k", "x", "bias")
+_BIAS_DTYPE = same_dtype("npu_moe_gating_top_k", "x", "bias")
 _EXPERT_COUNT = limit(
     "npu_moe_gating_top_k.expert_count",
     "takes at most 2048 experts, counting each of several groups as a multiple of 32",
@@ -134,7 +126,7 @@ def npu_moe_gating_top_k(
     require(0 < k <= size * k_group, f"k must be from 1 to the {size * k_group} experts on offer, but is {k}")
     grouped = k_group < group_count
     _EXPERT_COUNT.check((round_up(size, 32) * group_count if grouped and size > 1 else count) <= 2048, count)
-    _BIAS_DTYPE.check(x, bias)
+    check_same_dtype(_BIAS_DTYPE, x, bias)
     if bias is not None:
         require_shape("bias", bias, count)
 

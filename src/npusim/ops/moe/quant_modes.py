@@ -4,25 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.moe.permutation import take_rows
-from npusim.ops.preconditions import require_shape
-from npusim.ops.quant.microscaling import MX_BLOCK, block_maxima, mx_quantize, pair_scales
-from npusim.ops.quant.number_formats import (
-    E2M1,
-    E4M3,
-    E5M2,
-    E8M0,
-    HIFLOAT8,
-    INT4,
-    INT8,
-    NEEDS_950,
-    NumberFormat,
-    encode,
-)
-from npusim.ops.quant.packing import pack_int4
-from npusim.ops.quant.products import spread
-from npusim.ops.quant.quantiser import divide_by_scale, quantize, quantize_dynamic
+from npusim.numerics.permutation import take_rows
+from npusim.numerics.preconditions import require_shape
+from npusim.numerics.quant.microscaling import MX_BLOCK, block_maxima, mx_quantize, pair_scales
+from npusim.numerics.quant.number_formats import E2M1, E4M3, E5M2, E8M0, HIFLOAT8, INT4, INT8, NumberFormat, encode
+from npusim.numerics.quant.packing import pack_int4
+from npusim.numerics.quant.products import spread
+from npusim.numerics.quant.quantiser import divide_by_scale, quantize, quantize_dynamic
+from npusim.ops.quant.chip_formats import NEEDS_950
+from npusim.target.errors import require
 
 UNQUANTISED, STATIC, DYNAMIC, DYNAMIC_INT4 = -1, 0, 1, 13
 _HIFLOAT8_CAST, _HIFLOAT8_STATIC, _HIFLOAT8_DYNAMIC, _MXFP4 = 6, 7, 8, 9

@@ -5,26 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npusim import dtypes, machine
-from npusim.chips import FROM_A2, Family
-from npusim.dtypes import FLOATS, INDICES
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.moe.permutation import are_within, combine, count_choices, invert, sort_by_expert, take_rows
+from npusim.numerics import dtypes
+from npusim.numerics.dtypes import FLOATS, INDICES
+from npusim.numerics.permutation import are_within, combine, count_choices, invert, sort_by_expert, take_rows
+from npusim.numerics.preconditions import given, has_values, require_choice, require_rank, require_shape, require_within
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.ops.moe.quant_modes import DYNAMIC, DYNAMIC_INT4, QUANT_MODES, STATIC, UNQUANTISED, quantize_rows
-from npusim.ops.preconditions import (
-    SameDtype,
-    given,
-    limit,
-    page,
-    require_choice,
-    require_rank,
-    require_shape,
-    require_within,
-)
-from npusim.ops.quant.number_formats import find_format
+from npusim.ops.quant.chip_formats import find_format
 from npusim.ops.registry import Tensors, operator
 from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import FROM_A2, Family
+from npusim.target.errors import require
 
 _INT32 = (torch.int32,)
 _UNWRITTEN = "What the chip leaves unwritten (unused rows, and outputs that were not asked for) is zero."
@@ -42,7 +34,7 @@ _PLAIN_ONLY = limit(
 _SORTED_EXPERT_COUNT = limit(
     "npu_moe_compute_expert_tokens.num_expert", "takes from 1 to 2048 experts", "Use torch.bincount and cumsum."
 )
-_FINALIZE_DTYPES = SameDtype("npu_moe_finalize_routing", "expanded_permuted_rows", "skip1", "skip2", "bias")
+_FINALIZE_DTYPES = same_dtype("npu_moe_finalize_routing", "expanded_permuted_rows", "skip1", "skip2", "bias")
 _UNCOUNTED = Rule(
     "npu_moe_re_routing.total",
     "`npu_moe_re_routing` needs counts that add up to the number of tokens",
@@ -264,7 +256,7 @@ def npu_moe_finalize_routing(
     require_choice("drop_pad_mode", mode, 0, 1, 2, 3)
     require_rank("expanded_permuted_rows", rows, 3 if mode % 2 else 2)
     require_rank("expanded_src_to_dst_row", expanded_src_to_dst_row, 1)
-    _FINALIZE_DTYPES.check(rows, skip1, skip2, bias)
+    check_same_dtype(_FINALIZE_DTYPES, rows, skip1, skip2, bias)
     if scales is not None:
         require_rank("scales", scales, 2)
     k = max(k or 1, 1) if scales is None else scales.shape[1]

@@ -7,14 +7,14 @@ expert has the same number of rows, and `sorted_indices` holds the token in each
 import torch
 from torch import Tensor
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import FLOATS, INDICES
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.moe.permutation import add_rows, combine, combine_backward, sort_by_expert
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, INDICES
+from npusim.numerics.permutation import add_rows, combine, combine_backward, sort_by_expert
+from npusim.numerics.preconditions import given, has_values, require_rank, require_shape, require_within
 from npusim.ops.moe.token_permute import CHOICE_LIMIT, slots_by_token
-from npusim.ops.preconditions import given, require_rank, require_shape, require_within
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.ops.registry import Tensors, operator
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 Results = tuple[Tensor | None, ...]
 

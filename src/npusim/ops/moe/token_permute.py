@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2
-from npusim.dtypes import FLOATS, INDICES
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.moe.permutation import combine, combine_backward, sort_by_expert
-from npusim.ops.preconditions import DOCSTRINGS, limit, require_rank, require_shape
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, INDICES
+from npusim.numerics.permutation import combine, combine_backward, sort_by_expert
+from npusim.numerics.preconditions import has_values, require_rank, require_shape
+from npusim.ops.limits import DOCSTRINGS, limit
+from npusim.ops.registry import Tensors, operator
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
 _PERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_permute/docs/aclnnMoeTokenPermute.md"
 _UNPERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_unpermute/docs/aclnnMoeTokenUnpermute.md"

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
-from npusim.ops.preconditions import require_shape
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_shape
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 def _channels(input: Tensor) -> int:

@@ -5,16 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import FROM_A2, Family
-from npusim.dtypes import FLOATS, widen
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, widen
+from npusim.numerics.preconditions import require_shape
 from npusim.ops.activations.pointwise import swish, swish_slope
-from npusim.ops.preconditions import SameDtype, limit, require_shape
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.ops.limits import check_same_dtype, limit, same_dtype
+from npusim.ops.registry import Tensors, operator
+from npusim.target import machine
+from npusim.target.chips import FROM_A2, Family
+from npusim.target.errors import require
 
-_SILU_DTYPES = SameDtype("npu_group_norm_silu", "weight", "bias")
-_SWISH_DTYPES = SameDtype("npu_group_norm_swish", "weight", "bias")
+_SILU_DTYPES = same_dtype("npu_group_norm_silu", "weight", "bias")
+_SWISH_DTYPES = same_dtype("npu_group_norm_swish", "weight", "bias")
 _GROUP_WIDTH = limit(
     "npu_group_norm_swish.group_width", "has a backward pass for at most 4000 channels a group", "Use more groups."
 )
@@ -49,7 +51,7 @@ def _group_norm_swish(
 )
 def npu_group_norm_silu(input: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float) -> Tensors:
     """Group normalisation and a SiLU, with each group's mean and reciprocal deviation."""
-    _SILU_DTYPES.check(weight, bias)
+    check_same_dtype(_SILU_DTYPES, weight, bias)
     affine = bias if weight is None else weight
     dtype = (
         torch.result_type(input, affine) if affine is not None and machine.chip().family is Family.A5 else input.dtype
@@ -77,7 +79,7 @@ def npu_group_norm_swish(
     input: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float | None, swish_scale: float | None
 ) -> Tensors:
     """Group normalisation and a swish, with each group's mean and reciprocal deviation."""
-    _SWISH_DTYPES.check(weight, bias)
+    check_same_dtype(_SWISH_DTYPES, weight, bias)
     scale = 1.0 if swish_scale is None else swish_scale
     return _group_norm_swish(input, num_groups, weight, bias, 1e-5 if eps is None else eps, scale, weight.dtype)
 

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_shape
 from npusim.ops.norms.rms import normalised_dims
-from npusim.ops.preconditions import require_shape
-from npusim.ops.registry import Arguments, Tensors, operator
+from npusim.ops.registry import Tensors, operator
+from npusim.target.errors import require
 
 
 def _layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.chips import BEFORE_950, FROM_A2
-from npusim.dtypes import FLOATS, HALVES, widen
-from npusim.errors import require
-from npusim.ops.preconditions import DOCSTRINGS, SameDtype, limit, page, require_shape
-from npusim.ops.registry import Arguments, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, HALVES, widen
+from npusim.numerics.preconditions import require_shape
+from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, page, same_dtype
+from npusim.ops.registry import operator
+from npusim.target.chips import BEFORE_950, FROM_A2
+from npusim.target.errors import require
 
 _PAGE = page("npu_rms_norm", beta=True)
 _GAMMA_DTYPE = limit(
@@ -19,8 +21,8 @@ _GAMMA_DTYPE = limit(
     BEFORE_950,
     _PAGE,
 )
-_ADD_DTYPES = SameDtype("npu_add_rms_norm", "x1", "x2", "gamma")
-_GEMMA_DTYPES = SameDtype("npu_gemma_rms_norm", "self", "gamma", source=DOCSTRINGS)
+_ADD_DTYPES = same_dtype("npu_add_rms_norm", "x1", "x2", "gamma")
+_GEMMA_DTYPES = same_dtype("npu_gemma_rms_norm", "self", "gamma", source=DOCSTRINGS)
 _ADD_ARGUMENTS = "Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06"
 
 
@@ -85,7 +87,7 @@ def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor)
 )
 def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """RMS normalisation that scales by `1 + gamma`."""
-    _GEMMA_DTYPES.check(self, gamma)
+    check_same_dtype(_GEMMA_DTYPES, self, gamma)
     result, rstd = rms_normalise(self, widen(gamma) + 1, epsilon)
     return result.to(self.dtype), rstd
 
@@ -95,7 +97,7 @@ def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
 )
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """RMS normalisation of `x1 + x2`, with the reciprocal root and the sum."""
-    _ADD_DTYPES.check(x1, x2, gamma)
+    check_same_dtype(_ADD_DTYPES, x1, x2, gamma)
     require_shape("x2", x2, *x1.shape)
     total = (x1 + x2).to(x1.dtype)
     result, rstd = rms_normalise(total, gamma, epsilon)

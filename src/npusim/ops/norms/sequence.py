@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.ops.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
 from npusim.ops.registry import operator
 
 

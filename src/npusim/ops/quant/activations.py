@@ -6,20 +6,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim import machine
-from npusim.chips import A2_A3, BEFORE_950, FROM_A2, Family
-from npusim.dtypes import FLOATS, HALVES, INDICES
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
+from npusim.numerics.preconditions import require_choice
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT4, INT4, INT8
+from npusim.numerics.quant.packing import pack_int4
+from npusim.numerics.quant.products import dequantize
+from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.activations.gated import clipped_swiglu, halves
-from npusim.ops.preconditions import limit, require_choice
+from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import NO_HYBRID, along, as_rows, cann_page, plus, require_matrices, times
-from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT4, INT4, INT8, number_format
-from npusim.ops.quant.packing import pack_int4
-from npusim.ops.quant.products import dequantize
-from npusim.ops.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2, Family
+from npusim.target.errors import require
 
 _ROUND_MODES = ("rint", "round", "floor", "ceil", "trunc")
 _SWIGLU_WIDTH = limit(

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.quant.number_formats import TypeCode, named_type
+from npusim.numerics.quant.number_formats import TypeCode, named_type
+from npusim.target.errors import require
 
 NO_HYBRID = "HiFloat8's `hybrid` rounding is not simulated."
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.preconditions import require_rank
+from npusim.numerics.preconditions import require_rank
+from npusim.numerics.quant.number_formats import INT8
 from npusim.ops.quant.arguments import vector
-from npusim.ops.quant.number_formats import INT8
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 @operator(

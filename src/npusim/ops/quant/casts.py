@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.preconditions import require_shape
-from npusim.ops.quant.number_formats import E8M0, INT4, TypeCode, decode, encode, find_format, named_type
-from npusim.ops.quant.packing import pack_nibbles
-from npusim.ops.registry import Arguments, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.preconditions import require_shape
+from npusim.numerics.quant.number_formats import E8M0, INT4, TypeCode, encode, named_type
+from npusim.numerics.quant.packing import pack_nibbles
+from npusim.ops.quant.chip_formats import decode, find_format
+from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 def _gradient(grads: tuple[Tensor, ...], self: Tensor) -> Arguments:

@@ -4,23 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.chips import BEFORE_950
-from npusim.dtypes import FLOATS
-from npusim.errors import require
-from npusim.ops.preconditions import limit, require_rank
+from npusim.numerics.dtypes import FLOATS
+from npusim.numerics.preconditions import require_rank
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, HIFLOAT8, INT8, encode
+from npusim.numerics.quant.packing import unpack_scale
+from npusim.numerics.quant.products import dequantize
+from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import along, plain_dtype
-from npusim.ops.quant.number_formats import (
-    BYTE_FORMATS,
-    HIFLOAT8,
-    INT8,
-    decode,
-    encode,
-    find_format,
-    number_format,
-)
-from npusim.ops.quant.packing import unpack_scale
-from npusim.ops.quant.products import dequantize
+from npusim.ops.quant.chip_formats import decode, find_format, number_format
 from npusim.ops.registry import operator
+from npusim.target.chips import BEFORE_950
+from npusim.target.errors import require
 
 _CONV_RESULT = limit(
     "npu_quant_conv2d.output_dtype",

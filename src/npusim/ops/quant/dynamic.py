@@ -5,24 +5,26 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950
-from npusim.dtypes import FLOATS, HALVES, INDICES
-from npusim.errors import require
-from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_rank, require_shape
+from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.quant.microscaling import block_maxima
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, NumberFormat, encode
+from npusim.numerics.quant.products import spread
+from npusim.numerics.quant.quantiser import Dims, divide_by_scale, quantize_asymmetric, quantize_dynamic
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.ops.quant.arguments import NO_HYBRID, as_rows, cann_page, require_matrices, times
-from npusim.ops.quant.microscaling import block_maxima
-from npusim.ops.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, NumberFormat, encode, number_format
-from npusim.ops.quant.products import spread
-from npusim.ops.quant.quantiser import Dims, divide_by_scale, quantize_asymmetric, quantize_dynamic
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950
+from npusim.target.errors import require
 
 _DYNAMIC = """Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None,
     str quant_mode="pertoken", float dst_type_max=0.0"""
 _DYNAMIC_DTYPES = {"input": HALVES, "smooth_scales": HALVES, "group_index": INDICES}
 _MAX_LIMITS = "`dst_type_max` is read only for HiFloat8."
 _DYNAMIC_LIMITS = f"{_MAX_LIMITS} `group_index` only chooses among `smooth_scales`."
-_SMOOTH_DTYPE = SameDtype("npu_dynamic_quant", "input", "smooth_scales", source=page("npu_dynamic_quant_asymmetric"))
+_SMOOTH_DTYPE = same_dtype("npu_dynamic_quant", "input", "smooth_scales", source=page("npu_dynamic_quant_asymmetric"))
 _PER_TOKEN = limit(
     "npu_dynamic_quant.quant_mode",
     "and its asymmetric form take only `quant_mode='pertoken'` before the 950",
@@ -55,7 +57,7 @@ def _smoothed(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | Non
     dims: Dims = tuple(range(x.dim())) if mode == "pertensor" else -1 if mode == "pertoken" else -2
     if smooth_scales is None:
         return x, dims
-    _SMOOTH_DTYPE.check(x, smooth_scales)
+    check_same_dtype(_SMOOTH_DTYPE, x, smooth_scales)
     if mode == "perchannel":
         require_shape("smooth_scales", smooth_scales, x.shape[-2])
         return times(x.float(), smooth_scales[:, None]), dims

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from npusim import formats
-from npusim.formats import Format
-from npusim.ops.bodies import has_values
+from npusim.device import formats
+from npusim.device.formats import Format
+from npusim.numerics.preconditions import has_values
 from npusim.ops.registry import Body, Operator
 
 _PACKED_FORMATS = {

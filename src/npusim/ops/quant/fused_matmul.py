@@ -6,22 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.chips import FROM_A2, ONLY_950, Family
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
-from npusim.formats import format_of
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import given, limit, page, require_choice, require_rank, require_shape
+from npusim.device.formats import format_of
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.preconditions import given, has_values, require_choice, require_rank, require_shape
+from npusim.numerics.quant.microscaling import apply_mx_scales
+from npusim.numerics.quant.number_formats import E2M1, E4M3, FLOAT8, HIFLOAT8, encode
+from npusim.numerics.quant.packing import PACKED_SCALES, unpack_scale
+from npusim.numerics.quant.products import dequantize, int_matmul
+from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.limits import limit, page
 from npusim.ops.quant.arguments import cann_page, plain_dtype, plus, times, vector
-from npusim.ops.quant.microscaling import apply_mx_scales
+from npusim.ops.quant.chip_formats import decode, find_format
 from npusim.ops.quant.mx import OUTER_BLOCK
-from npusim.ops.quant.number_formats import E2M1, E4M3, FLOAT8, HIFLOAT8, decode, encode, find_format
 from npusim.ops.quant.operands import check_bias, is_mx, operand, scaled_product, spread_blocks
-from npusim.ops.quant.packing import PACKED_SCALES, unpack_scale
-from npusim.ops.quant.products import dequantize, int_matmul
-from npusim.ops.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
+from npusim.target.chips import FROM_A2, ONLY_950, Family
+from npusim.target.errors import require
 
 _TRANSPOSED = limit(
     "npu_transpose_quant_batchmatmul.operands",

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import BEFORE_950
-from npusim.dtypes import FLOATS, HALVES, short_name
-from npusim.errors import require
-from npusim.ops.preconditions import limit
+from npusim.numerics.dtypes import FLOATS, HALVES, short_name
+from npusim.numerics.quant.number_formats import INT4, INT8, encode
+from npusim.numerics.quant.packing import PACKED_SCALES, pack_scale, unpack_offset, unpack_scale
+from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import along, cann_page, plain_dtype, plus, times, vector
-from npusim.ops.quant.number_formats import INT4, INT8, encode
 from npusim.ops.quant.operands import check_bias, is_mx, operand, product, scaled_product, spread_blocks
-from npusim.ops.quant.packing import PACKED_SCALES, pack_scale, unpack_offset, unpack_scale
 from npusim.ops.registry import operator
+from npusim.target.chips import BEFORE_950
+from npusim.target.errors import require
 
 _INTEGER_DTYPES = limit(
     "npu_quant_matmul.dtypes",

@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import ONLY_950
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
-from npusim.ops.preconditions import limit, require_choice, require_rank, require_shape
-from npusim.ops.quant.arguments import cann_page, plain_dtype, require_matrices
-from npusim.ops.quant.microscaling import (
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.quant.microscaling import (
     MX_BLOCK,
     MX_FORMATS,
     apply_mx_scales,
@@ -17,11 +14,16 @@ from npusim.ops.quant.microscaling import (
     pair_scales,
     shared_exponents,
 )
-from npusim.ops.quant.number_formats import E2M1, E8M0, NumberFormat, decode, encode, number_format
-from npusim.ops.quant.products import spread
-from npusim.ops.quant.quantiser import divide_by_scale
+from npusim.numerics.quant.number_formats import E2M1, E8M0, NumberFormat, encode
+from npusim.numerics.quant.products import spread
+from npusim.numerics.quant.quantiser import divide_by_scale
+from npusim.ops.limits import limit
+from npusim.ops.quant.arguments import cann_page, plain_dtype, require_matrices
+from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
+from npusim.target.chips import ONLY_950
+from npusim.target.errors import require
 
 OUTER_BLOCK = 512
 _MX_PAGE = cann_page("quant/dynamic_mx_quant", "DynamicMxQuantV3")

@@ -3,21 +3,23 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import BEFORE_950, FROM_A2, ONLY_950
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.quant.microscaling import MX_FORMATS, mx_quantize
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, HIFLOAT8, INT4, INT8, NumberFormat
+from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
+from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.norms.rms import npu_rms_norm_backward, rms_normalise
-from npusim.ops.preconditions import SameDtype, limit, require_choice, require_shape
 from npusim.ops.quant.arguments import cann_page, plus, require_matrices, times, vector
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.finishing import finished_on_device, statistic_if_training
-from npusim.ops.quant.microscaling import MX_FORMATS, mx_quantize
-from npusim.ops.quant.number_formats import BYTE_FORMATS, HIFLOAT8, INT4, INT8, NumberFormat, number_format
-from npusim.ops.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.registry import operator
+from npusim.target.chips import BEFORE_950, FROM_A2, ONLY_950
+from npusim.target.errors import require
 
-_ADD_DTYPES = SameDtype("npu_add_rms_norm_quant", "x1", "x2", "gamma", chips=BEFORE_950)
-_ADD_DYNAMIC_DTYPES = SameDtype("npu_add_rms_norm_dynamic_quant", "x1", "x2", "gamma", chips=BEFORE_950)
-_PLAIN_DTYPES = SameDtype("npu_rms_norm_quant", "x", "gamma", "beta")
+_ADD_DTYPES = same_dtype("npu_add_rms_norm_quant", "x1", "x2", "gamma", chips=BEFORE_950)
+_ADD_DYNAMIC_DTYPES = same_dtype("npu_add_rms_norm_dynamic_quant", "x1", "x2", "gamma", chips=BEFORE_950)
+_PLAIN_DTYPES = same_dtype("npu_rms_norm_quant", "x", "gamma", "beta")
 _INTEGER_OFFSET = limit(
     "npu_rms_norm_quant.offset_dtype", "needs an int8 `offset` before the 950", "Cast offset to int8.", BEFORE_950
 )
@@ -78,7 +80,7 @@ def npu_rms_norm_quant(
     CANN's page says that the kernel divides; op-plugin's page shows a product.
     """
     kind = number_format(dst_dtype, (*BYTE_FORMATS, INT4), "dst_dtype")
-    _PLAIN_DTYPES.check(x, gamma, beta)
+    check_same_dtype(_PLAIN_DTYPES, x, gamma, beta)
     _INTEGER_OFFSET.check(offset.dtype == torch.int8, offset.dtype)
     return _quantize(_normalise(x, gamma, beta, epsilon)[0], gamma, scale, offset, kind, divide=True)
 
@@ -140,7 +142,7 @@ def npu_add_rms_norm_quant(
     """RMS normalisation of `x1 + x2`, quantised with one or two given scales, and the sum."""
     require(axis == -1, f"axis only support -1, but is {axis}")
     kind = number_format(dst_type, BYTE_FORMATS)
-    _ADD_DTYPES.check(x1, x2, gamma)
+    check_same_dtype(_ADD_DTYPES, x1, x2, gamma)
     total = _sum(x1, x2)
     values = _normalise(total, gamma, beta, epsilon)[0]
     first = _quantize(values, gamma, scales1, zero_points1, kind, div_mode)
@@ -172,7 +174,7 @@ def npu_add_rms_norm_dynamic_quant(
     """RMS normalisation of `x1 + x2`, smoothed and quantised by token once or twice, the sum, and the scales."""
     kind = number_format(y_dtype, (*BYTE_FORMATS, INT4), "y_dtype")
     require_matrices("x1", x1)
-    _ADD_DYNAMIC_DTYPES.check(x1, x2, gamma)
+    check_same_dtype(_ADD_DYNAMIC_DTYPES, x1, x2, gamma)
     wanted = output_mask or [True, smooth_scale1 is not None and smooth_scale2 is not None]
     require(len(wanted) == 2 and any(wanted), f"output_mask must ask for at least one of y1 and y2, but is {wanted}")
     total = _sum(x1, x2)

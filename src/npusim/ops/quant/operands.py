@@ -6,27 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import require_broadcast
+from npusim.numerics.preconditions import has_values, require_broadcast
+from npusim.numerics.quant.microscaling import MX_BLOCK, apply_mx_scales
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, E2M1, E8M0, FLOAT4, INT4, INT8, NumberFormat
+from npusim.numerics.quant.packing import PACKED_SCALES, packed_dim, truncate_scale, unpack_int4, unpack_scale
+from npusim.numerics.quant.products import dequantize, int_matmul, spread
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.quant.arguments import plus, require_matrices, vector
-from npusim.ops.quant.microscaling import MX_BLOCK, apply_mx_scales
-from npusim.ops.quant.number_formats import (
-    BYTE_FORMATS,
-    E2M1,
-    E8M0,
-    FLOAT4,
-    INT4,
-    INT8,
-    NumberFormat,
-    decode,
-    find_format,
-    number_format,
-)
-from npusim.ops.quant.packing import PACKED_SCALES, packed_dim, truncate_scale, unpack_int4, unpack_scale
-from npusim.ops.quant.products import dequantize, int_matmul, spread
-from npusim.ops.sizes import ceil_div
+from npusim.ops.quant.chip_formats import decode, find_format, number_format
 from npusim.rules.rule import Rule
+from npusim.target.errors import require
 
 _PACKED_LAYOUT = Rule(
     "quant_matmul.packed_layout",

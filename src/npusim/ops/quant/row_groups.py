@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import require_rank
+from npusim.numerics.preconditions import has_values, require_rank
+from npusim.target.errors import require
 
 ZERO_PAST_GROUPS = "Rows beyond the groups are zero; the chip leaves them unwritten."
 

@@ -7,37 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950, Family
-from npusim.dtypes import FLOATS, HALVES, INDICES
-from npusim.errors import require
-from npusim.ops.bodies import has_values
-from npusim.ops.preconditions import (
-    limit,
-    require_broadcast,
-    require_choice,
-    require_rank,
-    require_shape,
-)
+from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
+from npusim.numerics.preconditions import has_values, require_broadcast, require_choice, require_rank, require_shape
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, INT8, INT32, UINT8
+from npusim.numerics.quant.packing import pack_scale
+from npusim.numerics.quant.products import dequantize
+from npusim.numerics.quant.quantiser import quantize
+from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import NO_HYBRID, along, cann_page, plain_dtype, plus, times, vector
+from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.quant.finishing import finished_on_device, keep_tiles
-from npusim.ops.quant.number_formats import (
-    BYTE_FORMATS,
-    FLOAT8,
-    HIFLOAT8,
-    INT4,
-    INT8,
-    INT32,
-    UINT8,
-    decode,
-    number_format,
-)
-from npusim.ops.quant.packing import pack_scale
-from npusim.ops.quant.products import dequantize
-from npusim.ops.quant.quantiser import quantize
 from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
 from npusim.ops.tensors.scatter import scatter_update_
+from npusim.target import machine
+from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950, Family
+from npusim.target.errors import require
 
 _SCALE_DTYPE = limit(
     "npu_quantize.scale_dtype",

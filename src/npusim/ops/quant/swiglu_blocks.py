@@ -3,19 +3,20 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import ONLY_950
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.preconditions import given, require_choice, require_shape
+from npusim.numerics.quant.microscaling import MX_FORMATS, mx_quantize
+from npusim.numerics.quant.number_formats import HIFLOAT8
+from npusim.numerics.quant.quantiser import quantize
 from npusim.ops.activations.gated import halves, npu_swiglu_backward
-from npusim.ops.preconditions import given, require_choice, require_shape
 from npusim.ops.quant.activations import swiglu, swiglu_variant
 from npusim.ops.quant.arguments import along, as_rows, cann_page, require_matrices, times
-from npusim.ops.quant.microscaling import MX_FORMATS, mx_quantize
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.mx import mx_quantize_both, mx_quantize_columns
-from npusim.ops.quant.number_formats import HIFLOAT8, number_format
-from npusim.ops.quant.quantiser import quantize
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
 from npusim.ops.registry import operator
+from npusim.target.chips import ONLY_950
+from npusim.target.errors import require
 
 _DUAL_AXIS = """*, Tensor? group_index=None, bool activate_left=True, str round_mode="rint", int scale_alg=1,
     int dst_type=24, float dst_type_max=0) -> (Tensor, Tensor, Tensor, Tensor)"""

@@ -5,19 +5,21 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2, ONLY_950
-from npusim.dtypes import HALVES
-from npusim.errors import require
-from npusim.ops.preconditions import DOCSTRINGS, SameDtype, limit, require_choice, require_rank, require_shape
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.quant.microscaling import MX_BLOCK, block_maxima, mx_quantize
+from npusim.numerics.quant.number_formats import E2M1, FLOAT8, INT4, INT8, INT32
+from npusim.numerics.quant.products import spread
+from npusim.numerics.quant.quantiser import quantize_dynamic
+from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, same_dtype
 from npusim.ops.quant.arguments import vector
-from npusim.ops.quant.microscaling import MX_BLOCK, block_maxima, mx_quantize
-from npusim.ops.quant.number_formats import E2M1, FLOAT8, INT4, INT8, INT32, number_format
-from npusim.ops.quant.products import spread
-from npusim.ops.quant.quantiser import quantize_dynamic
+from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.target.errors import require
 
-_KRONECKER_DTYPES = SameDtype("npu_kronecker_quant", "x", "kronecker_p1", "kronecker_p2", source=DOCSTRINGS)
-_ROTATE_DTYPES = SameDtype("npu_rotate_quant", "x", "rotation")
+_KRONECKER_DTYPES = same_dtype("npu_kronecker_quant", "x", "kronecker_p1", "kronecker_p2", source=DOCSTRINGS)
+_ROTATE_DTYPES = same_dtype("npu_rotate_quant", "x", "rotation")
 _ROTATE_SHAPES = limit(
     "npu_rotate_quant.shapes",
     "needs a 2-D `x` of width 128 to 16000 and one `rotation` of size 16 to 1024 before the 950",
@@ -55,7 +57,7 @@ def npu_kronecker_quant(
     clip_ratio = 1.0 if clip_ratio is None else clip_ratio
     require(0 < clip_ratio <= 1, f"clip_ratio must lie in (0, 1], but is {clip_ratio}")
     require_rank("x", x, 3)
-    _KRONECKER_DTYPES.check(x, kronecker_p1, kronecker_p2)
+    check_same_dtype(_KRONECKER_DTYPES, x, kronecker_p1, kronecker_p2)
     require_shape("kronecker_p1", kronecker_p1, x.shape[1], x.shape[1])
     if kind is not E2M1 or kronecker_p2.numel():
         require_shape("kronecker_p2", kronecker_p2, x.shape[2], x.shape[2])
@@ -98,7 +100,7 @@ def npu_rotate_quant(
     )
     runs = x.shape[-1] // size
     require_shape("rotation", rotation, *[runs] * (rotation.dim() - 2), size, size)
-    _ROTATE_DTYPES.check(x, rotation)
+    check_same_dtype(_ROTATE_DTYPES, x, rotation)
     _ROTATE_RESULT.check(not kind.is_integer, kind)
     fits = x.dim() == rotation.dim() == 2 and 128 <= x.shape[-1] <= 16000 and 16 <= size <= 1024
     _ROTATE_SHAPES.check(fits, f"{list(x.shape)} and {list(rotation.shape)}")

@@ -3,25 +3,19 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, BEFORE_950, ONLY_950
-from npusim.dtypes import HALVES
-from npusim.errors import require
-from npusim.ops.preconditions import limit, require_choice, require_rank
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_rank
+from npusim.numerics.quant.number_formats import E2M1, E4M3, E8M0, encode
+from npusim.numerics.quant.packing import PACKED_SCALES, pack_int4, pack_scale, unpack_offset, unpack_scale
+from npusim.numerics.quant.quantiser import quantize
+from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import plus, require_matrices, vector
+from npusim.ops.quant.chip_formats import decode, find_format, number_format
 from npusim.ops.quant.finishing import finished_on_device, keep_tiles
-from npusim.ops.quant.number_formats import (
-    E2M1,
-    E4M3,
-    E8M0,
-    decode,
-    encode,
-    find_format,
-    number_format,
-)
 from npusim.ops.quant.operands import check_bias, operand, spread_blocks
-from npusim.ops.quant.packing import PACKED_SCALES, pack_int4, pack_scale, unpack_offset, unpack_scale
-from npusim.ops.quant.quantiser import quantize
 from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3, BEFORE_950, ONLY_950
+from npusim.target.errors import require
 
 _NAME = "npu_weight_quant_batchmatmul"
 _RANK = limit(f"{_NAME}.rank", "takes only 2-D operands", "Flatten the batch dimensions of x.", A2_A3)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.ops.preconditions import require_rank
+from npusim.numerics.preconditions import require_rank
 from npusim.ops.recurrent.sweep import Gru, Lstm, Sweep, Weights, batch_sizes_mask, lengths_mask
 from npusim.ops.registry import Tensors, operator, returns
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.preconditions import require_shape
+from npusim.numerics.preconditions import require_shape
 from npusim.ops.recurrent.sweep import Cell, Gru, Lstm, Sweep, Weights, batch_sizes_mask
 from npusim.ops.registry import Tensors, operator, returns
+from npusim.target.errors import require
 
 _SETTINGS = """bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, *,
     bool? batch_first=False, Tensor? batch_sizes=None"""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npusim.dtypes import widen
-from npusim.errors import require
-from npusim.ops.preconditions import require_rank, require_shape
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_rank, require_shape
+from npusim.target.errors import require
 
 
 class Weights(NamedTuple):

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2
-from npusim.dtypes import FLOATS, INDICES
-from npusim.errors import require
+from npusim.numerics import rotary as core
+from npusim.numerics.dtypes import FLOATS, INDICES
+from npusim.numerics.preconditions import require_rank, require_shape, require_within
 from npusim.ops.activations.gated import halves
-from npusim.ops.preconditions import SameDtype, limit, require_rank, require_shape, require_within
+from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.registry import operator
-from npusim.ops.rotary import core
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
-_DTYPES = SameDtype("npu_mrope", "query", "key", "cos_sin_cache")
+_DTYPES = same_dtype("npu_mrope", "query", "key", "cos_sin_cache")
 _ALIGNMENT = limit(
     "npu_mrope.alignment",
     "needs `head_size` and the width of `cos_sin_cache` to be multiples of 64 bytes",
@@ -74,7 +75,7 @@ def npu_mrope(
     mode, order = "half" if rotary_mode is None else rotary_mode, "default" if cache_mode is None else cache_mode
     require(mode in ("half", "interleave"), f"rotary_mode only support half or interleave, not {mode!r}")
     require(order in ("default", "interleave"), f"cache_mode only support default or interleave, not {order!r}")
-    _DTYPES.check(query, key, cos_sin_cache)
+    check_same_dtype(_DTYPES, query, key, cos_sin_cache)
     cos, sin = _look_up(cos_sin_cache, positions)
     if mrope_section and any(mrope_section):
         require_shape("positions", positions, len(mrope_section), None)

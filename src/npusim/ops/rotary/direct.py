@@ -5,14 +5,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, BEFORE_950, FROM_A2
-from npusim.dtypes import FLOATS, HALVES, widen
-from npusim.errors import require
-from npusim.ops.bodies import blockwise
-from npusim.ops.preconditions import SameDtype, limit, page, require_broadcast, require_choice, require_shape
-from npusim.ops.registry import Arguments, operator
-from npusim.ops.rotary import core
+from npusim.device.calls import Arguments
+from npusim.numerics import rotary as core
+from npusim.numerics.blocks import blockwise
+from npusim.numerics.dtypes import FLOATS, HALVES, widen
+from npusim.numerics.preconditions import require_broadcast, require_choice, require_shape
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
+from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2
+from npusim.target.errors import require
 
 _MODE = Rule(
     "npu_rotary_mul.mode",
@@ -30,7 +32,7 @@ _RANK = limit(
 _HEAD_SIZE = limit("npu_rotary_mul.head_size", "takes a last dimension of at most 896", "Split the heads.", A2_A3)
 
 _APPLY_PAGE = page("apply_rotary_pos_emb")
-_APPLY_DTYPES = SameDtype("npu_apply_rotary_pos_emb", "query", "key", "cos", "sin", source=_APPLY_PAGE)
+_APPLY_DTYPES = same_dtype("npu_apply_rotary_pos_emb", "query", "key", "cos", "sin", source=_APPLY_PAGE)
 _APPLY_FORM = limit(
     "npu_apply_rotary_pos_emb.form",
     "takes only the mode `half` and the layouts BSND and TND before the 950",
@@ -45,7 +47,7 @@ _APPLY_SHAPE = limit(
     BEFORE_950,
     _APPLY_PAGE,
 )
-_INTERLEAVE_DTYPES = SameDtype("npu_interleave_rope", "x", "cos", "sin")
+_INTERLEAVE_DTYPES = same_dtype("npu_interleave_rope", "x", "cos", "sin")
 _INTERLEAVE_SHAPE = limit(
     "npu_interleave_rope.shape",
     "needs `x` of shape [B, N, S, 64] and `cos` with one head",
@@ -137,7 +139,7 @@ def npu_apply_rotary_pos_emb(
     heads = axes.index("N")
     require_shape("key", key, *query.shape[:heads], None, *query.shape[heads + 1 :])
     require_shape("cos", cos, *[None] * len(axes))
-    _APPLY_DTYPES.check(query, key, cos, sin)
+    check_same_dtype(_APPLY_DTYPES, query, key, cos, sin)
     _APPLY_FORM.check(rotary_mode == "half" and axes in ("BSND", "TND"), f"{rotary_mode} and {layout}")
     per_token = cos.shape[:-1] == (*query.shape[:-2], 1)
     _APPLY_SHAPE.check(per_token and {query.shape[-1], cos.shape[-1]} <= {64, 128}, (query.shape, cos.shape))
@@ -157,6 +159,6 @@ def npu_apply_rotary_pos_emb(
 )
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate interleaved pairs, and return them as two halves."""
-    _INTERLEAVE_DTYPES.check(x, cos, sin)
+    check_same_dtype(_INTERLEAVE_DTYPES, x, cos, sin)
     _INTERLEAVE_SHAPE.check(x.dim() == cos.dim() == 4 and x.shape[3] == 64 and cos.shape[1] == 1, (x.shape, cos.shape))
     return core.rotate(x, cos, sin, "interleave-half").to(x.dtype)

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import FROM_A2
-from npusim.errors import require
-from npusim.ops.preconditions import limit, require_shape, require_within
+from npusim.numerics.preconditions import require_shape, require_within
+from npusim.ops.limits import limit
 from npusim.ops.registry import operator
+from npusim.target import machine
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _PADDED_BATCH = limit(
     "npu_advance_step_flashattn.num_seqs",

@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import FLOATS
-from npusim.errors import require
+from npusim.numerics.dtypes import FLOATS
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape, require_within
+from npusim.numerics.sizes import round_up
 from npusim.ops.bodies import like_self
-from npusim.ops.preconditions import SameDtype, require_choice, require_rank, require_shape, require_within
+from npusim.ops.limits import check_same_dtype, same_dtype
 from npusim.ops.registry import operator
-from npusim.ops.sizes import round_up
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _INT32 = (torch.int32,)
 _LARGEST_K = 1024
-_FILTER_DTYPES = SameDtype("npu_top_k_top_p", "logits", "p")
-_SAMPLE_DTYPES = SameDtype("npu_top_k_top_p_sample", "logits", "top_p")
+_FILTER_DTYPES = same_dtype("npu_top_k_top_p", "logits", "p")
+_SAMPLE_DTYPES = same_dtype("npu_top_k_top_p_sample", "logits", "top_p")
 
 
 @operator(
@@ -26,7 +27,7 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tenso
     """Sets to -inf the logits below each row's k-th, and then the least likely ones that add up to 1 - p."""
     require_rank("logits", logits, 2)
     require(p is not None or k is not None, "p and k cannot both be None")
-    _FILTER_DTYPES.check(logits, p)
+    check_same_dtype(_FILTER_DTYPES, logits, p)
     batch, size = logits.shape
     for name, setting in (("p", p), ("k", k)):
         if setting is not None:
@@ -81,7 +82,7 @@ def npu_top_k_top_p_sample(
     require(logits.numel(), f"logits must not be empty, but has shape {list(logits.shape)}")
     require_choice("post_sample", post_sample, None, "qSample", "multiNomial", "None")
     require(ks_max is None or ks_max > 0, f"ks_max must be positive, but is {ks_max}")
-    _SAMPLE_DTYPES.check(logits, top_p)
+    check_same_dtype(_SAMPLE_DTYPES, logits, top_p)
     (batch, size), normalised = logits.shape, input_is_logits is False
     for name, setting in (("top_k", top_k), ("top_p", top_p), ("min_ps", min_ps)):
         if setting is not None:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.numerics.attention.layouts import runs
+from npusim.numerics.attention.tiles import BLOCK
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.numerics.sizes import length
 from npusim.ops.attention.arguments import Lengths, integers
-from npusim.ops.attention.layouts import runs
-from npusim.ops.attention.tiles import BLOCK
 from npusim.ops.caches.pages import read_slots, table_slots
-from npusim.ops.preconditions import given, require_choice, require_rank, require_shape
-from npusim.ops.sizes import length
+from npusim.target.errors import require
 
 PAGED = "PA_BSND"
 EVERY_KEY, CAUSAL = 0, 3  # values of sparse_mode

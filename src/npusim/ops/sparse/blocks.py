@@ -9,19 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2
-from npusim.dtypes import HALVES
-from npusim.errors import require
-from npusim.ops.attention.core import Attended, Scoring, attend, differentiate, require_matching
-from npusim.ops.attention.layouts import Span, from_bnsd, longest, packed_spans, runs_of, to_bnsd
-from npusim.ops.attention.tiles import Tile
+from npusim.device.calls import Arguments
+from npusim.numerics.attention.core import Attended, Scoring, attend, differentiate, require_matching
+from npusim.numerics.attention.layouts import Span, from_bnsd, longest, packed_spans, runs_of, to_bnsd
+from npusim.numerics.attention.tiles import Tile
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_shape
-from npusim.ops.registry import Arguments, operator
-from npusim.ops.sizes import ceil_div
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.registry import operator
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
 _NAME = "npu_block_sparse_attention"
-_SAME_DTYPE = SameDtype(_NAME, "query", "key", "value")
+_SAME_DTYPE = same_dtype(_NAME, "query", "key", "value")
 _HEAD_SIZE = limit(f"{_NAME}.head_size", "takes heads of 64 or 128", "Pad the heads with zeros.", A2_A3)
 _GRADIENT_SIZE = limit(f"{_NAME}.gradient", "has a gradient only for heads of 128", "Pad the heads with zeros.", A2_A3)
 _BLOCK_WIDTH = limit(f"{_NAME}.block_shape", "takes blocks of a multiple of 128 keys", "Use wider blocks.", A2_A3)
@@ -71,7 +73,7 @@ class _Call:
         require_shape("value", self.value, *self.key.shape)
         heads = self.k.shape[1]
         require(heads == self.num_key_value_heads, f"num_key_value_heads is {self.num_key_value_heads}, not {heads}")
-        _SAME_DTYPE.check(self.query, self.key, self.value)
+        check_same_dtype(_SAME_DTYPE, self.query, self.key, self.value)
         shape = [128, 128] if self.block_shape is None else self.block_shape[:2]
         require(len(shape) == 2 and min(shape) > 0, f"block_shape must be two positive sizes, but is {shape}")
         _BLOCK_WIDTH.check(shape[1] % 128 == 0, shape[1])

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.attention.core import HIGHEST, LOWEST, Attended, Rounding, Scoring, attend, differentiate
+from npusim.numerics.attention.core import HIGHEST, LOWEST, Attended, Rounding, Scoring, attend, differentiate
 from npusim.ops.caches.pages import read_slots
 from npusim.ops.sparse.batches import Batch, Strip, read_joined
+from npusim.target.errors import require
 
 Reader = Callable[[Tensor], tuple[Tensor, Tensor]]  # from slots to their keys and values
 

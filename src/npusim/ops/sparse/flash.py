@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2, ONLY_950
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_shape
 from npusim.ops.bodies import takes
 from npusim.ops.caches.pages import read_slots
-from npusim.ops.preconditions import SameDtype, limit, page, require_choice, require_shape
-from npusim.ops.quant.number_formats import decode
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.quant.chip_formats import decode
+from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, PAGED, Batch
 from npusim.ops.sparse.chosen import Chosen, Reader, like, reader, with_rope
 from npusim.ops.sparse.limits import NO_WINDOW, OPTIONAL_WINDOW, WINDOW, CacheLimits, require_hifloat8_or_none
+from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.target.errors import require
 
 _PLAIN, _QUANTISED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"
 _LATENT, _ROPE, _TILE = 512, 64, 128
@@ -58,7 +60,7 @@ class _Call:
 
     def plain(self) -> Chosen:
         query, keys = with_rope(self.batch, self.query_rope, self.key_rope)
-        _SAME_DTYPE.check(self.query, self.key, self.value, self.query_rope, self.key_rope)
+        check_same_dtype(_SAME_DTYPE, self.query, self.key, self.value, self.query_rope, self.key_rope)
         size, rope = self.query.shape[-1], query.shape[2] - self.query.shape[-1]
         _SIZES.check((size, rope) == (_LATENT, _ROPE), f"{size} and {rope}")
         return self.chosen(query, reader(keys, self.batch.by_key("value", self.value, self.batch.key_heads, size)))
@@ -93,7 +95,7 @@ class _Limits(CacheLimits):
 
 
 _PLAIN_LIMITS, _QUANTISED_LIMITS = _Limits(_PLAIN, 128), _Limits(_QUANTISED, 16)
-_SAME_DTYPE = SameDtype(_PLAIN, "query", "key", "value", "query_rope", "key_rope")
+_SAME_DTYPE = same_dtype(_PLAIN, "query", "key", "value", "query_rope", "key_rope")
 _SIZES = limit(f"{_PLAIN}.head_size", "takes heads of 512 with a rotary part of 64", "Use DeepSeek's latent sizes.")
 _PACKING = limit(
     f"{_QUANTISED}.head_size",

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim.chips import FROM_A2, ONLY_950
-from npusim.dtypes import FLOATS, HALVES, short_name
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import FLOATS, HALVES, short_name
+from npusim.numerics.preconditions import require_choice
 from npusim.ops.bodies import takes
 from npusim.ops.caches.pages import read_slots
-from npusim.ops.preconditions import limit, page, require_choice
-from npusim.ops.quant.number_formats import decode
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.limits import limit, page
+from npusim.ops.quant.chip_formats import decode
+from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import EVERY_KEY, PAGED, Batch
 from npusim.ops.sparse.limits import OPTIONAL_WINDOW, WINDOW, CacheLimits, require_hifloat8_or_none
 from npusim.ops.sparse.scores import ScoreGradients, Scorer, weigh
+from npusim.target.chips import FROM_A2, ONLY_950
+from npusim.target.errors import require
 
 _PLAIN, _QUANTISED = "npu_lightning_indexer", "npu_quant_lightning_indexer"
 _USUAL_COUNT = 2048

@@ -7,23 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import A2_A3, FROM_A2
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import require
-from npusim.ops.attention.core import LOWEST
+from npusim.numerics.attention.core import LOWEST
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.preconditions import require_choice, require_shape
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import SameDtype, limit, require_choice, require_shape
+from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, Batch, read_joined
 from npusim.ops.sparse.chosen import softmax_weights, with_rope
 from npusim.ops.sparse.limits import OPTIONAL_WINDOW
 from npusim.ops.sparse.scores import ScoreGradients, Scorer
+from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.errors import require
 
 _SPARSE, _DENSE = "npu_sparse_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_grad_kl_loss"
 _STATISTICS = "npu_dense_lightning_indexer_softmax_lse"
 _LEAST_PROBABILITY = 1e-8  # the chip clips both distributions to this before their logarithms
 
-_SAME_DTYPE = SameDtype(_SPARSE, "query", "key", "query_index", "key_index")
+_SAME_DTYPE = same_dtype(_SPARSE, "query", "key", "query_index", "key_index")
 _SINKS = limit(
     f"{_SPARSE}.sinks",
     "takes `sinks` only on the 950",
@@ -88,7 +89,7 @@ class _Loss(_Indexing):
         self.attention = batch = self.batch_of(self.query, self.key)
         same_tokens = batch.token_shape == self.batch.token_shape and self.key.shape[:-2] == self.key_index.shape[:-2]
         require(same_tokens, "query_index and key_index must have as many tokens as query and key")
-        _SAME_DTYPE.check(self.query, self.key, self.query_index, self.key_index)
+        check_same_dtype(_SAME_DTYPE, self.query, self.key, self.query_index, self.key_index)
         self._query, self._keys = with_rope(batch, self.query_rope, self.key_rope)
         self._maximum = batch.load_statistics("softmax_max", self.softmax_max)
         self._total = batch.load_statistics("softmax_sum", self.softmax_sum)

@@ -1,9 +1,9 @@
 """Limits that the pages of the indexers and of sparse flash attention all state."""
 
-from npusim import dtypes
-from npusim.errors import require
-from npusim.ops.preconditions import limit
+from npusim.numerics import dtypes
+from npusim.ops.limits import limit
 from npusim.ops.sparse.batches import PAGED, Batch
+from npusim.target.errors import require
 
 NO_WINDOW = 2**63 - 1
 WINDOW = f"int pre_tokens={NO_WINDOW}, int next_tokens={NO_WINDOW}"

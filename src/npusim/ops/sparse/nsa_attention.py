@@ -9,21 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import HALVES
-from npusim.errors import require
-from npusim.ops.attention.core import HIGHEST, LOWEST, Scoring, attend
-from npusim.ops.attention.layouts import runs, to_sequence_major
+from npusim.device.calls import Arguments
+from npusim.numerics.attention.core import HIGHEST, LOWEST, Scoring, attend
+from npusim.numerics.attention.layouts import runs, to_sequence_major
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.sizes import ceil_div, length
 from npusim.ops.attention.training import COPIES
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import DOCSTRINGS, SameDtype, limit, require_choice, require_rank, require_shape
-from npusim.ops.registry import Arguments, operator
-from npusim.ops.sizes import ceil_div, length
+from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, same_dtype
+from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import PAGED, Batch, Strip
 from npusim.ops.sparse.chosen import Chosen, grouped, like, reader, softmax_weights, ungrouped
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _COMPRESS, _SELECT = "npu_nsa_compress_attention", "npu_nsa_select_attention"
-_SAME_DTYPE = SameDtype(_SELECT, "query", "key", "value", source=DOCSTRINGS)
+_SAME_DTYPE = same_dtype(_SELECT, "query", "key", "value", source=DOCSTRINGS)
 _WINDOWS = limit(
     f"{_COMPRESS}.window",
     "takes a stride, a compressed block and a selected block that are multiples of 16 and do not shrink in that order",
@@ -56,7 +58,7 @@ class _Operands:
         self.query = batch.by_query("query", batch.query, head_num, None)
         self.key = batch.by_key("key", batch.key, None, self.query.shape[2])
         self.read = reader((self.key,), batch.by_key("value", value, batch.key_heads, None))
-        _SAME_DTYPE.check(batch.query, batch.key, value)
+        check_same_dtype(_SAME_DTYPE, batch.query, batch.key, value)
 
     def empty_out(self) -> Tensor:
         return self.batch.new(self.batch.heads, self.value_size, dtype=self.query.dtype)

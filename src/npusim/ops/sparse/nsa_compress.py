@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import HALVES
-from npusim.errors import require
-from npusim.ops.attention.layouts import runs
+from npusim.device.calls import Arguments
+from npusim.numerics.attention.layouts import runs
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import given, require_rank, require_shape, require_within
 from npusim.ops.caches.pages import read_slots, table_slots
-from npusim.ops.preconditions import DOCSTRINGS, SameDtype, given, limit, require_rank, require_shape, require_within
-from npusim.ops.registry import Arguments, operator
+from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, same_dtype
+from npusim.ops.registry import operator
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _NAME = "npu_nsa_compress"
-_SAME_DTYPE = SameDtype(_NAME, "input", "weight", source=DOCSTRINGS)
+_SAME_DTYPE = same_dtype(_NAME, "input", "weight", source=DOCSTRINGS)
 _SIZES = limit(
     f"{_NAME}.size",
     "takes a stride, a window of up to 128 that is no shorter, and heads of up to 256, all multiples of 16",
@@ -34,7 +36,7 @@ def _check(input: Tensor, weight: Tensor, window: int, stride: int) -> None:
     require(min(window, stride) > 0, f"compress_block_size and compress_stride must be positive: {window}, {stride}")
     heads, size = input.shape[-2:]
     require_shape("weight", weight, window, heads)
-    _SAME_DTYPE.check(input, weight)
+    check_same_dtype(_SAME_DTYPE, input, weight)
     fits = window % 16 == stride % 16 == size % 16 == 0 and stride <= window <= 128 and size <= 256
     _SIZES.check(fits, f"{stride}, {window} and {size}")
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
 from npusim.ops.caches.pages import read_slots
-from npusim.ops.preconditions import limit
+from npusim.ops.limits import limit
 from npusim.ops.sparse.batches import Batch
 from npusim.ops.sparse.chosen import like
+from npusim.target.errors import require
 
 _INDEXER = "npu_lightning_indexer"
 _SAME_DTYPE = limit(

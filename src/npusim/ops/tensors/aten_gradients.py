@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.dtypes import widen
-from npusim.errors import require
+from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_rank, require_shape
 from npusim.ops.bodies import like_self
-from npusim.ops.preconditions import require_rank, require_shape
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 
 @operator(

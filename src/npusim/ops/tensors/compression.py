@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import FROM_A2
-from npusim.dtypes import FLOATS
-from npusim.errors import require
-from npusim.ops.preconditions import DOCSTRINGS, limit
+from npusim.numerics.dtypes import FLOATS
+from npusim.ops.limits import DOCSTRINGS, limit
 from npusim.ops.registry import operator
+from npusim.target import machine
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _HANS_SIZE = limit(
     "npu_hans_encode.size",

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.errors import require
+from npusim.device.calls import Arguments
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.bodies import like_self
-from npusim.ops.registry import Arguments, operator
-from npusim.ops.sizes import ceil_div
+from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _OUT = "*, Tensor(a!) out) -> Tensor(a!)"
 _BLOCK = 16  # channels in one block of NC1HWC0

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from npusim.dtypes import INDICES, widen
-from npusim.errors import require
+from npusim.numerics.dtypes import INDICES, widen
+from npusim.numerics.preconditions import require_choice, require_rank, require_shape, require_within
 from npusim.ops.bodies import like_self
-from npusim.ops.preconditions import limit, page, require_choice, require_rank, require_shape, require_within
+from npusim.ops.limits import limit, page
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _INDEX_RANK = limit(
     "npu_scatter_nd_update.rank", "needs `indices` to have at least 2 dimensions", "Add a leading dimension."

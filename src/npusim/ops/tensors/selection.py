@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import Family
-from npusim.dtypes import INDICES
-from npusim.errors import require
-from npusim.ops.preconditions import limit, require_within
-from npusim.ops.registry import Arguments, operator
+from npusim.device.calls import Arguments
+from npusim.numerics.dtypes import INDICES
+from npusim.numerics.preconditions import require_within
+from npusim.ops.limits import limit
+from npusim.ops.registry import operator
 from npusim.ops.tensors.scatter import npu_index_add, npu_scatter
+from npusim.target import machine
+from npusim.target.chips import Family
+from npusim.target.errors import require
 
 _GATHER_RANK = limit(
     "npu_gather_sparse_index.rank", "needs the result to have at most 8 dimensions", "Flatten the index."

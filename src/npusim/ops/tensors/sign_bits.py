@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.ops.bits import pack_bits, unpack_bits
-from npusim.ops.preconditions import limit, page, require_rank
+from npusim.numerics.bits import pack_bits, unpack_bits
+from npusim.numerics.preconditions import require_rank
+from npusim.numerics.sizes import ceil_div
+from npusim.ops.limits import limit, page
 from npusim.ops.registry import operator
-from npusim.ops.sizes import ceil_div
+from npusim.target.errors import require
 
 _SIGNED = (torch.float16, torch.float32)
 _UNPACKED_DTYPE = limit(

@@ -8,7 +8,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from npusim.errors import require
+from npusim.target.errors import require
 
 ALIGNMENT = 512
 READY = 1

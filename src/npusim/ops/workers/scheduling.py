@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npusim.errors import require
 from npusim.hccl.window import arrives
+from npusim.numerics.preconditions import require_choice, require_shape, require_within
 from npusim.ops.bodies import like_self
-from npusim.ops.preconditions import require_choice, require_shape, require_within
 from npusim.ops.registry import operator, returns
 from npusim.ops.workers.context import NO_EXPERT, READY, TABLES, Context
+from npusim.target.errors import require
 
 _WAITING = "It waits for data only while a group has a window open, and then for the group's timeout."
 _MASKED_FROM = 1_000_000  # an expert's number from here up marks an unused slot

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from npusim.errors import warn_once
+from npusim.rules.notices import warn_once
 
 
 def fuse_add_softmax_dropout(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from npusim.errors import require
-from npusim.formats import Format, format_of
+from npusim.device.formats import Format, format_of
 from npusim.ops.bert.steps import split_heads
+from npusim.target.errors import require
 from torch_npu.contrib._checks import deprecated
 
 _WIDTHS = (768, 1024)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.errors import warn_once
+from npusim.rules.notices import warn_once
 from torch_npu.contrib._checks import expect
 
 

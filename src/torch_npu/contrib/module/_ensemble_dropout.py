@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from npusim.errors import require
+from npusim.target.errors import require
 from torch_npu import npu
 from torch_npu.contrib._checks import expect
 from torch_npu.contrib.module._stock import aside

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from npusim.dtypes import FLOATS, HALVES
-from npusim.errors import Code, suffix
+from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.target.errors import Code, suffix
 from torch_npu.contrib.module.linear_quant import LinearQuant
 
 __all__ = ["LinearA8W8Quant"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from npusim.errors import Code, suffix
+from npusim.target.errors import Code, suffix
 from torch_npu.contrib.module._quantised import QuantisedModule
 
 __all__ = ["LinearQuant"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from npusim.errors import warn_once
+from npusim.rules.notices import warn_once
 from torch_npu.contrib._checks import expect
 from torch_npu.contrib.function import matmul_transpose
 from torch_npu.contrib.module.ensemble_dropout import NpuCachedDropout

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.modules.utils import _pair
 
-from npusim.errors import Code, suffix
+from npusim.target.errors import Code, suffix
 from torch_npu.contrib.module._quantised import QuantisedModule
 
 __all__ = ["QuantConv2d"]

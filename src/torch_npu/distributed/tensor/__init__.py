@@ -1,4 +1,6 @@
 """Importing this lets the fused operators take DTensors, as making an `npu` device mesh also does."""
 
-import npusim.dtensor  # noqa: F401
+from npusim.integration import dtensor as _dtensor
 from torch_npu.distributed.tensor import experimental  # noqa: F401
+
+_dtensor.register()

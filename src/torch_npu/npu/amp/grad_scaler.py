@@ -3,8 +3,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from npusim import options
-from npusim.core import native
+from npusim.device import options
+from npusim.device.core import native
 from torch_npu.npu import utils
 
 

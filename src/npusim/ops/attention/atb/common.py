@@ -7,28 +7,28 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from npusim import machine
-from npusim.chips import BEFORE_A2
-from npusim.errors import require
+from npusim.numerics.attention.core import Attended, Scoring
+from npusim.numerics.attention.layouts import Span, from_bnsd, packed_spans, runs_of, to_bnsd
+from npusim.numerics.attention.positions import alibi
+from npusim.numerics.attention.tiles import causal
+from npusim.numerics.preconditions import given, require_rank, require_shape
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.attention import masks
-from npusim.ops.attention.core import Attended, Scoring
-from npusim.ops.attention.layouts import Span, from_bnsd, packed_spans, runs_of, to_bnsd
-from npusim.ops.attention.positions import alibi
 from npusim.ops.attention.sequences import Pages, Reader, attend_sequences
-from npusim.ops.attention.tiles import causal
-from npusim.ops.preconditions import Limit, given, require_rank, require_shape
-from npusim.ops.sizes import ceil_div
 from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import BEFORE_A2
+from npusim.target.errors import require
 
 DOCS = "op-plugin:op_plugin/python/atb/_atb_api_docs.py"
 UNMASKED, NORM, ALIBI, NORM_COMPRESSED, ALIBI_COMPRESSED, ALIBI_SQRT, ALIBI_LEFT = range(7)
 
 ScoringOf = Callable[[Span], Scoring]
 
-_BLOCK_SIZE = Limit(
+_BLOCK_SIZE = Rule(
     "atb.block_size", "ATB's attention takes blocks of a multiple of 16 tokens", "Use blocks of 128 tokens.", DOCS
 )
-_HEAD_SIZE = Limit("atb.head_size", "ATB's attention takes heads of up to 576 elements", "Use smaller heads.", DOCS)
+_HEAD_SIZE = Rule("atb.head_size", "ATB's attention takes heads of up to 576 elements", "Use smaller heads.", DOCS)
 _PAST_TABLE = Rule(
     "atb.context_past_table",
     "ATB does not compare a context length with the block table, so a longer context reads other sequences' blocks",

@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.numerics.attention.core import Scoring
+from npusim.numerics.attention.tiles import causal
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import given, require_choice
 from npusim.ops.attention.arguments import Lengths, fill, integers
 from npusim.ops.attention.atb import common
 from npusim.ops.attention.atb.common import Packed, ScoringOf, by_heads, by_tokens, pages_of
-from npusim.ops.attention.core import Scoring
 from npusim.ops.attention.sequences import dense
-from npusim.ops.attention.tiles import causal
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import Limit, SameDtype, given, require_choice
+from npusim.ops.limits import check_same_dtype, same_dtype
 from npusim.ops.registry import operator
+from npusim.rules.rule import Rule
+from npusim.target.errors import require
 
 _BFLOAT16_MASK = -3e38  # the kernel's factor for a plain bfloat16 mask, which therefore holds ones and zeros
 _CAUSAL = 9
@@ -27,8 +29,8 @@ _ENCODER_MASKS = {
     "mask_type_causal_mask": _CAUSAL,
 }
 
-_SAME_DTYPE = SameDtype("_npu_flash_attention", "query", "key", "value", source=common.DOCS)
-_PREFIX = Limit(
+_SAME_DTYPE = same_dtype("_npu_flash_attention", "query", "key", "value", source=common.DOCS)
+_PREFIX = Rule(
     "atb.prefix_length",
     "ATB's prefix attention needs a cached prefix of a multiple of 128 tokens",
     "Recompute the tokens past the last whole block.",
@@ -64,7 +66,7 @@ class _Prefill:
         return common.added_mask(scale, mask, heads, kind == common.ALIBI, factor)
 
     def run(self, kind: int) -> Tensor:
-        _SAME_DTYPE.check(self.query, self.key, self.value)
+        check_same_dtype(_SAME_DTYPE, self.query, self.key, self.value)
         query, lengths = by_heads("query", self.query, self.num_heads), integers(self.seq_len)
         heads = self.num_kv_heads or self.num_heads
         if self.block_table is None:

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips import FROM_A2
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.numerics.attention.core import Attended, Scoring, from_log_sum_exp, merge
+from npusim.numerics.attention.tiles import Window
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
 from npusim.ops.attention import antiquant
 from npusim.ops.attention.arguments import NO_WORKSPACE, fill, workspace_like
 from npusim.ops.attention.atb import common
 from npusim.ops.attention.atb.common import Packed, by_heads, by_tokens, pages_of
-from npusim.ops.attention.core import Attended, Scoring, from_log_sum_exp, merge
 from npusim.ops.attention.sequences import dense, joined
-from npusim.ops.attention.tiles import Window
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import given, limit, require_choice, require_rank, require_shape
+from npusim.ops.limits import limit
 from npusim.ops.registry import operator
+from npusim.target.chips import FROM_A2
+from npusim.target.errors import require
 
 _NAME = "npu_multi_head_latent_attention"
 _RING = "calc_type_ring"

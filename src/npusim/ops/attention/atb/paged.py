@@ -6,24 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.dtypes import HALVES
-from npusim.errors import require
+from npusim.numerics.attention.core import Scoring
+from npusim.numerics.attention.layouts import Span
+from npusim.numerics.dtypes import HALVES
+from npusim.numerics.preconditions import given, require_choice
 from npusim.ops.attention import antiquant
 from npusim.ops.attention.arguments import NO_WORKSPACE, Lengths, fill, integers, workspace_like
 from npusim.ops.attention.atb import common
 from npusim.ops.attention.atb.common import Packed, ScoringOf, by_heads, by_tokens, pages_of
-from npusim.ops.attention.core import Scoring
-from npusim.ops.attention.layouts import Span
 from npusim.ops.attention.sequences import Pages
 from npusim.ops.bodies import takes
-from npusim.ops.preconditions import SameDtype, given, require_choice
+from npusim.ops.limits import check_same_dtype, same_dtype
 from npusim.ops.registry import operator
+from npusim.target.errors import require
 
 _DEQUANTISE, _ONLINE = 1, 3
 _RESULT_TYPES = {1: torch.float16, 27: torch.bfloat16}  # CANN's codes
 _TRIANGLE = 5
 
-_SAME_DTYPE = SameDtype("_npu_paged_attention", "query", "key_cache", "value_cache", source=common.DOCS)
+_SAME_DTYPE = same_dtype("_npu_paged_attention", "query", "key_cache", "value_cache", source=common.DOCS)
 
 
 @dataclass
@@ -48,7 +49,7 @@ class _Paged:
         return Packed.over_pages(by_heads("query", self.query, self.num_heads), queries, keys, *caches)
 
     def run(self, scoring: Scoring | ScoringOf) -> Tensor:
-        _SAME_DTYPE.check(self.query, self.key_cache, self.value_cache)
+        check_same_dtype(_SAME_DTYPE, self.query, self.key_cache, self.value_cache)
         keys, values = self.pages("key_cache"), self.pages("value_cache")
         found = self.packed(keys, values).attend(keys, values, values.size, scoring)
         return fill(self.out, by_tokens(found.out, self.query.dtype))

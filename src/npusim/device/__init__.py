@@ -1,0 +1,1 @@
+"""The `npu` device: the C++ core, plans, formats, memory, streams and generators."""

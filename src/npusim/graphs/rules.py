@@ -1,0 +1,95 @@
+"""What is illegal while a graph is being captured. `npusim.graphs` applies these."""
+
+from npusim.rules.rule import Rule
+from npusim.target.errors import Code
+
+_GRAPH = "pytorch:torch_npu/csrc/core/npu/NPUGraph.cpp"
+_GENERATOR = "pytorch:torch_npu/csrc/aten/NPUGeneratorImpl.cpp"
+_RESTRICTIONS = "hicann/runtime:docs/zh/FAQ/ACLGraph_restrictions.md"
+_ACL = (Code.ACL, "PTA")
+_UNSUPPORTED = (Code.NOT_SUPPORT, "PTA")
+
+DEFAULT_STREAM = Rule(
+    "capture-default-stream",
+    "a graph cannot be captured on the default stream",
+    "Use `with torch.npu.graph(g):`, which switches to a side stream.",
+    _GRAPH,
+    code=(Code.PARAM, "PTA"),
+)
+SETTINGS = Rule(
+    "capture-settings",
+    "a graph cannot be captured with `TASK_QUEUE_ENABLE=2` or `pin_memory_expandable_segments:True`",
+    "Unset it in processes that capture graphs.",
+    _GRAPH,
+    code=_UNSUPPORTED,
+)
+HOST_WAIT = Rule(
+    "capture-host-wait",
+    "`.item()`, `if tensor:`, `nonzero`, boolean masks and whatever else waits for a captured stream",
+    "Keep the value on the device (torch.where, masked_fill), or read it before the capture.",
+    "vllm-project/vllm-omni#4519",
+    code=_ACL,
+)
+SYNCHRONIZE = Rule(
+    "capture-synchronize",
+    "synchronising a capturing device or a captured event, or querying a captured stream or event",
+    "Synchronise before the capture or after the replay.",
+    _RESTRICTIONS,
+    code=_ACL,
+)
+BLOCKING_COPY = Rule(
+    "capture-blocking-copy",
+    "a blocking copy between host and device during a capture; on another stream, unless the error mode allows it",
+    "Make the tensor before the capture, or copy through pinned memory with non_blocking=True.",
+    "vllm-project/vllm-ascend#12983",
+    code=_ACL,
+)
+PAGEABLE_COPY = Rule(
+    "capture-pageable-copy",
+    "a non-blocking copy in a capture whose host tensor is not pinned",
+    "Call .pin_memory() on the host tensor before the capture.",
+    "pytorch:torch_npu/csrc/core/npu/CachingHostAllocator.cpp",
+    code=_ACL,
+)
+CPU_FALLBACK = Rule(
+    "capture-cpu-fallback",
+    "an operator that falls back to the CPU cannot be captured, because the fallback copies to the host",
+    "Run the operator outside the graph, or use one that the chip has.",
+    "pytorch:torch_npu/csrc/aten/VariableFallbackKernel.cpp",
+    code=_ACL,
+)
+ACLOP = Rule(
+    "capture-aclop",
+    "aclop kernels cannot be captured: most operators under JIT compile or on an internal format, and a few always",
+    "Call torch.npu.set_compile_mode(jit_compile=False), and set torch.npu.config.allow_internal_format = False.",
+    "pytorch:torch_npu/csrc/core/npu/NPUGraphsUtils.h",
+    code=_UNSUPPORTED,
+)
+RANDOM = Rule(
+    "capture-random",
+    "`bernoulli`, `randperm`, `rrelu`, `npu_fusion_attention` with dropout and, on the 950, `exponential_`",
+    "Use torch.rand or npu_fusion_attention_v3, or draw the numbers outside the graph.",
+    _GENERATOR,
+    code=_UNSUPPORTED,
+)
+GENERATOR_STATE = Rule(
+    "capture-generator-state",
+    "a capture cannot change the seed, or read or set the generator's offset",
+    "Seed before the capture or between replays.",
+    _GENERATOR,
+    code=_UNSUPPORTED,
+)
+UNJOINED_STREAM = Rule(
+    "capture-unjoined-stream",
+    "a stream that joins a capture must be waited for before the capture ends",
+    "End the capture with torch.npu.current_stream().wait_stream(side_stream).",
+    "vllm-project/vllm-ascend#13792",
+    code=_ACL,
+)
+NESTED_REPLAY = Rule(
+    "capture-replay",
+    "a graph cannot be replayed during a capture",
+    "Call the inner graph's function instead, so that the outer graph captures its operators.",
+    "vllm-project/vllm-omni#4519",
+    code=_UNSUPPORTED,
+)

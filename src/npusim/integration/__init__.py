@@ -1,0 +1,1 @@
+"""How npusim joins PyTorch: start-up, the patches to torch, import hooks and DTensor."""

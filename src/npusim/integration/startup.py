@@ -1,0 +1,127 @@
+"""Makes `npu` a PyTorch device. Everything that npusim registers is listed here, in order."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from npusim.device import dry_runs, formats, memory, plans, runtime, streams
+from npusim.device.core import bridge
+from npusim.graphs import capture, replay
+from npusim.hccl import backend as hccl_backend
+from npusim.hccl import dispatch as hccl_dispatch
+from npusim.integration import catalogue, patches
+from npusim.ops import flops, registration, registry
+from npusim.ops.aten import (
+    accumulation,
+    autocast,
+    dispatch,
+    half_precision,
+    quantized,
+    rescue,
+    sparse,
+    stand_ins,
+    whole,
+)
+from npusim.ops.aten.rules import copies, fallbacks, float64, internal_formats, kernels, saturation, situations
+from npusim.ops.attention import arguments as attention_arguments
+from npusim.ops.attention.atb import rank as atb_rank
+from npusim.rules import switches
+from npusim.target import errors, machine
+
+# What sees a call before it runs. The first refusal is the one that the user gets.
+_CHECKS: tuple[plans.CheckSource, ...] = (
+    # Does the chip take it?
+    float64.checks,
+    atb_rank.checks,
+    copies.checks,
+    fallbacks.checks,
+    kernels.checks,
+    internal_formats.checks,
+    attention_arguments.host_length_checks,
+    # Does it take it now?
+    streams.checks,
+    replay.checks,
+    capture.checks,
+    runtime.checks,
+    # What does it cost?
+    flops.checks,
+)
+
+# No two of these set the same field for one operator.
+_PLANNERS: tuple[plans.Planner, ...] = (
+    # What comes out?
+    dispatch.edit_plan,
+    registry.edit_plan,
+    dry_runs.edit_plan,
+    # What are the values?
+    stand_ins.edit_plan,
+    whole.edit_plan,
+    accumulation.edit_plan,
+    half_precision.edit_plan,
+    rescue.edit_plan,
+    saturation.edit_plan,
+)
+
+# What the core asks of Python.
+_CALLBACKS = {
+    "start": runtime.start,
+    "plan": plans.make_plan,
+    "check": plans.run_checks,
+    "proxy": plans.declare_proxy,
+    "consult": situations.consult,
+    "stream_action": streams.stream_action,
+    "is_capturing": streams.is_capturing,
+    "allocation_stack": memory.allocation_stack,
+    "drop_internal_format": formats.cast_in_place,
+    "empty_in_format": formats.empty_like,
+    "view_source": formats.view_source,
+    "format_metadata": formats.saved_metadata,
+    "restore_format": formats.restore,
+}
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Declaring the operators makes no garbage, but enough objects to set off a walk over all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _register_operators() -> None:
+    catalogue.load()
+    for declared in registry.OPERATORS.values():
+        registration.register(declared)
+    registry.on_declared = registration.register
+    for module in (autocast, quantized, sparse, whole, dispatch):  # `dispatch` takes the overloads that are left
+        module.register()
+
+
+def register(device_module: ModuleType) -> None:
+    """`device_module` becomes `torch.npu`."""
+    machine.chip()  # a bad setting is reported at import
+    machine.capacity()
+    runtime.visible_devices()
+    errors.current_device = runtime.device_in_use
+    os.register_at_fork(after_in_child=runtime.after_fork)
+    bridge.callbacks.update(_CALLBACKS)
+    plans.check_sources[:0], plans.planners[:0] = _CHECKS, _PLANNERS
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", device_module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    # The engine makes its device threads at a process's first backward, which may have come before this import.
+    torch.autograd.set_multithreading_enabled(False)
+    with _no_garbage_collection():
+        _register_operators()
+    patches.apply()
+    hccl_backend.before_first_group.extend((hccl_dispatch.install, patches.apply_for_hccl))
+    if switches.disabled():
+        switches.validate(catalogue.every_rule())

@@ -1,0 +1,1 @@
+"""The `npusim` command, `npu-smi` and the pytest plugin."""

@@ -1,0 +1,84 @@
+"""The `npusim` command."""
+
+import argparse
+import os
+import sys
+
+import npusim
+from npusim.target import machine
+from npusim.target.chips import GIB
+from npusim.target.installation import require_sole_owner
+from npusim.tools import launch
+from npusim.tools.check import command as check_command
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    command = launch.python(launch.program(parser, arguments))
+    os.execve(command[0], command, launch.environment(arguments, arguments.chip))
+
+
+def _build(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    from npusim.device.core.build import build
+
+    print(build())
+    return 0
+
+
+def _info(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    import torch
+
+    from npusim.device.core.build import library_path
+
+    chip, core = machine.chip(), library_path()
+    borrowed = "" if chip.memory or os.environ.get("NPUSIM_MEMORY") else " (no public figure; the default chip's)"
+    facts = {
+        "npusim": npusim.__version__,
+        "torch": torch.__version__,
+        "chip": f"{chip.name} (simulated, as on CANN {machine.CANN_VERSION})",
+        "devices": f"{len(machine.visible_devices())} visible of {machine.installed_devices()}",
+        "memory": f"{machine.capacity() / GIB:.2f} GiB each{borrowed}",
+        "core": core if core.exists() else "not built yet; `npusim build` or the first import builds it",
+    }
+    for name, value in facts.items():
+        print(f"{name:<8} {value}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="npusim", description="A software Ascend NPU for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"npusim {npusim.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="run a program on a simulated machine", allow_abbrev=False)
+    launch.add_machine_options(run)
+    launch.add_program(run)
+    run.set_defaults(command=_run, parser=run)
+
+    check = commands.add_parser(
+        "check",
+        help="run a program, and report all that the chip would refuse or do badly",
+        description="Run a program past each thing that the chip would refuse, and report them all by line. "
+        "Repeat --chip to compare chips.",
+        epilog="Exit status: 0 if clean, 1 if errors were found, 2 for bad usage or if the program itself failed.",
+        allow_abbrev=False,
+    )
+    check_command.add_options(check)
+    check.set_defaults(command=check_command.run, parser=check)
+
+    for name, command, summary in (
+        ("build", _build, "compile the core now, not at the first import"),
+        ("info", _info, "show the simulated machine and the state of the core"),
+    ):
+        subparser = commands.add_parser(name, help=summary)
+        subparser.set_defaults(command=command, parser=subparser)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        require_sole_owner()
+        return arguments.command(arguments.parser, arguments)
+    except (ValueError, ImportError) as error:  # a bad setting, or a core that cannot be built
+        print(f"npusim: {error}", file=sys.stderr)
+        return 2
