@@ -68,9 +68,7 @@ def replayed_as_eager(source, group=()):
                 found = touched(second, call_operator(source.operator, second))
             graph.replay()
             if source.has_defined_values:
-                torch.testing.assert_close(
-                    as_bytes(found), expected, rtol=0, atol=0, msg=lambda text: f"{case}: {text}"
-                )
+                assert list(map(torch.equal, as_bytes(found), expected)) == [True] * len(expected), str(case)
 
 
 PROPERTIES = [without_values_as_with, fake_as_real, replayed_as_eager]

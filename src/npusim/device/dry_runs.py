@@ -108,7 +108,8 @@ def _on_copies(run: DryRun, operator: torch._ops.OpOverload, args: Sequence[Any]
 
 
 def issue(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    operator, run = find_overload(name), _runs.get(stream_of((args, kwargs))) or DryRun()
+    operator, stream = find_overload(name), stream_of((args, kwargs))
+    run = _runs.get(stream) or DryRun()  # another thread may just have ended it
     try:
         with _on(Engine.META):
             returned = operator(*args, **kwargs)
@@ -116,7 +117,7 @@ def issue(name: str, /, *args: Any, **kwargs: Any) -> Any:
         if plans.plan_of(name).outlines_itself or isinstance(error, torch.OutOfMemoryError):
             raise
         # torch has no shapes for this call. The CPU's kernel knows if it reads values or has no meaning.
-        with _on(Engine.CPU):
+        with _on(Engine.CPU), torch.random.fork_rng([stream[0]], device_type="npu"):
             returned = _on_copies(run, operator, args, kwargs)
     run.issued(operator, args, kwargs, returned)
     return returned

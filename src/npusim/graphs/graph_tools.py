@@ -55,11 +55,11 @@ def _file_name(save_path: str | None, device: torch.device, overwrite: bool) -> 
     return f"{stem}_{_saved[stem + extension] - 1}{extension}"
 
 
-_SAVE = "*, str? save_path=None, bool overwrite=False) -> ()"
-
-
-@operator(f"npu::save_npugraph_tensor(Tensor input, {_SAVE}", **_HOST_CODE)
-@operator(f"npu::save_npugraph_tensor.tensor_list(Tensor[] input, {_SAVE}", **_HOST_CODE)
+@operator("npu::save_npugraph_tensor(Tensor input, *, str? save_path=None, bool overwrite=False) -> ()", **_HOST_CODE)
+@operator(
+    "npu::save_npugraph_tensor.tensor_list(Tensor[] input, *, str? save_path=None, bool overwrite=False) -> ()",
+    **_HOST_CODE,
+)
 def save_npugraph_tensor(input: Tensor | list[Tensor], save_path: str | None, overwrite: bool) -> None:
     """Save tensors to a file when their stream gets there.
     The file is named when the call is issued, so every replay of a graph writes the same one.

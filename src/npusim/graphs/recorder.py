@@ -89,7 +89,7 @@ class Recorder(dry_runs.DryRun):
                 needed.append(call)
                 wanted |= call.slots
         preview = Preview({view.slot for view in views}.union(*(call.written for call in needed)))
-        with muted(), torch.random.fork_rng([self.origin[0]], device_type="npu"):
+        with muted():
             for call in reversed(needed):
                 call.run(preview)
         return [preview.tensor(view) for view in views]

@@ -16,8 +16,6 @@ from npusim.target import machine
 from npusim.target.chips import A2_A3, ONLY_950, Family
 from npusim.target.errors import Code, require, suffix
 
-_DTYPE_OPTIONS = "*, int? customize_dtype=None, int? input_dtype=None"
-_FACTORY = "int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 _CAST_SOURCE = "pytorch:torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp"
 _NEWER_CANN = Rule(
     "npu_format_cast.customize_dtype",
@@ -64,7 +62,10 @@ _CAST: dict[str, Any] = {"on_device": True, "shape": like_self, "gradient": _pas
 )
 @operator("npu::_npu_format_cast.aclnn(Tensor self, int acl_format, int customize_dtype) -> Tensor", **_CAST)
 @operator("npu::_npu_format_cast(Tensor self, int acl_format) -> Tensor", **_CAST)
-@operator(f"npu::npu_format_cast(Tensor self, int acl_format, {_DTYPE_OPTIONS}) -> Tensor", **_CAST)
+@operator(
+    "npu::npu_format_cast(Tensor self, int acl_format, *, int? customize_dtype=None, int? input_dtype=None) -> Tensor",
+    **_CAST,
+)
 def npu_format_cast(
     self: torch.Tensor, acl_format: int, customize_dtype: int | None = None, input_dtype: int | None = None
 ) -> torch.Tensor:
@@ -91,7 +92,11 @@ def npu_format_cast(
     return formats.cast(self, target)
 
 
-@operator(f"npu::npu_format_cast.Tensor(Tensor self, Tensor dst, {_DTYPE_OPTIONS}) -> Tensor", **_CAST)
+@operator(
+    """npu::npu_format_cast.Tensor(Tensor self, Tensor dst, *, int? customize_dtype=None, int? input_dtype=None)
+    -> Tensor""",
+    **_CAST,
+)
 def _cast_like(
     self: torch.Tensor, dst: torch.Tensor, customize_dtype: int | None, input_dtype: int | None
 ) -> torch.Tensor:
@@ -101,7 +106,8 @@ def _cast_like(
 
 
 @operator(
-    f"npu::npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, {_DTYPE_OPTIONS}) -> Tensor(a!)",
+    """npu::npu_format_cast_.acl_format(Tensor(a!) self, int acl_format, *, int? customize_dtype=None,
+    int? input_dtype=None) -> Tensor(a!)""",
     on_device=True,
     takes_cpu=True,
     shape=like_self,
@@ -116,7 +122,8 @@ def npu_format_cast_(
 
 
 @operator(
-    f"npu::npu_format_cast_(Tensor(a!) self, Tensor src, {_DTYPE_OPTIONS}) -> Tensor(a!)",
+    """npu::npu_format_cast_(Tensor(a!) self, Tensor src, *, int? customize_dtype=None, int? input_dtype=None)
+    -> Tensor(a!)""",
     on_device=True,
     shape=like_self,
 )
@@ -162,13 +169,15 @@ def _plain_empty(size: Sequence[int], dtype: torch.dtype | None, device: torch.d
 
 
 @operator(
-    f"npu::unsafe_empty_with_format({_FACTORY}, int acl_format=2, bool keep_format=False) -> Tensor",
+    """npu::unsafe_empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None,
+    bool? pin_memory=None, int acl_format=2, bool keep_format=False) -> Tensor""",
     on_device=True,
     shape=_plain_empty,
     hints=("keep_format",),
 )
 @operator(
-    f"npu::empty_with_format({_FACTORY}, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor",
+    """npu::empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None,
+    bool? pin_memory=None, int acl_format=2, int? base_addr_aligned_kb=None) -> Tensor""",
     on_device=True,
     shape=_plain_empty,
     hints=("base_addr_aligned_kb",),

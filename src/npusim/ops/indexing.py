@@ -5,9 +5,6 @@ import torch
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
-_ARGUMENTS = """Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, int end_mask=0,
-    int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0"""
-
 
 def _slice(tensor: torch.Tensor, dim: int, start: int | None, stop: int | None, step: int) -> torch.Tensor:
     if step > 0:
@@ -17,8 +14,10 @@ def _slice(tensor: torch.Tensor, dim: int, start: int | None, stop: int | None, 
     return _slice(tensor.flip(dim), dim, mirrored_start, mirrored_stop, -step)
 
 
-@operator(f"npu::npu_indexing.out({_ARGUMENTS}, *, Tensor(a!) out) -> Tensor(a!)")
-@operator(f"npu::npu_indexing({_ARGUMENTS}) -> Tensor")
+@operator("""npu::npu_indexing.out(Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, int end_mask=0,
+    int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0, *, Tensor(a!) out) -> Tensor(a!)""")
+@operator("""npu::npu_indexing(Tensor self, int[] begin, int[] end, int[] strides, int begin_mask=0, int end_mask=0,
+    int ellipsis_mask=0, int new_axis_mask=0, int shrink_axis_mask=0) -> Tensor""")
 def npu_indexing(
     self: torch.Tensor,
     begin: list[int],

@@ -17,7 +17,7 @@ def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tenso
     require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
-    mask = torch.empty(input.shape, dtype=torch.bool).bernoulli_(1 - p, generator=kernel_generator())
+    mask = input.new_empty(input.shape, dtype=torch.bool).bernoulli_(1 - p, generator=kernel_generator())
     return _masked_scale(input, mask, 0 if p == 1 else 1 / (1 - p)), mask
 
 

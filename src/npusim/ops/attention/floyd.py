@@ -85,8 +85,6 @@ def _gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Te
     return dict(zip(_OPERANDS, torch.ops.npu.npu_fused_floyd_attention_backward(grads[2], **arguments, **saved)))
 
 
-_TENSORS = ", ".join(f"Tensor {name}" for name in _OPERANDS)
-_KEYWORDS = "*, Tensor? atten_mask=None, float scale_value=1."
 _OPTIONS: dict[str, Any] = {
     "dtypes": {"query_ik": HALVES, "atten_mask": (torch.bool, torch.uint8)},
     "chips": A2_A3,
@@ -95,7 +93,8 @@ _OPTIONS: dict[str, Any] = {
 
 
 @operator(
-    f"npu::{_NAME}({_TENSORS}, {_KEYWORDS}) -> (Tensor, Tensor, Tensor)",
+    """npu::npu_fused_floyd_attention(Tensor query_ik, Tensor key_ij, Tensor value_ij, Tensor key_jk, Tensor value_jk,
+    *, Tensor? atten_mask=None, float scale_value=1.) -> (Tensor, Tensor, Tensor)""",
     shape=_empty_outputs,
     gradient=_gradient,
     non_differentiable=(0, 1),
@@ -113,8 +112,9 @@ def npu_fused_floyd_attention(call: _Floyd) -> tuple[Tensor, ...]:
 
 
 @operator(
-    f"""npu::{_NAME}_backward(Tensor grad_output, {_TENSORS}, Tensor attention_out, Tensor softmax_max,
-    Tensor softmax_sum, {_KEYWORDS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_fused_floyd_attention_backward(Tensor grad_output, Tensor query_ik, Tensor key_ij, Tensor value_ij,
+    Tensor key_jk, Tensor value_jk, Tensor attention_out, Tensor softmax_max, Tensor softmax_sum, *,
+    Tensor? atten_mask=None, float scale_value=1.) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=takes(_Floyd)(lambda call: call.operands),
     **_OPTIONS,
 )

@@ -128,10 +128,11 @@ def _output(call: Inference) -> Tensor:
 
 
 @operator(
-    f"""npu::npu_prompt_flash_attention({_INPUTS}, {_tensors("padding_mask atten_mask pse_shift")},
-    int[]? actual_seq_lengths=None, {_STAGES.replace("dequant", "deq")}, int num_heads=1, float scale_value=1.0,
-    int pre_tokens=2147483647, int next_tokens=0, str input_layout="BSH", int num_key_value_heads=0,
-    int[]? actual_seq_lengths_kv=None, int sparse_mode=0) -> Tensor""",
+    """npu::npu_prompt_flash_attention(Tensor query, Tensor key, Tensor value, *, Tensor? padding_mask=None,
+    Tensor? atten_mask=None, Tensor? pse_shift=None, int[]? actual_seq_lengths=None, Tensor? deq_scale1=None,
+    Tensor? quant_scale1=None, Tensor? deq_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None,
+    int num_heads=1, float scale_value=1.0, int pre_tokens=2147483647, int next_tokens=0, str input_layout="BSH",
+    int num_key_value_heads=0, int[]? actual_seq_lengths_kv=None, int sparse_mode=0) -> Tensor""",
     shape=_output,
     dtypes={name: _DTYPES[name] for name in ("query", "atten_mask")},
     chips=(Family.P310, *A2_A3),
@@ -147,10 +148,12 @@ def npu_prompt_flash_attention(call: Inference) -> Tensor:
 
 
 @operator(
-    f"""npu::npu_incre_flash_attention({_INPUTS}, {_tensors("padding_mask atten_mask pse_shift")},
-    SymInt[]? actual_seq_lengths=None, {_tensors("antiquant_scale antiquant_offset block_table")}, {_STAGES},
-    Tensor? kv_padding_size=None, int num_heads=1, float scale_value=1.0, str input_layout="BSH",
-    int num_key_value_heads=0, int block_size=0, int inner_precise=1) -> Tensor""",
+    """npu::npu_incre_flash_attention(Tensor query, Tensor key, Tensor value, *, Tensor? padding_mask=None,
+    Tensor? atten_mask=None, Tensor? pse_shift=None, SymInt[]? actual_seq_lengths=None, Tensor? antiquant_scale=None,
+    Tensor? antiquant_offset=None, Tensor? block_table=None, Tensor? dequant_scale1=None, Tensor? quant_scale1=None,
+    Tensor? dequant_scale2=None, Tensor? quant_scale2=None, Tensor? quant_offset2=None, Tensor? kv_padding_size=None,
+    int num_heads=1, float scale_value=1.0, str input_layout="BSH", int num_key_value_heads=0, int block_size=0,
+    int inner_precise=1) -> Tensor""",
     shape=_output,
     dtypes=_DTYPES | {"query": HALVES},
     chips=(Family.P310, *A2_A3),

@@ -15,7 +15,7 @@ from npusim.ops.attention.training import Training
 from npusim.ops.attention.training_masks import DOC
 from npusim.ops.bodies import takes
 from npusim.ops.dropout import seeded_bit_mask
-from npusim.ops.registry import operator, returns
+from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import A2_A3, FROM_A2, Family
@@ -29,25 +29,6 @@ _NO_PSE_GRADIENT = Rule(
     severity="warning",
 )
 
-_INPUTS = "Tensor query, Tensor key, Tensor value"
-_HEADS = "int head_num, str input_layout"
-_TERMS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
-_ROPE = "Tensor? query_rope=None, Tensor? key_rope=None"
-_SAVED = "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None"
-_BAND = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
-_BAND_V2 = _BAND.replace("tockens", "tokens")
-_LENGTHS = "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None"
-_LENGTHS_V3 = "int[]? prefix=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None"
-_MODE = "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False"
-_POSITIONS = "int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None"
-_SINK = 'str softmax_layout="", Tensor? sink=None'
-_DRAW = "Tensor? dropout_mask=None, int seed=0, int offset=0"
-_DRAWN = "int seed=0, int offset=0, int numels=0"
-_RESULTS = "(Tensor, Tensor, Tensor, Tensor, int, int, int)"
-_GRAD = f"{_INPUTS}, Tensor dy, {_HEADS}, *, {_TERMS}, {_SAVED}"
-_V3 = f"{_INPUTS}, {_HEADS}, {_TERMS}, float scale=1., {_BAND}, {_LENGTHS_V3}, {_MODE}, {_SINK}"
-_GRAD_V3 = f"""{_GRAD}, float scale_value=1., {_BAND}, Tensor? seed=None, Tensor? offset=None, {_LENGTHS_V3},
-    {_MODE}, {_SINK}"""
 
 _takes = takes(Training, scale_value="scale", pre_tockens="pre_tokens", next_tockens="next_tokens")
 _OPTIONS: dict[str, Any] = {
@@ -141,8 +122,12 @@ def _gradient(backward: str, *results: str) -> Any:
 
 
 @operator(
-    f"""npu::npu_fusion_attention({_INPUTS}, {_HEADS}, {_TERMS}, float scale=1., {_BAND}, {_LENGTHS}, {_MODE},
-    {_SINK}, {_DRAW}) -> {_RESULTS}""",
+    """npu::npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,
+    Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.,
+    int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None,
+    int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
+    bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, int offset=0)
+    -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
     shape=_forward_shape,
     gradient=_gradient("npu_fusion_attention_grad", "query", "key", "value", "pse", "sink"),
     limits=_DROPOUT,
@@ -155,8 +140,13 @@ def npu_fusion_attention(call: Training, dropout_mask: Tensor | None, seed: int,
 
 
 @operator(
-    f"""npu::npu_fusion_attention_v2({_INPUTS}, {_HEADS}, *, {_TERMS}, {_ROPE}, float scale=1., {_BAND_V2},
-    {_LENGTHS}, {_MODE}, {_POSITIONS}, {_SINK}, {_DRAW}) -> {_RESULTS}""",
+    """npu::npu_fusion_attention_v2(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, *,
+    Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? query_rope=None,
+    Tensor? key_rope=None, float scale=1., float keep_prob=1., int pre_tokens=2147483647, int next_tokens=2147483647,
+    int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None,
+    int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None,
+    int[]? kv_start_idx=None, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0,
+    int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
     shape=_forward_shape,
     gradient=_gradient(
         "npu_fusion_attention_grad_v2", "query", "key", "value", "pse", "query_rope", "key_rope", "sink"
@@ -177,14 +167,23 @@ def _v3_shape(call: Training) -> tuple[Tensor, ...]:
 
 
 @operator(
-    f"npu::npu_fusion_attention_v3.out({_V3}, Tensor? workspace=None, *, Tensor[] out) -> {returns(6)}",
+    """npu::npu_fusion_attention_v3.out(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,
+    Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.,
+    int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None,
+    Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
+    bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? workspace=None, *, Tensor[] out)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=lambda out: out,
     writes=("out",),
     on_host=(*_HOST, "out"),
     **_OPTIONS_V3,
 )
 @operator(
-    f"npu::npu_fusion_attention_v3({_V3.replace('int[]?', 'SymInt[]?')}) -> {returns(6)}",
+    """npu::npu_fusion_attention_v3(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,
+    Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.,
+    int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, SymInt[]? prefix=None,
+    Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
+    bool sync=False, str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_v3_shape,
     gradient=_gradient("npu_fusion_attention_grad_v3", "query", "key", "value", "pse", "sink"),
     host_results=(4, 5),
@@ -202,19 +201,36 @@ def npu_fusion_attention_v3(call: Training) -> tuple[Tensor, ...]:
 _backward, _backward_shape = _backward_operator()
 _backward_v2, _backward_v2_shape = _backward_operator(with_rope=True)
 operator(
-    f"""npu::npu_fusion_attention_grad({_GRAD}, float scale_value=1., {_BAND}, {_DRAWN}, {_LENGTHS}, {_MODE},
-    {_SINK}) -> {returns(5)}""",
+    """npu::npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
+    str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
+    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
+    float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,
+    int inner_precise=0, int seed=0, int offset=0, int numels=0, int[]? prefix=None, int[]? actual_seq_qlen=None,
+    int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
+    str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_backward_shape,
     **_OPTIONS,
 )(_backward)
 operator(
-    f"""npu::npu_fusion_attention_grad_v2({_GRAD}, {_ROPE}, float scale_value=1., {_BAND_V2}, {_DRAWN}, {_LENGTHS},
-    {_MODE}, {_POSITIONS}, {_SINK}) -> {returns(7)}""",
+    """npu::npu_fusion_attention_grad_v2(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
+    str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
+    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
+    Tensor? query_rope=None, Tensor? key_rope=None, float scale_value=1., float keep_prob=1.,
+    int pre_tokens=2147483647, int next_tokens=2147483647, int inner_precise=0, int seed=0, int offset=0, int numels=0,
+    int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0,
+    bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None,
+    str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_backward_v2_shape,
     **_OPTIONS,
 )(_backward_v2)
 operator(
-    f"npu::npu_fusion_attention_grad_v3({_GRAD_V3.replace('int[]?', 'SymInt[]?')}) -> {returns(5)}",
+    """npu::npu_fusion_attention_grad_v3(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
+    str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
+    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
+    float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,
+    int inner_precise=0, Tensor? seed=None, Tensor? offset=None, SymInt[]? prefix=None, Tensor? actual_seq_qlen=None,
+    Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
+    str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_backward_shape,
     on_host=_HOST_GRAD,
     **_OPTIONS_V3,
@@ -222,7 +238,14 @@ operator(
 
 
 @operator(
-    f"npu::npu_fusion_attention_grad_v3.out({_GRAD_V3}, Tensor? workspace=None, Tensor[] out) -> {returns(5)}",
+    """npu::npu_fusion_attention_grad_v3.out(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
+    str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
+    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
+    float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,
+    int inner_precise=0, Tensor? seed=None, Tensor? offset=None, int[]? prefix=None, Tensor? actual_seq_qlen=None,
+    Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
+    str softmax_layout="", Tensor? sink=None, Tensor? workspace=None, Tensor[] out)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=lambda out: out,
     writes=("out",),
     on_host=_HOST_GRAD,
@@ -233,7 +256,8 @@ def _backward_into(**arguments: Any) -> list[Tensor]:
     return [arguments["query"].new_empty(0) if grad is None else grad for grad in _backward(**arguments)]
 
 
-@operator(f"npu::_npu_fusion_attention_v3_infer_output({_INPUTS}, {_HEADS}) -> {returns(3)}")
+@operator("""npu::_npu_fusion_attention_v3_infer_output(Tensor query, Tensor key, Tensor value, int head_num,
+    str input_layout) -> (Tensor, Tensor, Tensor)""")
 @_takes
 def _v3_outputs(call: Training) -> tuple[Tensor, ...]:
     """Unwritten tensors for the output and the softmax maximum and sum."""
@@ -241,7 +265,8 @@ def _v3_outputs(call: Training) -> tuple[Tensor, ...]:
 
 
 @operator(
-    f"npu::_npu_fusion_attention_grad_v3_infer_output({_INPUTS}, Tensor? pse=None, Tensor? sink=None) -> {returns(5)}"
+    """npu::_npu_fusion_attention_grad_v3_infer_output(Tensor query, Tensor key, Tensor value, Tensor? pse=None,
+    Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"""
 )
 def _grad_v3_outputs(
     query: Tensor, key: Tensor, value: Tensor, pse: Tensor | None, sink: Tensor | None
@@ -253,14 +278,24 @@ def _grad_v3_outputs(
 
 
 @operator(
-    f"npu::_npu_fusion_attention_grad_v3_get_max_workspace({_GRAD_V3}) -> Tensor",
+    """npu::_npu_fusion_attention_grad_v3_get_max_workspace(Tensor query, Tensor key, Tensor value, Tensor dy,
+    int head_num, str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
+    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
+    float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,
+    int inner_precise=0, Tensor? seed=None, Tensor? offset=None, int[]? prefix=None, Tensor? actual_seq_qlen=None,
+    Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
+    str softmax_layout="", Tensor? sink=None) -> Tensor""",
     limits=NO_WORKSPACE,
     on_host=_HOST_GRAD,
     **_OPTIONS_V3
     | {"hints": (*_OPTIONS["hints"], "dy", "softmax_max", "softmax_sum", "attention_in", "seed", "offset")},
 )
 @operator(
-    f"npu::_npu_fusion_attention_v3_get_max_workspace({_V3}) -> Tensor",
+    """npu::_npu_fusion_attention_v3_get_max_workspace(Tensor query, Tensor key, Tensor value, int head_num,
+    str input_layout, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1.,
+    float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0,
+    int[]? prefix=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0,
+    bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None) -> Tensor""",
     limits=NO_WORKSPACE,
     on_host=_HOST,
     **_OPTIONS_V3,

@@ -11,15 +11,11 @@ from npusim.numerics.sizes import ceil_div
 from npusim.ops.bert.steps import attend_backward, merge_heads, project, project_backward, split_heads
 from npusim.ops.dropout import draw_keep, drop, read_keep
 from npusim.ops.limits import limit, page
-from npusim.ops.registry import OPERATORS, Tensors, operator, returns
+from npusim.ops.registry import OPERATORS, Tensors, operator
 
 _INPUTS = ("query", "key", "value")
 _WEIGHTS = ("query_weight", "key_weight", "value_weight", "out_proj_weight")
 _BIASES = ("query_bias", "key_bias", "value_bias", "out_proj_bias")
-_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor query_weight, Tensor key_weight, Tensor value_weight"
-_OPTIONAL_BIASES = ", ".join(f"Tensor? {name}" for name in _BIASES)
-_SETTINGS = """int attn_head_num, int attn_dim_per_head, int src_len, int tgt_len, float dropout_prob,
-    bool softmax_use_float"""
 _ALIGNMENT = limit(
     "npu_multi_head_attention.size",
     "needs `attn_head_num`, `attn_dim_per_head`, `src_len` and `tgt_len` to be multiples of 16",
@@ -45,8 +41,11 @@ def _gradient(grads: Tensors, outputs: Tensors, arguments: Arguments) -> Argumen
 
 
 @operator(
-    f"""npu::npu_multi_head_attention({_OPERANDS}, Tensor attn_mask, Tensor out_proj_weight, {_OPTIONAL_BIASES},
-    Tensor? dropout_mask, {_SETTINGS}) -> {returns(8)}""",
+    """npu::npu_multi_head_attention(Tensor query, Tensor key, Tensor value, Tensor query_weight, Tensor key_weight,
+    Tensor value_weight, Tensor attn_mask, Tensor out_proj_weight, Tensor? query_bias, Tensor? key_bias,
+    Tensor? value_bias, Tensor? out_proj_bias, Tensor? dropout_mask, int attn_head_num, int attn_dim_per_head,
+    int src_len, int tgt_len, float dropout_prob, bool softmax_use_float)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_shape,
     gradient=_gradient,
     non_differentiable=tuple(range(1, 8)),
@@ -106,9 +105,12 @@ def _backward_shape(query: Tensor, key: Tensor, query_weight: Tensor) -> Tensors
 
 
 @operator(
-    f"""npu::npu_multi_head_attention_backward({_OPERANDS}, Tensor out_proj_weight, {_OPTIONAL_BIASES},
-    Tensor query_res, Tensor key_res, Tensor value_res, Tensor attn_scores, Tensor attn_res, Tensor context,
-    Tensor y_grad, Tensor dropout_mask, {_SETTINGS}) -> {returns(11)}""",
+    """npu::npu_multi_head_attention_backward(Tensor query, Tensor key, Tensor value, Tensor query_weight,
+    Tensor key_weight, Tensor value_weight, Tensor out_proj_weight, Tensor? query_bias, Tensor? key_bias,
+    Tensor? value_bias, Tensor? out_proj_bias, Tensor query_res, Tensor key_res, Tensor value_res, Tensor attn_scores,
+    Tensor attn_res, Tensor context, Tensor y_grad, Tensor dropout_mask, int attn_head_num, int attn_dim_per_head,
+    int src_len, int tgt_len, float dropout_prob, bool softmax_use_float)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_backward_shape,
     hints=(*_BIASES, "attn_res", "attn_head_num", "src_len", "tgt_len", "softmax_use_float"),
     limits="Sizes are read from the saved tensors, and every bias gradient is computed.",

@@ -14,14 +14,6 @@ from npusim.ops.dropout import byte_mask_dropout, read_keep
 from npusim.ops.limits import page
 from npusim.ops.registry import Tensors, operator
 
-_LAYERS = "Tensor query_layer, Tensor key_layer, Tensor value_layer"
-_FORWARD = f"""({_LAYERS}, Tensor attention_mask, Scalar scale, float keep_prob, bool query_transpose=False,
-    bool key_transpose=False, bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False,
-    bool value_transpose=False, bool dx_transpose=False)"""
-_BACKWARD = f"""(Tensor grad_output, Tensor softmax_output, {_LAYERS}, Tensor mask, Scalar scale, float keep_prob,
-    bool query_transpose=False, bool key_transpose=False, bool value_transpose=False, bool dx_transpose=False)
-    -> (Tensor, Tensor, Tensor)"""
-
 
 def _shape(query_layer: Tensor, key_layer: Tensor) -> Tensors:
     scores = query_layer.new_empty(*query_layer.shape[:3], key_layer.shape[2])
@@ -43,7 +35,10 @@ def _gradient(
 
 
 @operator(
-    f"npu::npu_fused_attention_score_fwd{_FORWARD} -> (Tensor, Tensor, Tensor)",
+    """npu::npu_fused_attention_score_fwd(Tensor query_layer, Tensor key_layer, Tensor value_layer,
+    Tensor attention_mask, Scalar scale, float keep_prob, bool query_transpose=False, bool key_transpose=False,
+    bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False, bool value_transpose=False,
+    bool dx_transpose=False) -> (Tensor, Tensor, Tensor)""",
     shape=_shape,
     gradient=_gradient,
     non_differentiable=(1,),
@@ -65,7 +60,15 @@ def npu_fused_attention_score_fwd(
     return merge_heads(kept @ widen(value_layer)).to(dtype), probabilities.to(dtype), mask.flatten()
 
 
-@operator(f"npu::npu_fused_attention_score{_FORWARD} -> Tensor", gradient="composite", on_device=True, deprecated=True)
+@operator(
+    """npu::npu_fused_attention_score(Tensor query_layer, Tensor key_layer, Tensor value_layer, Tensor attention_mask,
+    Scalar scale, float keep_prob, bool query_transpose=False, bool key_transpose=False,
+    bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False, bool value_transpose=False,
+    bool dx_transpose=False) -> Tensor""",
+    gradient="composite",
+    on_device=True,
+    deprecated=True,
+)
 def npu_fused_attention_score(
     query_layer: Tensor, key_layer: Tensor, value_layer: Tensor, attention_mask: Tensor, scale: float, keep_prob: float
 ) -> Tensor:
@@ -74,7 +77,9 @@ def npu_fused_attention_score(
     return forward(query_layer, key_layer, value_layer, attention_mask, scale, keep_prob)[0]
 
 
-@operator(f"npu::npu_fused_attention_score_backward{_BACKWARD}")
+@operator("""npu::npu_fused_attention_score_backward(Tensor grad_output, Tensor softmax_output, Tensor query_layer,
+    Tensor key_layer, Tensor value_layer, Tensor mask, Scalar scale, float keep_prob, bool query_transpose=False,
+    bool key_transpose=False, bool value_transpose=False, bool dx_transpose=False) -> (Tensor, Tensor, Tensor)""")
 def npu_fused_attention_score_backward(
     grad_output: Tensor,
     softmax_output: Tensor,
@@ -92,7 +97,9 @@ def npu_fused_attention_score_backward(
 
 
 @operator(
-    f"npu::npu_fused_attention_score_grad{_BACKWARD}",
+    """npu::npu_fused_attention_score_grad(Tensor grad_output, Tensor softmax_output, Tensor query_layer,
+    Tensor key_layer, Tensor value_layer, Tensor mask, Scalar scale, float keep_prob, bool query_transpose=False,
+    bool key_transpose=False, bool value_transpose=False, bool dx_transpose=False) -> (Tensor, Tensor, Tensor)""",
     summary="The gradients of the query, the key and the value, each as a matrix of tokens.",
 )
 @functools.wraps(npu_fused_attention_score_backward)

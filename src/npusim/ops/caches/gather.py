@@ -42,12 +42,9 @@ def _fill(name: str, target: Tensor, tokens: Tensor) -> Tensor:
     return target
 
 
-_GATHER = "Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens"
-_GATHER_OPTIONS = "Tensor? seq_offset=None, bool is_seq_lens_cumsum=False"
-
-
 @operator(
-    f"npu::npu_gather_pa_kv_cache({_GATHER}, Tensor(a!) key, Tensor(b!) value, *, {_GATHER_OPTIONS}) -> ()",
+    """npu::npu_gather_pa_kv_cache(Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens,
+    Tensor(a!) key, Tensor(b!) value, *, Tensor? seq_offset=None, bool is_seq_lens_cumsum=False) -> ()""",
     shape=lambda: None,
 )
 def npu_gather_pa_kv_cache(
@@ -67,13 +64,11 @@ def npu_gather_pa_kv_cache(
 
 
 operator(
-    f"""npu::npu_gather_pa_kv_cache_functional({_GATHER}, Tensor key, Tensor value, *, {_GATHER_OPTIONS})
+    """npu::npu_gather_pa_kv_cache_functional(Tensor key_cache, Tensor value_cache, Tensor block_tables,
+    Tensor seq_lens, Tensor key, Tensor value, *, Tensor? seq_offset=None, bool is_seq_lens_cumsum=False)
     -> (Tensor, Tensor)""",
     shape=lambda key, value: (key, value),
 )(on_copies(npu_gather_pa_kv_cache, "key", "value"))
-
-_LOAD = """Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, *, Tensor? seq_starts=None,
-    bool cumsum=False"""
 
 
 def _load_shape(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,10 +77,15 @@ def _load_shape(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]
 
 
 @operator(
-    f"atb::npu_paged_cache_load.out({_LOAD}, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))",
+    """atb::npu_paged_cache_load.out(Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, *,
+    Tensor? seq_starts=None, bool cumsum=False, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))""",
     shape=lambda key, value: (key, value),
 )
-@operator(f"atb::npu_paged_cache_load({_LOAD}) -> (Tensor, Tensor)", shape=_load_shape)
+@operator(
+    """atb::npu_paged_cache_load(Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, *,
+    Tensor? seq_starts=None, bool cumsum=False) -> (Tensor, Tensor)""",
+    shape=_load_shape,
+)
 def npu_paged_cache_load(
     key_cache: Tensor,
     value_cache: Tensor,

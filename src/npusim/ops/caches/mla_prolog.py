@@ -237,7 +237,6 @@ _SCALES = """Tensor? dequant_scale_x=None, Tensor? dequant_scale_w_dq=None, Tens
     Tensor? dequant_scale_w_dkv_kr=None, Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None,
     Tensor? smooth_scales_cq=None"""
 _SETTINGS = 'float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND"'
-_V1 = f"{_WEIGHTS}, Tensor cache_index, Tensor kv_cache, Tensor kr_cache, *, {_SCALES}, {_SETTINGS}"
 _V3_KEYWORDS = f"""Tensor? cache_index=None, {_SCALES}, Tensor? actual_seq_len=None, Tensor? k_nope_clip_alpha=None,
     {_SETTINGS}, bool query_norm_flag=False, int weight_quant_mode=0, int kv_cache_quant_mode=0, int query_quant_mode=0,
     int ckvkr_repo_mode=0, int quant_scale_repo_mode=0, int tile_size=128, float qc_qr_scale=1.0, float kc_scale=1.0,
@@ -258,7 +257,17 @@ def _prolog_by_dtypes(call: _Prolog) -> tuple[Tensor, ...]:
     return query, query_rope, call.kv_cache, call.kr_cache, scale if modes.quantises_query else scale.new_zeros(1)
 
 
-@operator(f"npu::npu_mla_prolog({_V1}) -> (Tensor, Tensor, Tensor, Tensor)", deprecated=True, **_V1_OPTIONS)
+@operator(
+    """npu::npu_mla_prolog(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk,
+    Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, Tensor rope_cos,
+    Tensor cache_index, Tensor kv_cache, Tensor kr_cache, *, Tensor? dequant_scale_x=None,
+    Tensor? dequant_scale_w_dq=None, Tensor? dequant_scale_w_uq_qr=None, Tensor? dequant_scale_w_dkv_kr=None,
+    Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None,
+    float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND")
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    deprecated=True,
+    **_V1_OPTIONS,
+)
 @takes(_Prolog)
 def npu_mla_prolog(call: _Prolog) -> tuple[Tensor, ...]:
     """Latent attention's prologue: the query's two parts, and both caches written."""
@@ -266,16 +275,33 @@ def npu_mla_prolog(call: _Prolog) -> tuple[Tensor, ...]:
     return _prolog_by_dtypes(call)[:4]
 
 
-operator(f"npu::npu_mla_prolog_v2({_V1}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", deprecated=True, **_V1_OPTIONS)(
-    takes(_Prolog)(_prolog_by_dtypes)
-)
+operator(
+    """npu::npu_mla_prolog_v2(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk,
+    Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, Tensor rope_cos,
+    Tensor cache_index, Tensor kv_cache, Tensor kr_cache, *, Tensor? dequant_scale_x=None,
+    Tensor? dequant_scale_w_dq=None, Tensor? dequant_scale_w_uq_qr=None, Tensor? dequant_scale_w_dkv_kr=None,
+    Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None,
+    float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND")
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    deprecated=True,
+    **_V1_OPTIONS,
+)(takes(_Prolog)(_prolog_by_dtypes))
 npu_mla_prolog_v3 = operator(
     f"""npu::npu_mla_prolog_v3({_WEIGHTS}, Tensor(a!) kv_cache, Tensor(b!) kr_cache, *, {_V3_KEYWORDS})
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     **_V3_OPTIONS,
 )(takes(_Prolog)(_prolog))
 operator(
-    f"""npu::npu_mla_prolog_v3_functional({_WEIGHTS}, Tensor kv_cache, Tensor kr_cache, *, {_V3_KEYWORDS})
+    """npu::npu_mla_prolog_v3_functional(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk,
+    Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, Tensor rope_cos,
+    Tensor kv_cache, Tensor kr_cache, *, Tensor? cache_index=None, Tensor? dequant_scale_x=None,
+    Tensor? dequant_scale_w_dq=None, Tensor? dequant_scale_w_uq_qr=None, Tensor? dequant_scale_w_dkv_kr=None,
+    Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None,
+    Tensor? actual_seq_len=None, Tensor? k_nope_clip_alpha=None, float rmsnorm_epsilon_cq=1e-05,
+    float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND", bool query_norm_flag=False, int weight_quant_mode=0,
+    int kv_cache_quant_mode=0, int query_quant_mode=0, int ckvkr_repo_mode=0, int quant_scale_repo_mode=0,
+    int tile_size=128, float qc_qr_scale=1.0, float kc_scale=1.0, int? token_x_dtype=None, int? weight_dq_dtype=None,
+    int? weight_uq_qr_dtype=None, int? weight_dkv_kr_dtype=None, int? kv_cache_dtype=None)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     **_V3_OPTIONS,
 )(on_copies(npu_mla_prolog_v3, "kv_cache", "kr_cache"))

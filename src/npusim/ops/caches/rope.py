@@ -117,7 +117,9 @@ _LATENT_OPTIONS = {
 
 
 @operator(
-    f"""npu::npu_kv_rmsnorm_rope_cache({_LATENT}, Tensor k_cache, Tensor ckv_cache, *, {_LATENT_KEYWORDS})
+    """npu::npu_kv_rmsnorm_rope_cache(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor index, Tensor k_cache,
+    Tensor ckv_cache, *, Tensor? k_rope_scale=None, Tensor? c_kv_scale=None, Tensor? k_rope_offset=None,
+    Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False)
     -> (Tensor, Tensor, Tensor, Tensor)""",
     writes=("k_cache", "ckv_cache"),
     **_LATENT_OPTIONS,
@@ -134,19 +136,19 @@ npu_kv_rmsnorm_rope_cache_v2 = operator(
     **_LATENT_OPTIONS,
 )(takes(_Latent)(_write_latent))
 operator(
-    f"""npu::npu_kv_rmsnorm_rope_cache_v2_functional({_LATENT}, Tensor k_cache, Tensor ckv_cache, *, {_V2_KEYWORDS})
-    -> (Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_kv_rmsnorm_rope_cache_v2_functional(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor index,
+    Tensor k_cache, Tensor ckv_cache, *, Tensor? k_rope_scale=None, Tensor? c_kv_scale=None,
+    Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm',
+    bool is_output_kv=False, int? k_cache_dtype=None, int? ckv_cache_dtype=None) -> (Tensor, Tensor, Tensor, Tensor)""",
     **_LATENT_OPTIONS,
 )(on_copies(npu_kv_rmsnorm_rope_cache_v2, "k_cache", "ckv_cache"))
 
-_QKV = "Tensor qkv, Tensor q_gamma, Tensor k_gamma, Tensor cos, Tensor sin, Tensor index"
-_QKV_REST = """int[4] qkv_size, int[3] head_nums, *, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? k_offset=None,
-    Tensor? v_offset=None, float epsilon=1e-6, str cache_mode='PA_NZ', bool is_output_qkv=False"""
-
 
 @operator(
-    f"""npu::npu_qkv_rms_norm_rope_cache({_QKV}, Tensor(a!) q_out, Tensor(b!) k_cache, Tensor(c!) v_cache, {_QKV_REST})
-    -> (Tensor, Tensor, Tensor)"""
+    """npu::npu_qkv_rms_norm_rope_cache(Tensor qkv, Tensor q_gamma, Tensor k_gamma, Tensor cos, Tensor sin,
+    Tensor index, Tensor(a!) q_out, Tensor(b!) k_cache, Tensor(c!) v_cache, int[4] qkv_size, int[3] head_nums, *,
+    Tensor? k_scale=None, Tensor? v_scale=None, Tensor? k_offset=None, Tensor? v_offset=None, float epsilon=1e-6,
+    str cache_mode='PA_NZ', bool is_output_qkv=False) -> (Tensor, Tensor, Tensor)"""
 )
 def npu_qkv_rms_norm_rope_cache(
     qkv: Tensor,
@@ -196,8 +198,10 @@ def npu_qkv_rms_norm_rope_cache(
 
 
 operator(
-    f"""npu::npu_qkv_rms_norm_rope_cache_functional({_QKV}, Tensor q_out, Tensor k_cache, Tensor v_cache, {_QKV_REST})
-    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"""
+    """npu::npu_qkv_rms_norm_rope_cache_functional(Tensor qkv, Tensor q_gamma, Tensor k_gamma, Tensor cos, Tensor sin,
+    Tensor index, Tensor q_out, Tensor k_cache, Tensor v_cache, int[4] qkv_size, int[3] head_nums, *,
+    Tensor? k_scale=None, Tensor? v_scale=None, Tensor? k_offset=None, Tensor? v_offset=None, float epsilon=1e-6,
+    str cache_mode='PA_NZ', bool is_output_qkv=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"""
 )(on_copies(npu_qkv_rms_norm_rope_cache, "q_out", "k_cache", "v_cache"))
 
 
@@ -214,10 +218,6 @@ def _dequantise(x: Tensor, weight_scale: Tensor | None, activation_scale: Tensor
     return dequantize(x, flat("weight_scale", weight_scale, columns), by_row, flat("bias", bias, columns))
 
 
-_ROPE_QUANT = """Tensor x, Tensor cos, Tensor sin, Tensor k_cache, Tensor v_cache, Tensor indices, Tensor scale_k,
-    Tensor scale_v, int[3] size_splits, *, Tensor? offset_k=None, Tensor? offset_v=None"""
-_ROPE_QUANT_REST = """int quant_mode=0, str input_layout="BSND", bool kv_output=False, str cache_mode="contiguous")
-    -> (Tensor, Tensor, Tensor, Tensor, Tensor)"""
 _ROPE_QUANT_DTYPES = {"cos": HALVES, "k_cache": (torch.int8,), "v_cache": (torch.int8,), "indices": (torch.int32,)}
 _ROPE_QUANT_OPTIONS = {
     "writes": ("k_cache", "v_cache"),
@@ -226,13 +226,19 @@ _ROPE_QUANT_OPTIONS = {
 
 
 @operator(
-    f"""npu::npu_dequant_rope_quant_kvcache({_ROPE_QUANT}, Tensor? weight_scale=None, Tensor? activation_scale=None,
-    Tensor? bias=None, {_ROPE_QUANT_REST}""",
+    """npu::npu_dequant_rope_quant_kvcache(Tensor x, Tensor cos, Tensor sin, Tensor k_cache, Tensor v_cache,
+    Tensor indices, Tensor scale_k, Tensor scale_v, int[3] size_splits, *, Tensor? offset_k=None,
+    Tensor? offset_v=None, Tensor? weight_scale=None, Tensor? activation_scale=None, Tensor? bias=None,
+    int quant_mode=0, str input_layout="BSND", bool kv_output=False, str cache_mode="contiguous")
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     dtypes={"x": (torch.int32,), **_ROPE_QUANT_DTYPES},
     **_ROPE_QUANT_OPTIONS,
 )
 @operator(
-    f"npu::npu_rope_quant_kvcache({_ROPE_QUANT}, {_ROPE_QUANT_REST}",
+    """npu::npu_rope_quant_kvcache(Tensor x, Tensor cos, Tensor sin, Tensor k_cache, Tensor v_cache, Tensor indices,
+    Tensor scale_k, Tensor scale_v, int[3] size_splits, *, Tensor? offset_k=None, Tensor? offset_v=None,
+    int quant_mode=0, str input_layout="BSND", bool kv_output=False, str cache_mode="contiguous")
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     dtypes={"x": HALVES, **_ROPE_QUANT_DTYPES},
     summary="Split `x`, rotate query and key, and cache key and value as int8.",
     **_ROPE_QUANT_OPTIONS,

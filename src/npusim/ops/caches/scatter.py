@@ -12,7 +12,6 @@ from npusim.ops.limits import page
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
-_COMPRESSION = "Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None"
 _OPTIONS = {
     "dtypes": {"slot_mapping": INDICES},
     "source": page("npu_scatter_pa_kv_cache"),
@@ -80,8 +79,9 @@ def _update(
 
 
 @operator(
-    f"""npu::npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache,
-    Tensor slot_mapping, *, {_COMPRESSION}, str? cache_mode='PA_NZ') -> ()""",
+    """npu::npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache,
+    Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None,
+    str? cache_mode='PA_NZ') -> ()""",
     **_OPTIONS,
 )
 def npu_scatter_pa_kv_cache(
@@ -103,15 +103,16 @@ def npu_scatter_pa_kv_cache(
 
 
 operator(
-    f"""npu::npu_scatter_pa_kv_cache_functional(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
-    Tensor slot_mapping, *, {_COMPRESSION}, str? cache_mode='PA_NZ') -> (Tensor, Tensor)""",
+    """npu::npu_scatter_pa_kv_cache_functional(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
+    Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None,
+    str? cache_mode='PA_NZ') -> (Tensor, Tensor)""",
     **_OPTIONS,
 )(on_copies(npu_scatter_pa_kv_cache, "key_cache", "value_cache"))
 
 
 @operator(
-    f"""npu::npu_scatter_pa_cache.value(Tensor key, Tensor slot_mapping, *, {_COMPRESSION}, Tensor(a!) key_cache)
-    -> Tensor(a!)""",
+    """npu::npu_scatter_pa_cache.value(Tensor key, Tensor slot_mapping, *, Tensor? compress_lens=None,
+    Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, Tensor(a!) key_cache) -> Tensor(a!)""",
     limits=_OPTIONS["limits"],
 )
 def npu_scatter_pa_cache(

@@ -144,14 +144,6 @@ def combine(
     return total
 
 
-_GROUP = "str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *, Tensor? tp_send_counts=None"
-_RESERVED = "Tensor? activation_scale=None, Tensor? weight_scale=None, Tensor? group_list=None"
-_EXTRAS = "Tensor? expand_scales=None, Tensor? shared_expert_x=None"
-_SPECIAL = """Tensor? elastic_info=None, Tensor? ori_x=None, Tensor? const_expert_alpha_1=None,
-    Tensor? const_expert_alpha_2=None, Tensor? const_expert_v=None"""
-_SETTINGS = """str group_tp="", int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
-    int shared_expert_rank_num=0, int global_bs=0"""
-_COUNTS = "int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0"
 _OPTIONS: dict[str, Any] = {
     "dtypes": {"expand_x": HALVES, "expert_scales": (torch.float32,)},
     "chips": FROM_A2,
@@ -162,9 +154,13 @@ _OPTIONS: dict[str, Any] = {
 
 
 @operator(
-    f"""npu::npu_moe_distribute_combine(Tensor expand_x, Tensor expert_ids, Tensor expand_idx, Tensor ep_send_counts,
-    Tensor expert_scales, {_GROUP}, Tensor? x_active_mask=None, {_RESERVED}, {_EXTRAS}, {_SETTINGS}, int out_dtype=0,
-    int comm_quant_mode=0, int group_list_type=0) -> Tensor""",
+    """npu::npu_moe_distribute_combine(Tensor expand_x, Tensor expert_ids, Tensor expand_idx, Tensor ep_send_counts,
+    Tensor expert_scales, str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *,
+    Tensor? tp_send_counts=None, Tensor? x_active_mask=None, Tensor? activation_scale=None, Tensor? weight_scale=None,
+    Tensor? group_list=None, Tensor? expand_scales=None, Tensor? shared_expert_x=None, str group_tp="",
+    int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
+    int shared_expert_rank_num=0, int global_bs=0, int out_dtype=0, int comm_quant_mode=0, int group_list_type=0)
+    -> Tensor""",
     **_OPTIONS,
 )
 @takes(Deployment, without=("x_active_mask",))
@@ -183,9 +179,14 @@ def npu_moe_distribute_combine(
 
 
 @operator(
-    f"""npu::npu_moe_distribute_combine_v2(Tensor expand_x, Tensor expert_ids, Tensor assist_info_for_combine,
-    Tensor ep_send_counts, Tensor expert_scales, {_GROUP}, Tensor? x_active_mask=None, {_EXTRAS}, {_SPECIAL},
-    Tensor? performance_info=None, {_SETTINGS}, int comm_quant_mode=0, str comm_alg="", {_COUNTS}) -> Tensor""",
+    """npu::npu_moe_distribute_combine_v2(Tensor expand_x, Tensor expert_ids, Tensor assist_info_for_combine,
+    Tensor ep_send_counts, Tensor expert_scales, str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num,
+    *, Tensor? tp_send_counts=None, Tensor? x_active_mask=None, Tensor? expand_scales=None,
+    Tensor? shared_expert_x=None, Tensor? elastic_info=None, Tensor? ori_x=None, Tensor? const_expert_alpha_1=None,
+    Tensor? const_expert_alpha_2=None, Tensor? const_expert_v=None, Tensor? performance_info=None, str group_tp="",
+    int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
+    int shared_expert_rank_num=0, int global_bs=0, int comm_quant_mode=0, str comm_alg="", int zero_expert_num=0,
+    int copy_expert_num=0, int const_expert_num=0) -> Tensor""",
     **_OPTIONS,
 )
 @takes(Deployment)
@@ -210,10 +211,15 @@ def npu_moe_distribute_combine_v2(
 
 
 @operator(
-    f"""npu::npu_moe_distribute_combine_add_rms_norm(Tensor expand_x, Tensor expert_ids, Tensor expand_idx,
-    Tensor ep_send_counts, Tensor expert_scales, Tensor residual_x, Tensor gamma, {_GROUP}, Tensor? x_active_mask=None,
-    {_RESERVED}, {_EXTRAS}, {_SPECIAL}, {_SETTINGS}, int out_dtype=0, int comm_quant_mode=0, int group_list_type=0,
-    str comm_alg="", float norm_eps=1e-06, {_COUNTS}) -> (Tensor, Tensor, Tensor)""",
+    """npu::npu_moe_distribute_combine_add_rms_norm(Tensor expand_x, Tensor expert_ids, Tensor expand_idx,
+    Tensor ep_send_counts, Tensor expert_scales, Tensor residual_x, Tensor gamma, str group_ep, int ep_world_size,
+    int ep_rank_id, int moe_expert_num, *, Tensor? tp_send_counts=None, Tensor? x_active_mask=None,
+    Tensor? activation_scale=None, Tensor? weight_scale=None, Tensor? group_list=None, Tensor? expand_scales=None,
+    Tensor? shared_expert_x=None, Tensor? elastic_info=None, Tensor? ori_x=None, Tensor? const_expert_alpha_1=None,
+    Tensor? const_expert_alpha_2=None, Tensor? const_expert_v=None, str group_tp="", int tp_world_size=0,
+    int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1, int shared_expert_rank_num=0, int global_bs=0,
+    int out_dtype=0, int comm_quant_mode=0, int group_list_type=0, str comm_alg="", float norm_eps=1e-06,
+    int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0) -> (Tensor, Tensor, Tensor)""",
     dtypes=dict.fromkeys(("expand_x", "residual_x", "gamma"), (torch.bfloat16,)),
     chips=(Family.A3, Family.A5),
     source=page("npu_moe_distribute_combine_add_rms_norm"),

@@ -180,16 +180,15 @@ def _dispatch(
     )
 
 
-_REQUIRED = "Tensor x, Tensor expert_ids, str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num"
-_TENSORS = "Tensor? scales=None, Tensor? x_active_mask=None, Tensor? expert_scales=None"
-_SETTINGS = """str group_tp="", int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
-    int shared_expert_rank_num=0, int quant_mode=0, int global_bs=0, int expert_token_nums_type=1"""
-_RETURNS = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 _OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": CANN_PAGE, "limits": LIMITS}
 
 
 @operator(
-    f"npu::npu_moe_distribute_dispatch({_REQUIRED}, *, {_TENSORS}, {_SETTINGS}) -> {_RETURNS}",
+    """npu::npu_moe_distribute_dispatch(Tensor x, Tensor expert_ids, str group_ep, int ep_world_size, int ep_rank_id,
+    int moe_expert_num, *, Tensor? scales=None, Tensor? x_active_mask=None, Tensor? expert_scales=None,
+    str group_tp="", int tp_world_size=0, int tp_rank_id=0, int expert_shard_type=0, int shared_expert_num=1,
+    int shared_expert_rank_num=0, int quant_mode=0, int global_bs=0, int expert_token_nums_type=1)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     dtypes={"x": HALVES},
     **_OPTIONS,
 )
@@ -207,9 +206,13 @@ def npu_moe_distribute_dispatch(
 
 
 @operator(
-    f"""npu::npu_moe_distribute_dispatch_v2({_REQUIRED}, *, {_TENSORS}, Tensor? elastic_info=None,
-    Tensor? performance_info=None, {_SETTINGS}, str comm_alg="", int zero_expert_num=0, int copy_expert_num=0,
-    int const_expert_num=0, int? y_dtype=None, int? x_dtype=None, int? scales_dtype=None) -> {_RETURNS}""",
+    """npu::npu_moe_distribute_dispatch_v2(Tensor x, Tensor expert_ids, str group_ep, int ep_world_size,
+    int ep_rank_id, int moe_expert_num, *, Tensor? scales=None, Tensor? x_active_mask=None, Tensor? expert_scales=None,
+    Tensor? elastic_info=None, Tensor? performance_info=None, str group_tp="", int tp_world_size=0, int tp_rank_id=0,
+    int expert_shard_type=0, int shared_expert_num=1, int shared_expert_rank_num=0, int quant_mode=0, int global_bs=0,
+    int expert_token_nums_type=1, str comm_alg="", int zero_expert_num=0, int copy_expert_num=0,
+    int const_expert_num=0, int? y_dtype=None, int? x_dtype=None, int? scales_dtype=None)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     hints=("x_dtype", "scales_dtype"),  # they name the formats of bytes that travel unread
     **_OPTIONS,
 )

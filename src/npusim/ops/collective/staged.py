@@ -57,9 +57,6 @@ def _counted(name: str, words: Tensor, width: int, runs: int) -> Tensor:
     return count_choices(numbers - 1, runs)
 
 
-_GROUP = "str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *"
-_SHARED = "int expert_shard_type=0, int shared_expert_num=1, int shared_expert_rank_num=0"
-_ENGINE = 'int comm_type=0, str comm_alg=""'
 _OPTIONS: dict[str, Any] = {
     "dtypes": {"x": HALVES},
     "chips": (Family.A3, Family.A5),
@@ -74,9 +71,10 @@ _COMBINE_OPTIONS = _OPTIONS | {
 
 
 @operator(
-    f"""npu::npu_moe_distribute_dispatch_setup(Tensor x, Tensor expert_ids, {_GROUP}, Tensor? scales=None,
-    Tensor? x_active_mask=None, {_SHARED}, int quant_mode=0, int global_bs=0, {_ENGINE}, int? y_dtype=None)
-    -> (Tensor, Tensor, Tensor)""",
+    """npu::npu_moe_distribute_dispatch_setup(Tensor x, Tensor expert_ids, str group_ep, int ep_world_size,
+    int ep_rank_id, int moe_expert_num, *, Tensor? scales=None, Tensor? x_active_mask=None, int expert_shard_type=0,
+    int shared_expert_num=1, int shared_expert_rank_num=0, int quant_mode=0, int global_bs=0, int comm_type=0,
+    str comm_alg="", int? y_dtype=None) -> (Tensor, Tensor, Tensor)""",
     **_OPTIONS,
 )
 @takes(Deployment)
@@ -103,9 +101,10 @@ def npu_moe_distribute_dispatch_setup(
 
 
 @operator(
-    f"""npu::npu_moe_distribute_dispatch_teardown(Tensor x, Tensor y, Tensor expert_ids, Tensor comm_cmd_info,
-    {_GROUP}, {_SHARED}, int quant_mode=0, int global_bs=0, int expert_token_nums_type=1, {_ENGINE})
-    -> (Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_moe_distribute_dispatch_teardown(Tensor x, Tensor y, Tensor expert_ids, Tensor comm_cmd_info,
+    str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *, int expert_shard_type=0,
+    int shared_expert_num=1, int shared_expert_rank_num=0, int quant_mode=0, int global_bs=0,
+    int expert_token_nums_type=1, int comm_type=0, str comm_alg="") -> (Tensor, Tensor, Tensor, Tensor)""",
     **_OPTIONS,
 )
 @takes(Deployment)
@@ -135,8 +134,10 @@ def npu_moe_distribute_dispatch_teardown(
 
 
 @operator(
-    f"""npu::npu_moe_distribute_combine_setup(Tensor expand_x, Tensor expert_ids, Tensor assist_info_for_combine,
-    {_GROUP}, {_SHARED}, int global_bs=0, int comm_quant_mode=0, {_ENGINE}) -> (Tensor, Tensor)""",
+    """npu::npu_moe_distribute_combine_setup(Tensor expand_x, Tensor expert_ids, Tensor assist_info_for_combine,
+    str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *, int expert_shard_type=0,
+    int shared_expert_num=1, int shared_expert_rank_num=0, int global_bs=0, int comm_quant_mode=0, int comm_type=0,
+    str comm_alg="") -> (Tensor, Tensor)""",
     **_COMBINE_OPTIONS,
 )
 @takes(Deployment)
@@ -153,9 +154,11 @@ def npu_moe_distribute_combine_setup(
 
 
 @operator(
-    f"""npu::npu_moe_distribute_combine_teardown(Tensor expand_x, Tensor quant_expand_x, Tensor expert_ids,
-    Tensor expand_idx, Tensor expert_scales, Tensor comm_cmd_info, {_GROUP}, Tensor? x_active_mask=None,
-    Tensor? shared_expert_x=None, {_SHARED}, int global_bs=0, int comm_quant_mode=0, {_ENGINE}) -> Tensor""",
+    """npu::npu_moe_distribute_combine_teardown(Tensor expand_x, Tensor quant_expand_x, Tensor expert_ids,
+    Tensor expand_idx, Tensor expert_scales, Tensor comm_cmd_info, str group_ep, int ep_world_size, int ep_rank_id,
+    int moe_expert_num, *, Tensor? x_active_mask=None, Tensor? shared_expert_x=None, int expert_shard_type=0,
+    int shared_expert_num=1, int shared_expert_rank_num=0, int global_bs=0, int comm_quant_mode=0, int comm_type=0,
+    str comm_alg="") -> Tensor""",
     **_COMBINE_OPTIONS,
 )
 @takes(Deployment)

@@ -15,8 +15,6 @@ from npusim.target import machine
 from npusim.target.chips import Family
 from npusim.target.errors import require
 
-_SETTINGS = """int[2] kernel_size, int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1,
-    int deformable_groups=1, bool modulated=True"""
 _KERNEL_SIZE = limit(
     "npu_deformable_conv2d.size",
     "takes at most 2048 taps in the kernel, and 65535 weights for one output channel",
@@ -117,7 +115,8 @@ def _gradient(
 
 
 @operator(
-    f"""npu::npu_deformable_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor? bias, {_SETTINGS})
+    """npu::npu_deformable_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor? bias, int[2] kernel_size,
+    int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1, int deformable_groups=1, bool modulated=True)
     -> (Tensor, Tensor)""",
     shape=_shape,
     gradient=_gradient,
@@ -147,8 +146,9 @@ def npu_deformable_conv2d(
 
 
 @operator(
-    f"""npu::npu_deformable_conv2dbk(Tensor input, Tensor grad_output, Tensor offset_out, Tensor weight, Tensor offset,
-    {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_deformable_conv2dbk(Tensor input, Tensor grad_output, Tensor offset_out, Tensor weight, Tensor offset,
+    int[2] kernel_size, int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1, int deformable_groups=1,
+    bool modulated=True) -> (Tensor, Tensor, Tensor, Tensor)""",
     shape=lambda input, weight, offset: tuple(each.float() for each in (input, weight, offset, weight[:, 0, 0, 0])),
 )
 def npu_deformable_conv2dbk(

@@ -19,7 +19,6 @@ _FORWARD = "int[] stride, int[] padding, int[] dilation, int groups"
 _TRANSPOSED = "int[] padding, int[] output_padding, int[] stride, int[] dilation, int groups"
 _OPERANDS = "Tensor input, Tensor weight, Tensor? bias"
 _THREE = "(Tensor, Tensor, Tensor)"
-_NAMED_THREE = "(Tensor grad_input, Tensor grad_weight, Tensor grad_bias)"
 
 
 def _geometry(
@@ -144,17 +143,17 @@ for _name, _grad, _settings, _mask in (
     operator(_schema)(_backward_of_grad if _grad == "grad" else convolve_backward)
 
 
-_ATEN_STYLE = "Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size, int[2] stride, int[2] padding"
-
-
 @operator(
-    f"""npu::slow_conv_transpose2d_backward({_ATEN_STYLE}, int[2] output_padding, int[2] dilation,
-    bool[3] output_mask) -> {_NAMED_THREE}"""
+    """npu::slow_conv_transpose2d_backward(Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size,
+    int[2] stride, int[2] padding, int[2] output_padding, int[2] dilation, bool[3] output_mask)
+    -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)"""
 )
-@operator(f"npu::slow_conv_dilated2d_backward({_ATEN_STYLE}, int[2] dilation, bool[3] output_mask) -> {_NAMED_THREE}")
+@operator("""npu::slow_conv_dilated2d_backward(Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size,
+    int[2] stride, int[2] padding, int[2] dilation, bool[3] output_mask)
+    -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)""")
 @operator(
-    f"""npu::_conv_depthwise2d_backward({_ATEN_STYLE}, int[2] dilation, bool[2] output_mask)
-    -> (Tensor grad_input, Tensor grad_weight)"""
+    """npu::_conv_depthwise2d_backward(Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size,
+    int[2] stride, int[2] padding, int[2] dilation, bool[2] output_mask) -> (Tensor grad_input, Tensor grad_weight)"""
 )
 def _aten_style_backward(
     grad_output: Tensor,

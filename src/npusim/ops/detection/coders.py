@@ -15,8 +15,6 @@ from npusim.target import machine
 from npusim.target.chips import BEFORE_A2, Family
 from npusim.target.errors import require
 
-_STATISTICS = """float means0, float means1, float means2, float means3, float stds0, float stds1, float stds2,
-    float stds3"""
 _YOLO_SOURCE = "op-plugin:op_plugin/ops/aclops/YoloBoxesEncodeKernelNpu.cpp"
 _YOLO_SIZE = limit("npu_yolo_boxes_encode.size", "takes at most 20480 boxes", "Split the boxes.", source=_YOLO_SOURCE)
 _YOLO_EPSILON = 1e-6
@@ -33,7 +31,8 @@ def _apply(deltas: Tensor, centres: Tensor, sides: Tensor) -> tuple[Tensor, Tens
 
 
 @operator(
-    f"npu::npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, {_STATISTICS}) -> Tensor",
+    """npu::npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, float means0, float means1,
+    float means2, float means3, float stds0, float stds1, float stds2, float stds3) -> Tensor""",
     shape=lambda anchor_box: anchor_box,
     limits="Before the 950 the result has float16's precision whatever its dtype, as in upstream's recorded outputs.",
     deprecated=True,
@@ -67,8 +66,8 @@ def npu_bounding_box_encode(
 
 
 @operator(
-    f"""npu::npu_bounding_box_decode(Tensor rois, Tensor deltas, {_STATISTICS}, int[1] max_shape,
-    float wh_ratio_clip) -> Tensor""",
+    """npu::npu_bounding_box_decode(Tensor rois, Tensor deltas, float means0, float means1, float means2, float means3,
+    float stds0, float stds1, float stds2, float stds3, int[1] max_shape, float wh_ratio_clip) -> Tensor""",
     deprecated=True,
 )
 def npu_bounding_box_decode(

@@ -26,12 +26,21 @@ def _pairwise_shape(bboxes: Tensor, gtboxes: Tensor) -> Tensor:
     return bboxes.new_empty(gtboxes.shape[0], bboxes.shape[0])
 
 
-_PAIRWISE = "(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor"
 _PAIRWISE_LIMITS = "Before the 950 it has float16's precision, as on the chip, but large areas do not overflow."
 
 
-@operator(f"npu::npu_ptiou{_PAIRWISE}", shape=_pairwise_shape, limits=_PAIRWISE_LIMITS, deprecated=True)
-@operator(f"npu::npu_iou{_PAIRWISE}", shape=_pairwise_shape, limits=_PAIRWISE_LIMITS, deprecated=True)
+@operator(
+    "npu::npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor",
+    shape=_pairwise_shape,
+    limits=_PAIRWISE_LIMITS,
+    deprecated=True,
+)
+@operator(
+    "npu::npu_iou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor",
+    shape=_pairwise_shape,
+    limits=_PAIRWISE_LIMITS,
+    deprecated=True,
+)
 def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int) -> Tensor:
     """The intersection over union of every pair of boxes.
     One row for each of `gtboxes`. Mode 1 divides by that box's area instead of the union.
@@ -141,19 +150,22 @@ def _gradient_by(name: str, *atan_sub: None) -> Callable[..., Arguments]:
     return gradient
 
 
-_FORWARD = "(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, int mode=0) -> Tensor"
-_BACKWARD = """(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False, int mode=0)
-    -> (Tensor, Tensor)"""
-
-
-@operator(f"npu::npu_giou{_FORWARD}", gradient=_gradient_by("npu_giou_backward"), deprecated=True)
+@operator(
+    "npu::npu_giou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, int mode=0) -> Tensor",
+    gradient=_gradient_by("npu_giou_backward"),
+    deprecated=True,
+)
 def npu_giou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
     """The generalised IoU of paired boxes. Unlike the other forms, it gives one row for each of `self`."""
     _GIOU_SETTINGS.check(trans and not is_cross and not mode, f"{trans=}, {is_cross=}, {mode=}")
     return _score(_empty_hull, self, gtboxes, trans, is_cross, mode).T
 
 
-@operator(f"npu::npu_giou_backward{_BACKWARD}", shape=_backward_shape)
+@operator(
+    """npu::npu_giou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False,
+    int mode=0) -> (Tensor, Tensor)""",
+    shape=_backward_shape,
+)
 def npu_giou_backward(
     grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, ...]:
@@ -161,13 +173,21 @@ def npu_giou_backward(
     return _backward(_empty_hull, grad.t(), bboxes, gtboxes, trans, is_cross, mode)
 
 
-@operator(f"npu::npu_diou{_FORWARD}", gradient=_gradient_by("npu_diou_backward"), deprecated=True)
+@operator(
+    "npu::npu_diou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=False, int mode=0) -> Tensor",
+    gradient=_gradient_by("npu_diou_backward"),
+    deprecated=True,
+)
 def npu_diou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
     """The distance IoU, which subtracts a penalty for the distance between the boxes' centres."""
     return _score(_distance, self, gtboxes, trans, is_cross, mode)
 
 
-@operator(f"npu::npu_diou_backward{_BACKWARD}", shape=_backward_shape)
+@operator(
+    """npu::npu_diou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False,
+    int mode=0) -> (Tensor, Tensor)""",
+    shape=_backward_shape,
+)
 def npu_diou_backward(
     grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, ...]:
@@ -175,11 +195,16 @@ def npu_diou_backward(
     return _backward(_distance, grad, bboxes, gtboxes, trans, is_cross, mode)
 
 
-_CIOU = "(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, int mode=0, bool atan_sub_flag=False)"
 _ciou_gradient = _gradient_by("npu_ciou_backward", None)
 
 
-@operator(f"npu::npu_ciou{_CIOU} -> Tensor", gradient=_ciou_gradient, hints=("atan_sub_flag",), deprecated=True)
+@operator(
+    """npu::npu_ciou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, int mode=0,
+    bool atan_sub_flag=False) -> Tensor""",
+    gradient=_ciou_gradient,
+    hints=("atan_sub_flag",),
+    deprecated=True,
+)
 def npu_ciou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
     """The complete IoU, which subtracts penalties for the boxes' distance and for unlike aspect ratios."""
     score = _score(_distance_and_aspect, self, gtboxes, trans, is_cross, mode)
@@ -188,7 +213,8 @@ def npu_ciou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: i
 
 
 @operator(
-    f"npu::_npu_ciou{_CIOU} -> (Tensor, Tensor)",
+    """npu::_npu_ciou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, int mode=0,
+    bool atan_sub_flag=False) -> (Tensor, Tensor)""",
     gradient=_ciou_gradient,
     non_differentiable=(1,),
     hints=("atan_sub_flag",),

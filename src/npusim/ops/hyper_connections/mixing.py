@@ -62,7 +62,7 @@ def _pre_gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tupl
 
 
 @operator(
-    f"""npu::{_PRE}(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None, float norm_eps=1e-6,
+    """npu::npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None, float norm_eps=1e-6,
     float hc_eps=1e-6, int out_flag=0, int inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     gradient=_pre_gradient,
     non_differentiable=(3, 4, 5),
@@ -97,9 +97,9 @@ def npu_mhc_pre(
 
 
 @operator(
-    f"""npu::{_PRE}_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor grad_h_post,
-    Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor h_post, Tensor? gamma=None, float hc_eps=1e-6,
-    Tensor? grad_x_post=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor grad_h_post,
+    Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor h_post, Tensor? gamma=None,
+    float hc_eps=1e-6, Tensor? grad_x_post=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     **_PRE_OPTIONS,
 )
 def npu_mhc_pre_backward(
@@ -167,10 +167,11 @@ def _post_gradient(arguments: Arguments, grads: tuple[Tensor, ...]) -> Arguments
     return dict(zip(arguments, torch.ops.npu.npu_mhc_post_backward(grads[0], **arguments)))
 
 
-_POST_OPERANDS = "Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post"
-
-
-@operator(f"npu::{_POST}({_POST_OPERANDS}) -> Tensor", gradient=_post_gradient, **_POST_OPTIONS)
+@operator(
+    "npu::npu_mhc_post(Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post) -> Tensor",
+    gradient=_post_gradient,
+    **_POST_OPTIONS,
+)
 def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
     """The next streams: `h_res^T x`, or x alone, plus the layer's output times the weight of each."""
     _check_post(x, h_res, h_out, h_post)
@@ -179,7 +180,8 @@ def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor)
 
 
 @operator(
-    f"npu::{_POST}_backward(Tensor grad_y, {_POST_OPERANDS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    """npu::npu_mhc_post_backward(Tensor grad_y, Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
     limits="Without `h_res`, its gradient is zeros.",
     **_POST_OPTIONS,
 )

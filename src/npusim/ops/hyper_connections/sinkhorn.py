@@ -84,7 +84,8 @@ _OPTIONS: dict[str, Any] = {"chips": ONLY_950, "source": page(_NAME)}
 
 
 @operator(
-    f"npu::{_NAME}(Tensor x, *, float eps=1e-6, SymInt num_iters=20, int out_flag=0) -> (Tensor, Tensor, Tensor)",
+    """npu::npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, SymInt num_iters=20, int out_flag=0)
+    -> (Tensor, Tensor, Tensor)""",
     shape=_shapes,
     gradient=_gradient,
     non_differentiable=(1, 2),
@@ -108,7 +109,7 @@ def npu_mhc_sinkhorn(x: Tensor, eps: float, num_iters: int, out_flag: int) -> tu
 
 
 @operator(
-    f"npu::{_NAME}_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
+    "npu::npu_mhc_sinkhorn_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
     shape=lambda grad_y: grad_y,
     dtypes=dict.fromkeys(("grad_y", "norm", "sum"), (torch.float32,)),
     **_OPTIONS,

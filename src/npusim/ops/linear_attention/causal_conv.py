@@ -49,7 +49,7 @@ _MASKED_OPTIONS: dict[str, Any] = {
 
 
 @operator(
-    f"npu::{_MASKED}(Tensor input, Tensor weight, *, Tensor? mask=None) -> Tensor",
+    "npu::npu_masked_causal_conv1d(Tensor input, Tensor weight, *, Tensor? mask=None) -> Tensor",
     gradient=_gradient,
     **_MASKED_OPTIONS,
 )
@@ -68,7 +68,7 @@ def npu_masked_causal_conv1d(input: Tensor, weight: Tensor, mask: Tensor | None)
 
 
 @operator(
-    f"""npu::{_MASKED}_backward(Tensor grad_output, Tensor input, Tensor weight, *, Tensor? mask=None)
+    """npu::npu_masked_causal_conv1d_backward(Tensor grad_output, Tensor input, Tensor weight, *, Tensor? mask=None)
     -> (Tensor, Tensor)""",
     shape=lambda input, weight: (input, weight),
     **_MASKED_OPTIONS,
@@ -199,15 +199,15 @@ _FUSED_OPTIONS: dict[str, Any] = {
     "hints": ("initial_state_mode", "bias", "activation", "run_mode", "max_query_len"),
     "limits": "The chip too ignores `bias`, `activation`, `initial_state_mode` and `run_mode`.",
 }
-_FUSED_KEYWORDS = """*, Tensor? query_start_loc=None, Tensor? cache_indices=None, Tensor? initial_state_mode=None,
-    Tensor? bias=None, Tensor? num_accepted_tokens=None, str? activation="None", int? pad_slot_id=-1, int? run_mode=0,
-    int? residual_connection=0, int? max_query_len=-1, Tensor? num_computed_tokens=None,
-    Tensor? block_idx_first_scheduled_token=None, Tensor? block_idx_last_scheduled_token=None,
-    Tensor? initial_state_idx=None, int? block_size=128, str? conv_mode="default\""""
 
 
 @operator(
-    f"npu::{_FUSED}(Tensor x, Tensor weight, Tensor(a!) conv_states, {_FUSED_KEYWORDS}) -> Tensor",
+    """npu::npu_fused_causal_conv1d(Tensor x, Tensor weight, Tensor(a!) conv_states, *, Tensor? query_start_loc=None,
+    Tensor? cache_indices=None, Tensor? initial_state_mode=None, Tensor? bias=None, Tensor? num_accepted_tokens=None,
+    str? activation="None", int? pad_slot_id=-1, int? run_mode=0, int? residual_connection=0, int? max_query_len=-1,
+    Tensor? num_computed_tokens=None, Tensor? block_idx_first_scheduled_token=None,
+    Tensor? block_idx_last_scheduled_token=None, Tensor? initial_state_idx=None, int? block_size=128,
+    str? conv_mode="default") -> Tensor""",
     shape=lambda x: x,
     **_FUSED_OPTIONS,
 )
@@ -218,7 +218,12 @@ def npu_fused_causal_conv1d(call: _Cached) -> Tensor:
 
 
 @operator(
-    f"npu::{_FUSED}_v2(Tensor(a!) x, Tensor weight, Tensor(b!) conv_states, {_FUSED_KEYWORDS}) -> ()",
+    """npu::npu_fused_causal_conv1d_v2(Tensor(a!) x, Tensor weight, Tensor(b!) conv_states, *,
+    Tensor? query_start_loc=None, Tensor? cache_indices=None, Tensor? initial_state_mode=None, Tensor? bias=None,
+    Tensor? num_accepted_tokens=None, str? activation="None", int? pad_slot_id=-1, int? run_mode=0,
+    int? residual_connection=0, int? max_query_len=-1, Tensor? num_computed_tokens=None,
+    Tensor? block_idx_first_scheduled_token=None, Tensor? block_idx_last_scheduled_token=None,
+    Tensor? initial_state_idx=None, int? block_size=128, str? conv_mode="default") -> ()""",
     shape=lambda: None,
     **_FUSED_OPTIONS,
 )

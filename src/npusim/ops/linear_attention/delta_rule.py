@@ -78,12 +78,12 @@ _RECURRENT_OPTIONS: dict[str, Any] = {
     "chips": FROM_A2,
     "source": "hicann/ops-transformer:attention/recurrent_gated_delta_rule/README.md",
 }
-_RECURRENT_KEYWORDS = """*, Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None,
-    Tensor? ssm_state_indices=None, Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None"""
 
 
 @operator(
-    f"npu::{_RECURRENT}(Tensor query, Tensor key, Tensor value, Tensor(a!) state, {_RECURRENT_KEYWORDS}) -> Tensor",
+    """npu::npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) state, *,
+    Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, Tensor? ssm_state_indices=None,
+    Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None) -> Tensor""",
     shape=lambda value: value,
     **_RECURRENT_OPTIONS,
 )
@@ -129,8 +129,9 @@ def npu_recurrent_gated_delta_rule(
 
 
 operator(
-    f"""npu::{_RECURRENT}_functional(Tensor query, Tensor key, Tensor value, Tensor state, {_RECURRENT_KEYWORDS})
-    -> (Tensor, Tensor)""",
+    """npu::npu_recurrent_gated_delta_rule_functional(Tensor query, Tensor key, Tensor value, Tensor state, *,
+    Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, Tensor? ssm_state_indices=None,
+    Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None) -> (Tensor, Tensor)""",
     shape=lambda value, state: (value, state),
     **_RECURRENT_OPTIONS,
 )(on_copies(npu_recurrent_gated_delta_rule, "state"))
@@ -148,8 +149,9 @@ def _advance(state: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @operator(
-    f"""npu::{_CHUNKED}(Tensor query, Tensor key, Tensor value, *, Tensor? beta=None, Tensor? initial_state=None,
-    Tensor? actual_seq_lengths=None, float? scale=None, Tensor? g=None) -> (Tensor, Tensor)""",
+    """npu::npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, Tensor? beta=None,
+    Tensor? initial_state=None, Tensor? actual_seq_lengths=None, float? scale=None, Tensor? g=None)
+    -> (Tensor, Tensor)""",
     shape=lambda value, initial_state: (value, given("initial_state", initial_state, "to the gated delta rule")),
     dtypes=_DTYPES | {"initial_state": _STATE_DTYPES},
     chips=FROM_A2,

@@ -11,15 +11,17 @@ from npusim.ops.bodies import like_self
 from npusim.ops.gradients import pull_back
 from npusim.ops.registry import operator
 
-_KL_ARGUMENTS = "Tensor grad_output, Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False"
-
 
 def _slope(loss: Callable[[Tensor], Tensor], at: Tensor, grad: Tensor, reduction: int) -> Tensor:
     require_choice("reduction", reduction, 0, 1, 2)
     return pull_back(lambda x: (loss(x) * grad).sum(), [widen(at)], [widen(grad).new_ones(())])[0].to(at.dtype)
 
 
-@operator(f"npu::kl_div_backward({_KL_ARGUMENTS}) -> Tensor", shape=like_self)
+@operator(
+    """npu::kl_div_backward(Tensor grad_output, Tensor self, Tensor target, int reduction=Mean, *,
+    bool log_target=False) -> Tensor""",
+    shape=like_self,
+)
 def kl_div_backward(grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool) -> Tensor:
     """The gradient of `kl_div` for its input."""
     return _slope(
@@ -27,7 +29,11 @@ def kl_div_backward(grad_output: Tensor, self: Tensor, target: Tensor, reduction
     )
 
 
-@operator(f"npu::kl_div_target_backward({_KL_ARGUMENTS}) -> Tensor", shape=lambda target: target)
+@operator(
+    """npu::kl_div_target_backward(Tensor grad_output, Tensor self, Tensor target, int reduction=Mean, *,
+    bool log_target=False) -> Tensor""",
+    shape=lambda target: target,
+)
 def kl_div_target_backward(
     grad_output: Tensor, self: Tensor, target: Tensor, reduction: int, log_target: bool
 ) -> Tensor:

@@ -14,9 +14,6 @@ from npusim.target.errors import require
 
 _PAGE = "hicann/ops-nn:loss/cross_entropy_loss/README.md"
 _SOFT_PAGE = page("npu_softmax_cross_entropy_with_logits", beta=True)
-_OPTIONS = (
-    "str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0"
-)
 _BATCH = limit("npu_cross_entropy_loss.batch", "takes from 1 to 200000 rows", "Split the batch.")
 _SOFT_DTYPES = same_dtype("npu_softmax_cross_entropy_with_logits", "self", "labels", source=_SOFT_PAGE)
 
@@ -48,8 +45,9 @@ def _gradient(
 
 
 @operator(
-    f"""npu::npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, {_OPTIONS},
-    bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',
+    int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0, bool return_zloss=False)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
     gradient=_gradient,
     non_differentiable=(1, 2, 3),
     unsaved=lambda: ("input", 0),
@@ -73,8 +71,9 @@ def npu_cross_entropy_loss(
 
 
 @operator(
-    f"""npu::npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, Tensor? weight=None,
-    Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, {_OPTIONS}) -> Tensor"""
+    """npu::npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, Tensor? weight=None,
+    Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, str reduction='mean', int ignore_index=-100,
+    float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0) -> Tensor"""
 )
 def npu_cross_entropy_loss_backward(
     grad_loss: Tensor,

@@ -87,9 +87,9 @@ def npu_fused_cross_entropy_loss_with_max_sum(
 
 
 @operator(
-    f"""npu::{_BACKWARD}(Tensor grad, Tensor input, Tensor weight, Tensor target_mask, Tensor masked_target,
-    float label_smoothing=0.0, Tensor? logits_max=None, Tensor? sum_exp_logits=None, Tensor? softmax=None)
-    -> (Tensor, Tensor)""",
+    """npu::npu_fused_linear_cross_entropy_loss_with_max_sum_backward(Tensor grad, Tensor input, Tensor weight,
+    Tensor target_mask, Tensor masked_target, float label_smoothing=0.0, Tensor? logits_max=None,
+    Tensor? sum_exp_logits=None, Tensor? softmax=None) -> (Tensor, Tensor)""",
     dtypes={"grad": _FLOAT32, "input": HALVES, "masked_target": INDICES, "softmax": _FLOAT32},
 )
 def npu_fused_linear_cross_entropy_loss_with_max_sum_backward(

@@ -29,11 +29,6 @@ from npusim.target.errors import require
 
 TensorList = list[Tensor] | None
 
-_LISTS = """Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, Tensor[]? offset=None,
-    Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, Tensor[]? per_token_scale=None"""
-_MODES = """Tensor[]? activation_input=None, Tensor[]? activation_quant_scale=None,
-    Tensor[]? activation_quant_offset=None, int? split_item=0, int? group_type=None, int? group_list_type=0,
-    int? act_type=0"""
 _CHIPS = (Family.P310, *FROM_A2)
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     0: lambda x: x,
@@ -118,13 +113,19 @@ def _row_groups(x: list[Tensor], count: int, group_list: Tensor | list[int] | No
 
 
 @operator(
-    f"""npu::npu_grouped_matmul.List({_LISTS}, int[]? group_list=None, {_MODES}, ScalarType? output_dtype=None)
-    -> Tensor[]"""
+    """npu::npu_grouped_matmul.List(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None,
+    Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None,
+    Tensor[]? per_token_scale=None, int[]? group_list=None, Tensor[]? activation_input=None,
+    Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None, int? split_item=0,
+    int? group_type=None, int? group_list_type=0, int? act_type=0, ScalarType? output_dtype=None) -> Tensor[]"""
 )
 @operator(
-    f"""npu::npu_grouped_matmul({_LISTS}, Tensor? group_list=None, {_MODES}, int[]? tuning_config=None,
-    int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None,
-    int? per_token_scale_dtype=None) -> Tensor[]""",
+    """npu::npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None,
+    Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None,
+    Tensor[]? per_token_scale=None, Tensor? group_list=None, Tensor[]? activation_input=None,
+    Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None, int? split_item=0,
+    int? group_type=None, int? group_list_type=0, int? act_type=0, int[]? tuning_config=None, int? output_dtype=None,
+    int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]""",
     chips=_CHIPS,
     source="hicann/ops-transformer:gmm/grouped_matmul/docs/aclnnGroupedMatmulV5.md",
     limits=f"{ZERO_PAST_GROUPS} `tuning_config` has no effect, and may not ask for transposed int4 tiles. "

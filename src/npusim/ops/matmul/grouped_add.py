@@ -17,11 +17,6 @@ from npusim.target.errors import require
 
 _PAGE = "hicann/ops-transformer:gmm/grouped_matmul_add/docs/aclnnGroupedMatmulAddV2.md"
 _QUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_inplace_add/docs/aclnnQuantGroupedMatmulInplaceAdd.md"
-_ARGUMENTS = """Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True, bool transpose_weight=False,
-    int group_type=2, int? group_list_type=0"""
-_QUANT_ARGUMENTS = """Tensor x1, Tensor x2, Tensor x2_scale, Tensor group_list, *, Tensor? x1_scale=None,
-    int? group_list_type=0, int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None,
-    int? x2_scale_dtype=None"""
 _OPTIONS = {"dtypes": {"self": (torch.float32,), "x": HALVES}, "chips": FROM_A2, "source": _PAGE}
 _QUANT_OPTIONS = {"dtypes": {"self": (torch.float32,)}, "chips": ONLY_950, "source": _QUANT_PAGE}
 _DTYPES = same_dtype("npu_grouped_matmul_add", "x", "weight", source=_PAGE)
@@ -48,7 +43,11 @@ def _products(
     return products.view(total.shape)
 
 
-@operator(f"npu::npu_grouped_matmul_add_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", **_OPTIONS)
+@operator(
+    """npu::npu_grouped_matmul_add_(Tensor(a!) self, Tensor x, Tensor weight, Tensor group_list, *,
+    bool transpose_x=True, bool transpose_weight=False, int group_type=2, int? group_list_type=0) -> Tensor(a!)""",
+    **_OPTIONS,
+)
 def npu_grouped_matmul_add_(
     self: Tensor,
     x: Tensor,
@@ -70,15 +69,27 @@ def npu_grouped_matmul_add_(
     return self.add_(_products(self, x.T, None, Expert(weight), group_list, group_list_type))
 
 
-operator(f"npu::npu_grouped_matmul_add(Tensor self, {_ARGUMENTS}) -> Tensor", writes=("self",), **_OPTIONS)(
-    returning_copy(npu_grouped_matmul_add_)
-)
+operator(
+    """npu::npu_grouped_matmul_add(Tensor self, Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True,
+    bool transpose_weight=False, int group_type=2, int? group_list_type=0) -> Tensor""",
+    writes=("self",),
+    **_OPTIONS,
+)(returning_copy(npu_grouped_matmul_add_))
 
 
 @operator(
-    f"npu::npu_add_quant_gmm_(Tensor(a!) self, {_QUANT_ARGUMENTS}) -> Tensor(a!)", in_place=True, **_QUANT_OPTIONS
+    """npu::npu_add_quant_gmm_(Tensor(a!) self, Tensor x1, Tensor x2, Tensor x2_scale, Tensor group_list, *,
+    Tensor? x1_scale=None, int? group_list_type=0, int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None,
+    int? x1_scale_dtype=None, int? x2_scale_dtype=None) -> Tensor(a!)""",
+    in_place=True,
+    **_QUANT_OPTIONS,
 )
-@operator(f"npu::npu_add_quant_gmm(Tensor self, {_QUANT_ARGUMENTS}) -> Tensor", **_QUANT_OPTIONS)
+@operator(
+    """npu::npu_add_quant_gmm(Tensor self, Tensor x1, Tensor x2, Tensor x2_scale, Tensor group_list, *,
+    Tensor? x1_scale=None, int? group_list_type=0, int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None,
+    int? x1_scale_dtype=None, int? x2_scale_dtype=None) -> Tensor""",
+    **_QUANT_OPTIONS,
+)
 def npu_add_quant_gmm(
     self: Tensor,
     x1: Tensor,

@@ -10,15 +10,18 @@ from npusim.ops.matmul.experts import float_product
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
-_ARGUMENTS = """Tensor x, Tensor weight_b, Tensor indices, Tensor? weight_a=None, int layer_idx=0, float scale=1e-3,
-    int y_offset=0, int y_slice_size=-1"""
 _OPTIONS = {
     "dtypes": {**dict.fromkeys(("self", "x", "weight_a", "weight_b"), (torch.float16,)), "indices": (torch.int32,)},
     "source": DOCSTRINGS,
 }
 
 
-@operator(f"npu::npu_batch_gather_matmul_(Tensor(a!) self, {_ARGUMENTS}) -> Tensor(a!)", shape=like_self, **_OPTIONS)
+@operator(
+    """npu::npu_batch_gather_matmul_(Tensor(a!) self, Tensor x, Tensor weight_b, Tensor indices, Tensor? weight_a=None,
+    int layer_idx=0, float scale=1e-3, int y_offset=0, int y_slice_size=-1) -> Tensor(a!)""",
+    shape=like_self,
+    **_OPTIONS,
+)
 def npu_batch_gather_matmul_(
     self: Tensor,
     x: Tensor,
@@ -51,7 +54,8 @@ def npu_batch_gather_matmul_(
 
 
 operator(
-    f"npu::npu_batch_gather_matmul(Tensor self, {_ARGUMENTS}) -> Tensor",
+    """npu::npu_batch_gather_matmul(Tensor self, Tensor x, Tensor weight_b, Tensor indices, Tensor? weight_a=None,
+    int layer_idx=0, float scale=1e-3, int y_offset=0, int y_slice_size=-1) -> Tensor""",
     shape=lambda self: self.clone(),
     writes=("self",),
     **_OPTIONS,

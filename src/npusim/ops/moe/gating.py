@@ -233,16 +233,15 @@ def _npu_group_topk(self: Tensor, k: int, group_num: int, n: int) -> None:
     self.masked_fill_(~_in_best_groups(self.float(), group_num, k, n), 0)
 
 
-_FUSED_ARGUMENTS = """Tensor x, Tensor add_num, *, Tensor? mapping_num=None, Tensor? mapping_table=None,
-    str? activation_type=None, int group_num=1, int group_topk=1, int n=1, int k=1, bool is_norm=True, float scale=1,
-    bool enable_expert_mapping=False"""
-
-
 @operator(
-    f"""atb::npu_fused_add_topk_div.out({_FUSED_ARGUMENTS}, Tensor(a!) y, Tensor(b!) indices)
+    """atb::npu_fused_add_topk_div.out(Tensor x, Tensor add_num, *, Tensor? mapping_num=None,
+    Tensor? mapping_table=None, str? activation_type=None, int group_num=1, int group_topk=1, int n=1, int k=1,
+    bool is_norm=True, float scale=1, bool enable_expert_mapping=False, Tensor(a!) y, Tensor(b!) indices)
     -> (Tensor(a!), Tensor(b!))"""
 )
-@operator(f"atb::npu_fused_add_topk_div({_FUSED_ARGUMENTS}) -> (Tensor, Tensor)")
+@operator("""atb::npu_fused_add_topk_div(Tensor x, Tensor add_num, *, Tensor? mapping_num=None, Tensor? mapping_table=None,
+    str? activation_type=None, int group_num=1, int group_topk=1, int n=1, int k=1, bool is_norm=True, float scale=1,
+    bool enable_expert_mapping=False) -> (Tensor, Tensor)""")
 def npu_fused_add_topk_div(
     x: Tensor,
     add_num: Tensor,

@@ -20,8 +20,6 @@ Results = tuple[Tensor | None, ...]
 
 _PAGES = "hicann/ops-transformer:moe/moe_token_{}_with_routing_map/README.md"
 _MAPS = (torch.bool, torch.int8)
-_UNPERMUTE_ARGUMENTS = """Tensor permuted_tokens, Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None,
-    Tensor? routing_map=None, bool drop_and_pad=False"""
 _UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS, "routing_map": _MAPS}
 
 
@@ -154,7 +152,9 @@ def _chosen_experts(routing_map: Tensor | None, probs: Tensor, slots: Tensor) ->
 
 
 @operator(
-    f"npu::_npu_moe_token_unpermute_with_routing_map({_UNPERMUTE_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    """npu::_npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, Tensor sorted_indices,
+    int[] restore_shape, *, Tensor? probs=None, Tensor? routing_map=None, bool drop_and_pad=False)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
     gradient=_unpermute_gradient,
     non_differentiable=(1, 2, 3),
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
@@ -196,7 +196,8 @@ def _npu_moe_token_unpermute_with_routing_map(
 
 
 @operator(
-    f"npu::npu_moe_token_unpermute_with_routing_map({_UNPERMUTE_ARGUMENTS}) -> Tensor",
+    """npu::npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, Tensor sorted_indices,
+    int[] restore_shape, *, Tensor? probs=None, Tensor? routing_map=None, bool drop_and_pad=False) -> Tensor""",
     gradient=_unpermute_gradient,
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
     dtypes=_UNPERMUTE_DTYPES,

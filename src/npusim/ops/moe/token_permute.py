@@ -16,8 +16,6 @@ from npusim.target.errors import require
 
 _PERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_permute/docs/aclnnMoeTokenPermute.md"
 _UNPERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_unpermute/docs/aclnnMoeTokenUnpermute.md"
-_UNPERMUTE_ARGUMENTS = """Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False,
-    int[]? restore_shape=None"""
 _UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS}
 CHOICE_LIMIT = limit(
     "npu_moe_token_permute.top_k",
@@ -128,7 +126,8 @@ def _unpermute_gradient(
 
 
 @operator(
-    f"npu::npu_moe_token_unpermute({_UNPERMUTE_ARGUMENTS}) -> Tensor",
+    """npu::npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None,
+    bool padded_mode=False, int[]? restore_shape=None) -> Tensor""",
     gradient=_unpermute_gradient,
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
     dtypes=_UNPERMUTE_DTYPES,
@@ -147,7 +146,8 @@ def npu_moe_token_unpermute(
 
 
 @operator(
-    f"""npu::_npu_moe_token_unpermute({_UNPERMUTE_ARGUMENTS})
+    """npu::_npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None,
+    bool padded_mode=False, int[]? restore_shape=None)
     -> (Tensor unpermuted_tokens, Tensor permuted_tokens_for_backward)""",
     gradient=_unpermute_gradient,
     non_differentiable=(1,),

@@ -23,7 +23,6 @@ _GAMMA_DTYPE = limit(
 )
 _ADD_DTYPES = same_dtype("npu_add_rms_norm", "x1", "x2", "gamma")
 _GEMMA_DTYPES = same_dtype("npu_gemma_rms_norm", "self", "gamma", source=DOCSTRINGS)
-_ADD_ARGUMENTS = "Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06"
 
 
 def normalised_dims(x: Tensor, gamma: Tensor) -> list[int]:
@@ -93,7 +92,9 @@ def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Ten
 
 
 @operator(
-    f"npu::npu_add_rms_norm({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", gradient="error", dtypes={"x1": FLOATS}
+    "npu::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
+    gradient="error",
+    dtypes={"x1": FLOATS},
 )
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """RMS normalisation of `x1 + x2`, with the reciprocal root and the sum."""
@@ -105,7 +106,8 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
 
 
 @operator(
-    f"npu::npu_add_rms_norm_cast({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    """npu::npu_add_rms_norm_cast(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
     dtypes={"x1": HALVES},
     chips=FROM_A2,
     source=DOCSTRINGS,
@@ -116,7 +118,8 @@ def npu_add_rms_norm_cast(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float)
     return result.to(torch.float32, copy=True), result, rstd, total
 
 
-@operator(f"npu::npu_add_rms_norm_v2_functional({_ADD_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+@operator("""npu::npu_add_rms_norm_v2_functional(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)
+    -> (Tensor, Tensor, Tensor)""")
 def npu_add_rms_norm_v2_functional(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, ...]:
     """The reciprocal root, the RMS normalisation of `x1 + x2`, and the sum."""
     result, rstd, total = npu_add_rms_norm(x1, x2, gamma, epsilon)

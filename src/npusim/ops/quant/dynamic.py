@@ -19,8 +19,6 @@ from npusim.ops.registry import operator
 from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950
 from npusim.target.errors import require
 
-_DYNAMIC = """Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None,
-    str quant_mode="pertoken", float dst_type_max=0.0"""
 _DYNAMIC_DTYPES = {"input": HALVES, "smooth_scales": HALVES, "group_index": INDICES}
 _MAX_LIMITS = "`dst_type_max` is read only for HiFloat8."
 _DYNAMIC_LIMITS = f"{_MAX_LIMITS} `group_index` only chooses among `smooth_scales`."
@@ -67,7 +65,12 @@ def _smoothed(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | Non
     return times(rows, groups.table("smooth_scales", smooth_scales, x.shape[-1])).reshape(x.shape), dims
 
 
-@operator(f"npu::npu_dynamic_quant({_DYNAMIC}) -> (Tensor, Tensor)", dtypes=_DYNAMIC_DTYPES, limits=_DYNAMIC_LIMITS)
+@operator(
+    """npu::npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None,
+    int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor)""",
+    dtypes=_DYNAMIC_DTYPES,
+    limits=_DYNAMIC_LIMITS,
+)
 def npu_dynamic_quant(
     input: Tensor,
     smooth_scales: Tensor | None,
@@ -84,7 +87,8 @@ def npu_dynamic_quant(
 
 
 @operator(
-    f"npu::npu_dynamic_quant_asymmetric({_DYNAMIC}) -> (Tensor, Tensor, Tensor)",
+    """npu::npu_dynamic_quant_asymmetric(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None,
+    int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.0) -> (Tensor, Tensor, Tensor)""",
     dtypes=_DYNAMIC_DTYPES,
     limits=_DYNAMIC_LIMITS,
 )

@@ -123,8 +123,6 @@ def npu_quant_matmul_dequant(
     return dequantize(int_matmul(codes, quantized_weight.t()), unpack_scale(weight_scale), by_row).to(x.dtype)
 
 
-_ADD = """Tensor x1, Tensor x2, Tensor x2_scale, *, Tensor? x1_scale=None, int[]? group_sizes=None, int? x1_dtype=None,
-    int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None"""
 _ADD_OPTIONS: dict[str, Any] = {
     "dtypes": {"self": (torch.float32,)},
     "chips": ONLY_950,
@@ -132,8 +130,19 @@ _ADD_OPTIONS: dict[str, Any] = {
 }
 
 
-@operator(f"npu::npu_add_quant_matmul_(Tensor(a!) self, {_ADD}) -> Tensor(a!)", in_place=True, **_ADD_OPTIONS)
-@operator(f"npu::npu_add_quant_matmul(Tensor self, {_ADD}) -> Tensor", **_ADD_OPTIONS)
+@operator(
+    """npu::npu_add_quant_matmul_(Tensor(a!) self, Tensor x1, Tensor x2, Tensor x2_scale, *, Tensor? x1_scale=None,
+    int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None,
+    int? x2_scale_dtype=None) -> Tensor(a!)""",
+    in_place=True,
+    **_ADD_OPTIONS,
+)
+@operator(
+    """npu::npu_add_quant_matmul(Tensor self, Tensor x1, Tensor x2, Tensor x2_scale, *, Tensor? x1_scale=None,
+    int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None,
+    int? x2_scale_dtype=None) -> Tensor""",
+    **_ADD_OPTIONS,
+)
 def npu_add_quant_matmul(
     self: Tensor,
     x1: Tensor,

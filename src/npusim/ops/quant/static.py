@@ -185,14 +185,14 @@ def npu_trans_quant_param(scale: Tensor, offset: Tensor | None, round_mode: int 
     return pack_scale(scale, offset, nearest=round_mode == 1)
 
 
-_SCATTER = """Tensor indices, Tensor updates, Tensor quant_scales, Tensor? quant_zero_points=None, int axis=-2,
-    int quant_axis=-1, str reduce='update', int? dst_type=None, str? round_mode='rint'"""
 _SCATTER_LIMITS = f"{NO_HYBRID} As on the chip, `dst_type` and `round_mode` have no effect before the 950."
 _SCATTER_DTYPES = {"indices": INDICES, "updates": HALVES, "quant_scales": (torch.float32, torch.bfloat16)}
 
 
 @operator(
-    f"npu::npu_quant_scatter_(Tensor(a!) self, {_SCATTER}) -> Tensor(a!)",
+    """npu::npu_quant_scatter_(Tensor(a!) self, Tensor indices, Tensor updates, Tensor quant_scales,
+    Tensor? quant_zero_points=None, int axis=-2, int quant_axis=-1, str reduce='update', int? dst_type=None,
+    str? round_mode='rint') -> Tensor(a!)""",
     dtypes=_SCATTER_DTYPES,
     limits=_SCATTER_LIMITS,
 )
@@ -237,7 +237,9 @@ def npu_quant_scatter_(
 
 
 @operator(
-    f"npu::npu_quant_scatter(Tensor self, {_SCATTER}) -> Tensor",
+    """npu::npu_quant_scatter(Tensor self, Tensor indices, Tensor updates, Tensor quant_scales,
+    Tensor? quant_zero_points=None, int axis=-2, int quant_axis=-1, str reduce='update', int? dst_type=None,
+    str? round_mode='rint') -> Tensor""",
     dtypes=_SCATTER_DTYPES,
     limits=_SCATTER_LIMITS,
     summary="`npu_quant_scatter_` on a copy.",

@@ -18,8 +18,6 @@ from npusim.ops.registry import operator
 from npusim.target.chips import ONLY_950
 from npusim.target.errors import require
 
-_DUAL_AXIS = """*, Tensor? group_index=None, bool activate_left=True, str round_mode="rint", int scale_alg=1,
-    int dst_type=24, float dst_type_max=0) -> (Tensor, Tensor, Tensor, Tensor)"""
 _MX_DTYPES = {"x": HALVES, "group_index": (torch.int64,)}
 _GROUP_DTYPES = {"x": FLOATS, "weight": (torch.float32,), "group_index": (torch.int64,)}
 _LEAST_MAXIMUM = 1e-8
@@ -66,7 +64,9 @@ def npu_swiglu_mx_quant(
 
 
 @operator(
-    f"npu::npu_swiglu_mx_quant_with_dual_axis(Tensor x, {_DUAL_AXIS}",
+    """npu::npu_swiglu_mx_quant_with_dual_axis(Tensor x, *, Tensor? group_index=None, bool activate_left=True,
+    str round_mode="rint", int scale_alg=1, int dst_type=24, float dst_type_max=0)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
     dtypes=_MX_DTYPES,
     chips=ONLY_950,
     source=cann_page("quant/swiglu_mx_quant_with_dual_axis", "SwigluMxQuantWithDualAxis"),
@@ -87,7 +87,9 @@ def npu_swiglu_mx_quant_with_dual_axis(
 
 
 @operator(
-    f"npu::_npu_swiglu_backward_mx_quant_with_dual_axis(Tensor x, Tensor y_grad, {_DUAL_AXIS}",
+    """npu::_npu_swiglu_backward_mx_quant_with_dual_axis(Tensor x, Tensor y_grad, *, Tensor? group_index=None,
+    bool activate_left=True, str round_mode="rint", int scale_alg=1, int dst_type=24, float dst_type_max=0)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
     dtypes=_MX_DTYPES,
     chips=ONLY_950,
     source=cann_page("quant/swiglu_backward_mx_quant_with_dual_axis", "SwigluBackwardMxQuantWithDualAxis"),

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from npusim.numerics.preconditions import require_rank
 from npusim.ops.recurrent.sweep import Gru, Lstm, Sweep, Weights, batch_sizes_mask, lengths_mask
-from npusim.ops.registry import Tensors, operator, returns
+from npusim.ops.registry import Tensors, operator
 
-_FLAGS = "bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, bool batch_first"
 _UNREAD_FLAGS = ("has_biases", "num_layers", "dropout", "train", "bidirectional", "batch_first")
 _LIMITS = (
     "As upstream, it is always one time-major layer with biases and without dropout, whatever the flags say, "
     "and only the final step of the state outputs carries a gradient."
 )
-_GATES = "Tensor i, Tensor j, Tensor f, Tensor o, Tensor tanhc"
 
 
 def _cast(dtype: torch.dtype, values: Iterable[Any]) -> Tensors:
@@ -43,7 +41,6 @@ def _stacked_weights(input: Tensor, weight: Tensor, bias: Tensor) -> Weights:
     return Weights(weight[: input.shape[-1]], weight[input.shape[-1] :], bias)
 
 
-_LSTM = f"Tensor weight, Tensor bias, Tensor seq_mask, Tensor h, Tensor c, {_FLAGS}, bool flag_seq, bool direction"
 _LSTM_OPTIONS: dict[str, Any] = {
     "shape": lambda input, bias: tuple(input.new_empty(*input.shape[:2], bias.shape[0] // 4) for _ in range(8)),
     "gradient": "auto",
@@ -53,12 +50,20 @@ _LSTM_OPTIONS: dict[str, Any] = {
 
 
 @operator(
-    f"npu::npu_lstm_data(Tensor input, Tensor batch_sizes, {_LSTM}) -> {returns(8)}",
+    """npu::npu_lstm_data(Tensor input, Tensor batch_sizes, Tensor weight, Tensor bias, Tensor seq_mask, Tensor h,
+    Tensor c, bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, bool batch_first,
+    bool flag_seq, bool direction) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     hints=(*_UNREAD_FLAGS, "batch_sizes"),
     on_host=("batch_sizes",),
     **_LSTM_OPTIONS,
 )
-@operator(f"npu::npu_lstm(Tensor input, {_LSTM}) -> {returns(8)}", hints=_UNREAD_FLAGS, **_LSTM_OPTIONS)
+@operator(
+    """npu::npu_lstm(Tensor input, Tensor weight, Tensor bias, Tensor seq_mask, Tensor h, Tensor c, bool has_biases,
+    int num_layers, float dropout, bool train, bool bidirectional, bool batch_first, bool flag_seq, bool direction)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    hints=_UNREAD_FLAGS,
+    **_LSTM_OPTIONS,
+)
 def npu_lstm(
     input: Tensor, weight: Tensor, bias: Tensor, seq_mask: Tensor, h: Tensor, c: Tensor, flag_seq: bool, direction: bool
 ) -> Tensors:
@@ -83,8 +88,9 @@ def _lstm_backward_shape(input: Tensor, weight: Tensor, bias: Tensor, i: Tensor)
 
 
 @operator(
-    f"""npu::npu_lstm_backward(Tensor? grady, Tensor? gradh, Tensor? gradc, Tensor input, Tensor weight, Tensor bias,
-    Tensor hx, Tensor cx, Tensor y_output, Tensor h_output, Tensor c_output, {_GATES}) -> {returns(5)}""",
+    """npu::npu_lstm_backward(Tensor? grady, Tensor? gradh, Tensor? gradc, Tensor input, Tensor weight, Tensor bias,
+    Tensor hx, Tensor cx, Tensor y_output, Tensor h_output, Tensor c_output, Tensor i, Tensor j, Tensor f, Tensor o,
+    Tensor tanhc) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_lstm_backward_shape,
     hints=("y_output",),
 )
@@ -111,9 +117,10 @@ def npu_lstm_backward(
 
 
 @operator(
-    f"""npu::npu_lstm_data_backward(Tensor? grady_opt, Tensor? gradh_opt, Tensor? gradc_opt, Tensor input,
+    """npu::npu_lstm_data_backward(Tensor? grady_opt, Tensor? gradh_opt, Tensor? gradc_opt, Tensor input,
     Tensor batch_sizes, Tensor weight, Tensor bias, Tensor init_h, Tensor init_c, Tensor y, Tensor h, Tensor c,
-    {_GATES}, bool flag_direction) -> {returns(5)}""",
+    Tensor i, Tensor j, Tensor f, Tensor o, Tensor tanhc, bool flag_direction)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_lstm_backward_shape,
     hints=("y",),
     on_host=("batch_sizes",),
@@ -148,8 +155,8 @@ def _cell_shape(input: Tensor, h: Tensor) -> Tensors:
 
 
 @operator(
-    f"""npu::npu_lstm_cell(Tensor input, Tensor w_ih, Tensor w_hh, Tensor h, Tensor c, Tensor? b_ih=None,
-    Tensor? b_hh=None) -> {returns(8)}""",
+    """npu::npu_lstm_cell(Tensor input, Tensor w_ih, Tensor w_hh, Tensor h, Tensor c, Tensor? b_ih=None,
+    Tensor? b_hh=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_cell_shape,
     gradient="auto",
     non_differentiable=(3, 4, 5, 6, 7),
@@ -164,8 +171,9 @@ def npu_lstm_cell(
 
 
 @operator(
-    f"""npu::npu_lstm_cell_backward(Tensor? grady, Tensor? gradh, Tensor? gradc, Tensor input, Tensor w_ih, Tensor w_hh,
-    Tensor h, Tensor c, Tensor y_output, Tensor h_output, Tensor c_output, {_GATES}) -> {returns(7)}""",
+    """npu::npu_lstm_cell_backward(Tensor? grady, Tensor? gradh, Tensor? gradc, Tensor input, Tensor w_ih, Tensor w_hh,
+    Tensor h, Tensor c, Tensor y_output, Tensor h_output, Tensor c_output, Tensor i, Tensor j, Tensor f, Tensor o,
+    Tensor tanhc) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=lambda input, w_ih, w_hh, h, c: _cast(input.dtype, (input, w_ih, w_hh, w_hh[0], w_hh[0], h, c)),
     hints=("y_output",),
 )
@@ -194,15 +202,14 @@ def npu_lstm_cell_backward(
     return _cast(input.dtype, (grad_input[0], *weights, *state))
 
 
-_GRU_WEIGHTS = "Tensor weight_input, Tensor weight_hidden, Tensor bias_input, Tensor bias_hidden, Tensor seq_length"
-
-
 def _gru_shape(input: Tensor, bias_input: Tensor) -> Tensors:
     return tuple(bias_input.new_empty(*input.shape[:2], bias_input.shape[0] // 3) for _ in range(6))
 
 
 @operator(
-    f"npu::npu_gru(Tensor input, Tensor hx, {_GRU_WEIGHTS}, {_FLAGS}) -> {returns(6)}",
+    """npu::npu_gru(Tensor input, Tensor hx, Tensor weight_input, Tensor weight_hidden, Tensor bias_input,
+    Tensor bias_hidden, Tensor seq_length, bool has_biases, int num_layers, float dropout, bool train,
+    bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_gru_shape,
     gradient="auto",
     non_differentiable=(2, 3, 4, 5),
@@ -226,9 +233,10 @@ def _gru_backward_shape(
 
 
 @operator(
-    f"""npu::npu_gru_backward(Tensor? grady, Tensor? gradh, Tensor input, {_GRU_WEIGHTS}, Tensor hx, Tensor y_output,
-    Tensor h_output, Tensor output_updata, Tensor output_reset, Tensor output_new, Tensor hidden_new)
-    -> {returns(6)}""",
+    """npu::npu_gru_backward(Tensor? grady, Tensor? gradh, Tensor input, Tensor weight_input, Tensor weight_hidden,
+    Tensor bias_input, Tensor bias_hidden, Tensor seq_length, Tensor hx, Tensor y_output, Tensor h_output,
+    Tensor output_updata, Tensor output_reset, Tensor output_new, Tensor hidden_new)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_gru_backward_shape,
     hints=("bias_input", "bias_hidden", "seq_length", "y_output"),
 )

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from npusim.numerics.preconditions import require_shape
 from npusim.ops.recurrent.sweep import Cell, Gru, Lstm, Sweep, Weights, batch_sizes_mask
-from npusim.ops.registry import Tensors, operator, returns
+from npusim.ops.registry import Tensors, operator
 from npusim.target.errors import require
 
-_SETTINGS = """bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, *,
-    bool? batch_first=False, Tensor? batch_sizes=None"""
 _OPTIONS: dict[str, Any] = {
     "hints": ("dropout", "train"),
     "on_host": ("batch_sizes",),
@@ -124,7 +122,9 @@ def _forward_shape(
 
 
 @operator(
-    f"npu::_lstm_npu(Tensor input, Tensor[] hx, Tensor[] params, {_SETTINGS}) -> {returns(10)}",
+    """npu::_lstm_npu(Tensor input, Tensor[] hx, Tensor[] params, bool has_biases, int num_layers, float dropout,
+    bool train, bool bidirectional, *, bool? batch_first=False, Tensor? batch_sizes=None)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_forward_shape,
     gradient="auto",
     non_differentiable=tuple(range(3, 10)),
@@ -132,7 +132,9 @@ def _forward_shape(
     **_OPTIONS,
 )
 @operator(
-    f"npu::_gru_npu(Tensor input, Tensor hx, Tensor[] params, {_SETTINGS}) -> {returns(7)}",
+    """npu::_gru_npu(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, float dropout,
+    bool train, bool bidirectional, *, bool? batch_first=False, Tensor? batch_sizes=None)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_forward_shape,
     gradient="auto",
     non_differentiable=tuple(range(2, 7)),
@@ -156,9 +158,10 @@ def stacked_forward(
 
 
 @operator(
-    f"""npu::_lstm_npu_backward(Tensor grad_y, Tensor grad_hy, Tensor grad_cy, Tensor input, Tensor[] hx,
-    Tensor[] params, Tensor i, Tensor j, Tensor f, Tensor o, Tensor h, Tensor c, Tensor tanhc, {_SETTINGS})
-    -> (Tensor, Tensor[], Tensor[])""",
+    """npu::_lstm_npu_backward(Tensor grad_y, Tensor grad_hy, Tensor grad_cy, Tensor input, Tensor[] hx,
+    Tensor[] params, Tensor i, Tensor j, Tensor f, Tensor o, Tensor h, Tensor c, Tensor tanhc, bool has_biases,
+    int num_layers, float dropout, bool train, bool bidirectional, *, bool? batch_first=False,
+    Tensor? batch_sizes=None) -> (Tensor, Tensor[], Tensor[])""",
     shape=lambda input, grad_hy, grad_cy, params: (input, [grad_hy, grad_cy], params),
     **_OPTIONS,
 )
@@ -188,8 +191,9 @@ def stacked_lstm_backward(
 
 
 @operator(
-    f"""npu::_gru_npu_backward(Tensor grad_y, Tensor grad_h, Tensor input, Tensor hx, Tensor[] params, Tensor r,
-    Tensor z, Tensor n, Tensor h_n, Tensor h, {_SETTINGS}) -> (Tensor, Tensor, Tensor[])""",
+    """npu::_gru_npu_backward(Tensor grad_y, Tensor grad_h, Tensor input, Tensor hx, Tensor[] params, Tensor r,
+    Tensor z, Tensor n, Tensor h_n, Tensor h, bool has_biases, int num_layers, float dropout, bool train,
+    bool bidirectional, *, bool? batch_first=False, Tensor? batch_sizes=None) -> (Tensor, Tensor, Tensor[])""",
     shape=lambda input, hx, params: (input, hx, params),
     **_OPTIONS,
 )

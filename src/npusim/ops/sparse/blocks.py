@@ -109,10 +109,10 @@ _OPTIONS: dict[str, Any] = {
 
 
 @operator(
-    f"""npu::{_NAME}(Tensor query, Tensor key, Tensor value, Tensor block_sparse_mask, int[] block_shape, *,
-    str q_input_layout='TND', str kv_input_layout='TND', int num_key_value_heads=1, float scale_value=0.0,
-    int inner_precise=1, int[]? actual_seq_lengths=None, int[]? actual_seq_lengths_kv=None, int? softmax_lse_flag=0)
-    -> (Tensor, Tensor)""",
+    """npu::npu_block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor block_sparse_mask,
+    int[] block_shape, *, str q_input_layout='TND', str kv_input_layout='TND', int num_key_value_heads=1,
+    float scale_value=0.0, int inner_precise=1, int[]? actual_seq_lengths=None, int[]? actual_seq_lengths_kv=None,
+    int? softmax_lse_flag=0) -> (Tensor, Tensor)""",
     shape=lambda query: (query, query[..., :1].float()),
     gradient=_gradient,
     non_differentiable=(1,),
@@ -133,8 +133,8 @@ def npu_block_sparse_attention(call: _Call, inner_precise: int, softmax_lse_flag
 
 
 @operator(
-    f"""npu::{_NAME}_backward(Tensor d_out, Tensor query, Tensor key, Tensor value, Tensor attention_out,
-    Tensor softmax_lse, Tensor block_sparse_mask, int[]? block_shape, int[]? actual_seq_lengths,
+    """npu::npu_block_sparse_attention_backward(Tensor d_out, Tensor query, Tensor key, Tensor value,
+    Tensor attention_out, Tensor softmax_lse, Tensor block_sparse_mask, int[]? block_shape, int[]? actual_seq_lengths,
     int[]? actual_seq_lengths_kv, str q_input_layout, str kv_input_layout, int num_key_value_heads, float scale_value)
     -> (Tensor, Tensor, Tensor)""",
     shape=lambda query, key, value: (query, key, value),

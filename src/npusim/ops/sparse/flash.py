@@ -16,7 +16,7 @@ from npusim.ops.quant.chip_formats import decode
 from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, PAGED, Batch
 from npusim.ops.sparse.chosen import Chosen, Reader, like, reader, with_rope
-from npusim.ops.sparse.limits import NO_WINDOW, OPTIONAL_WINDOW, WINDOW, CacheLimits, require_hifloat8_or_none
+from npusim.ops.sparse.limits import NO_WINDOW, CacheLimits, require_hifloat8_or_none
 from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.target.errors import require
 
@@ -112,9 +112,6 @@ _INTEGERS = dict.fromkeys(
     ("sparse_indices", "block_table", "actual_seq_lengths_query", "actual_seq_lengths_kv"), (torch.int32,)
 )
 _OPTIONS: dict[str, Any] = {"dtypes": {"query": HALVES, **_INTEGERS, "sinks": (torch.float32,)}, "chips": FROM_A2}
-_LENGTHS = "Tensor? block_table=None, Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None"
-_SETTINGS = f"""int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3, {WINDOW},
-    int attention_mode=0"""
 _OPERANDS = ("query", "key", "value", "query_rope", "key_rope")
 
 
@@ -147,8 +144,11 @@ def _gradient(
 
 
 @operator(
-    f"""npu::{_PLAIN}(Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value, *, {_LENGTHS},
-    Tensor? query_rope=None, Tensor? key_rope=None, {_SETTINGS}, bool return_softmax_lse=False, Tensor? sinks=None)
+    """npu::npu_sparse_flash_attention(Tensor query, Tensor key, Tensor value, Tensor sparse_indices,
+    float scale_value, *, Tensor? block_table=None, Tensor? actual_seq_lengths_query=None,
+    Tensor? actual_seq_lengths_kv=None, Tensor? query_rope=None, Tensor? key_rope=None, int sparse_block_size=1,
+    str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3, int pre_tokens=9223372036854775807,
+    int next_tokens=9223372036854775807, int attention_mode=0, bool return_softmax_lse=False, Tensor? sinks=None)
     -> (Tensor, Tensor, Tensor)""",
     shape=_shapes,
     gradient=_gradient,
@@ -174,10 +174,11 @@ def _operands(call: _Call) -> list[Tensor]:
 
 
 @operator(
-    f"""npu::{_PLAIN}_grad(Tensor query, Tensor key, Tensor value, Tensor sparse_indices, Tensor d_out, Tensor out,
-    Tensor softmax_max, Tensor softmax_sum, float scale_value, int sparse_block_size, Tensor? query_rope=None,
-    Tensor? key_rope=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, str? layout="BSND",
-    int? sparse_mode=3, {OPTIONAL_WINDOW}, int? attention_mode=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_sparse_flash_attention_grad(Tensor query, Tensor key, Tensor value, Tensor sparse_indices,
+    Tensor d_out, Tensor out, Tensor softmax_max, Tensor softmax_sum, float scale_value, int sparse_block_size,
+    Tensor? query_rope=None, Tensor? key_rope=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None,
+    str? layout="BSND", int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
+    int? attention_mode=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_takes_grad_call(lambda call: tuple(_operands(call))),
     dtypes={"query": HALVES, "sparse_indices": (torch.int32,)},
     chips=FROM_A2,
@@ -203,10 +204,13 @@ def npu_sparse_flash_attention_grad(
 
 
 @operator(
-    f"""npu::{_QUANTISED}(Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value,
-    int key_quant_mode, int value_quant_mode, *, Tensor? key_dequant_scale=None, Tensor? value_dequant_scale=None,
-    {_LENGTHS}, {_SETTINGS}, int quant_scale_repo_mode=1, int tile_size=128, int rope_head_dim=64, int? key_dtype=None,
-    int? value_dtype=None, Tensor? sinks=None) -> Tensor""",
+    """npu::npu_kv_quant_sparse_flash_attention(Tensor query, Tensor key, Tensor value, Tensor sparse_indices,
+    float scale_value, int key_quant_mode, int value_quant_mode, *, Tensor? key_dequant_scale=None,
+    Tensor? value_dequant_scale=None, Tensor? block_table=None, Tensor? actual_seq_lengths_query=None,
+    Tensor? actual_seq_lengths_kv=None, int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND",
+    int sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807, int attention_mode=0,
+    int quant_scale_repo_mode=1, int tile_size=128, int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None,
+    Tensor? sinks=None) -> Tensor""",
     shape=lambda query, rope_head_dim: query[..., rope_head_dim:],
     limits="The values are the latents in `key`; only the dtype of `value` is read.",
     **_OPTIONS,

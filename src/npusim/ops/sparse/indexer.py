@@ -16,7 +16,7 @@ from npusim.ops.limits import limit, page
 from npusim.ops.quant.chip_formats import decode
 from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import EVERY_KEY, PAGED, Batch
-from npusim.ops.sparse.limits import OPTIONAL_WINDOW, WINDOW, CacheLimits, require_hifloat8_or_none
+from npusim.ops.sparse.limits import CacheLimits, require_hifloat8_or_none
 from npusim.ops.sparse.scores import ScoreGradients, Scorer, weigh
 from npusim.target.chips import FROM_A2, ONLY_950
 from npusim.target.errors import require
@@ -96,9 +96,6 @@ _FACTOR_DTYPES = limit(
 _ALL_HALF, _WIDE_SCALES = (torch.float16,) * 3, (torch.bfloat16, torch.float32, torch.float32)
 _FACTORS = {torch.int8: [_ALL_HALF], torch.uint8: [_WIDE_SCALES], torch.float8_e4m3fn: [_ALL_HALF, _WIDE_SCALES]}
 _INTEGERS = dict.fromkeys(("actual_seq_lengths_query", "actual_seq_lengths_key", "block_table"), (torch.int32,))
-_LENGTHS = "Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None"
-_KEYWORDS = f"""*, {_LENGTHS}, Tensor? block_table=None, str layout_query="BSND", str layout_key="BSND",
-    int sparse_count=2048, int sparse_mode=3, {WINDOW}"""
 _NEAR_TIES = "Keys whose scores differ only by rounding may be ordered otherwise than on the chip."
 
 
@@ -118,8 +115,10 @@ def _gradient(call: _Call, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...
 
 
 @operator(
-    f"""npu::{_PLAIN}(Tensor query, Tensor key, Tensor weights, {_KEYWORDS}, bool return_value=False)
-    -> (Tensor, Tensor)""",
+    """npu::npu_lightning_indexer(Tensor query, Tensor key, Tensor weights, *, Tensor? actual_seq_lengths_query=None,
+    Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query="BSND", str layout_key="BSND",
+    int sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807,
+    bool return_value=False) -> (Tensor, Tensor)""",
     shape=takes(_Call)(lambda call, return_value: _outputs(call.rank(None, call.query.dtype), return_value)),
     gradient=_gradient,
     non_differentiable=(0,),
@@ -140,8 +139,9 @@ def npu_lightning_indexer(call: _Call, return_value: bool) -> tuple[Tensor, Tens
 
 
 @operator(
-    f"""npu::{_PLAIN}_grad(Tensor query, Tensor key, Tensor dy, Tensor sparse_indices, Tensor weights, {_LENGTHS},
-    str? layout="BSND", int? sparse_mode=3, {OPTIONAL_WINDOW}) -> (Tensor, Tensor, Tensor)""",
+    """npu::npu_lightning_indexer_grad(Tensor query, Tensor key, Tensor dy, Tensor sparse_indices, Tensor weights,
+    Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None, str? layout="BSND", int? sparse_mode=3,
+    int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807) -> (Tensor, Tensor, Tensor)""",
     shape=lambda query, key, weights: (query, key, weights),
     dtypes={"query": HALVES, "sparse_indices": (torch.int32,)},
     chips=FROM_A2,
@@ -180,9 +180,11 @@ def npu_lightning_indexer_grad(
 
 
 @operator(
-    f"""npu::{_QUANTISED}(Tensor query, Tensor key, Tensor weights, Tensor query_dequant_scale,
-    Tensor key_dequant_scale, int query_quant_mode, int key_quant_mode, {_KEYWORDS}, int? query_dtype=None,
-    int? key_dtype=None) -> Tensor""",
+    """npu::npu_quant_lightning_indexer(Tensor query, Tensor key, Tensor weights, Tensor query_dequant_scale,
+    Tensor key_dequant_scale, int query_quant_mode, int key_quant_mode, *, Tensor? actual_seq_lengths_query=None,
+    Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query="BSND", str layout_key="BSND",
+    int sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807,
+    int? query_dtype=None, int? key_dtype=None) -> Tensor""",
     shape=takes(_Call)(lambda call: call.rank(None, torch.float32)[0]),
     dtypes=_INTEGERS,
     chips=FROM_A2,

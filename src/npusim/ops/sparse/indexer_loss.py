@@ -15,7 +15,6 @@ from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, Batch, read_joined
 from npusim.ops.sparse.chosen import softmax_weights, with_rope
-from npusim.ops.sparse.limits import OPTIONAL_WINDOW
 from npusim.ops.sparse.scores import ScoreGradients, Scorer
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
@@ -120,16 +119,14 @@ _OPTIONS: dict[str, Any] = {
     "chips": FROM_A2,
     "hints": ("pre_tokens", "next_tokens"),
 }
-_INDEX = "Tensor query_index, Tensor key_index, Tensor weights"
-_ROPE = "Tensor? query_rope=None, Tensor? key_rope=None"
-_SEQUENCES = f"""SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3,
-    {OPTIONAL_WINDOW}"""
 
 
 @operator(
-    f"""npu::{_SPARSE}(Tensor query, Tensor key, {_INDEX}, Tensor sparse_indices, Tensor softmax_max,
-    Tensor softmax_sum, float scale_value, *, {_ROPE}, {_SEQUENCES}, Tensor? sinks=None)
-    -> (Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_sparse_lightning_indexer_grad_kl_loss(Tensor query, Tensor key, Tensor query_index, Tensor key_index,
+    Tensor weights, Tensor sparse_indices, Tensor softmax_max, Tensor softmax_sum, float scale_value, *,
+    Tensor? query_rope=None, Tensor? key_rope=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None,
+    str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
+    Tensor? sinks=None) -> (Tensor, Tensor, Tensor, Tensor)""",
     shape=_loss_shapes,
     limits="With `sinks`, the statistics must count them, as those of `npu_sparse_flash_attention` do.",
     **_OPTIONS | {"dtypes": _OPTIONS["dtypes"] | {"sparse_indices": (torch.int32,)}},
@@ -160,7 +157,9 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
 
 
 @operator(
-    f"npu::{_STATISTICS}({_INDEX}, *, {_SEQUENCES}) -> (Tensor, Tensor)",
+    """npu::npu_dense_lightning_indexer_softmax_lse(Tensor query_index, Tensor key_index, Tensor weights, *,
+    SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3,
+    int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807) -> (Tensor, Tensor)""",
     shape=takes(_Indexing)(lambda call: (call.batch.new().view(call.statistics_shape),) * 2),
     **_OPTIONS,
 )
@@ -177,9 +176,11 @@ def npu_dense_lightning_indexer_softmax_lse(call: _Indexing) -> tuple[Tensor, Te
 
 
 @operator(
-    f"""npu::{_DENSE}(Tensor query, Tensor key, {_INDEX}, Tensor softmax_max, Tensor softmax_sum,
-    Tensor softmax_max_index, Tensor softmax_sum_index, float scale_value, *, {_ROPE}, {_SEQUENCES})
-    -> (Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_dense_lightning_indexer_grad_kl_loss(Tensor query, Tensor key, Tensor query_index, Tensor key_index,
+    Tensor weights, Tensor softmax_max, Tensor softmax_sum, Tensor softmax_max_index, Tensor softmax_sum_index,
+    float scale_value, *, Tensor? query_rope=None, Tensor? key_rope=None, SymInt[]? actual_seq_qlen=None,
+    SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807,
+    int? next_tokens=9223372036854775807) -> (Tensor, Tensor, Tensor, Tensor)""",
     shape=_loss_shapes,
     **_OPTIONS,
 )

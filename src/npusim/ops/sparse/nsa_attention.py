@@ -46,10 +46,6 @@ _SELECT_SIZES = limit(
 )
 _OPTIONS: dict[str, Any] = {"dtypes": {"query": HALVES}, "chips": FROM_A2, "source": DOCSTRINGS}
 _SELECT_OPTIONS = _OPTIONS | {"dtypes": {"query": HALVES, "topk_indices": (torch.int32,)}}
-_OPERANDS = "Tensor query, Tensor key, Tensor value"
-_SELECTION = "int select_block_size, int select_block_count"
-_LENGTHS = "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None"
-_RANKED_LENGTHS = "int[]? actual_seq_qlen=None, int[]? actual_cmp_seq_kvlen=None, int[]? actual_sel_seq_kvlen=None"
 
 
 class _Operands:
@@ -212,9 +208,10 @@ def _compress_gradient(
 
 
 @operator(
-    f"""npu::{_COMPRESS}({_OPERANDS}, float scale_value, int head_num, int compress_block_size, int compress_stride,
-    {_SELECTION}, *, Tensor? topk_mask=None, Tensor? atten_mask=None, {_RANKED_LENGTHS})
-    -> (Tensor, Tensor, Tensor, Tensor)""",
+    """npu::npu_nsa_compress_attention(Tensor query, Tensor key, Tensor value, float scale_value, int head_num,
+    int compress_block_size, int compress_stride, int select_block_size, int select_block_count, *,
+    Tensor? topk_mask=None, Tensor? atten_mask=None, int[]? actual_seq_qlen=None, int[]? actual_cmp_seq_kvlen=None,
+    int[]? actual_sel_seq_kvlen=None) -> (Tensor, Tensor, Tensor, Tensor)""",
     shape=_compress_shapes,
     gradient=_compress_gradient,
     non_differentiable=(1,),
@@ -244,9 +241,11 @@ def npu_nsa_compress_attention(
 
 
 @operator(
-    f"""npu::{_COMPRESS}_infer({_OPERANDS}, float scale_value, int head_num, int key_value_head_num, {_SELECTION},
-    int page_block_size, int compress_block_size, int compress_stride, *, str layout='TND', Tensor? atten_mask=None,
-    Tensor? block_table=None, Tensor? topk_mask=None, {_RANKED_LENGTHS}) -> (Tensor, Tensor)""",
+    """npu::npu_nsa_compress_attention_infer(Tensor query, Tensor key, Tensor value, float scale_value, int head_num,
+    int key_value_head_num, int select_block_size, int select_block_count, int page_block_size,
+    int compress_block_size, int compress_stride, *, str layout='TND', Tensor? atten_mask=None,
+    Tensor? block_table=None, Tensor? topk_mask=None, int[]? actual_seq_qlen=None, int[]? actual_cmp_seq_kvlen=None,
+    int[]? actual_sel_seq_kvlen=None) -> (Tensor, Tensor)""",
     shape=_takes_paged_compressed(
         lambda call: (call.laid_out(call.operands.empty_out()), call.laid_out(_empty_indices(call)))
     ),
@@ -293,14 +292,15 @@ def _select_gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: t
     return dict(zip(("query", "key", "value"), found))
 
 
-_SELECT_SETTINGS = f"Tensor topk_indices, float scale_value, int head_num, {_SELECTION}, *, Tensor? atten_mask=None"
 _CAUSAL_GRADIENT = (
     "As on the chip, the gradient drops keys that lie after their query, although the result counts them."
 )
 
 
 @operator(
-    f"npu::{_SELECT}({_OPERANDS}, {_SELECT_SETTINGS}, {_LENGTHS}) -> (Tensor, Tensor, Tensor)",
+    """npu::npu_nsa_select_attention(Tensor query, Tensor key, Tensor value, Tensor topk_indices, float scale_value,
+    int head_num, int select_block_size, int select_block_count, *, Tensor? atten_mask=None,
+    int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None) -> (Tensor, Tensor, Tensor)""",
     shape=takes(_Packed)(_Packed.empty_outputs),
     gradient=_select_gradient,
     limits=_CAUSAL_GRADIENT,
@@ -314,8 +314,10 @@ def npu_nsa_select_attention(call: _Packed, topk_indices: Tensor) -> tuple[Tenso
 
 
 @operator(
-    f"""npu::{_SELECT}_grad(Tensor grad, {_OPERANDS}, Tensor attention_out, Tensor softmax_max, Tensor softmax_sum,
-    {_SELECT_SETTINGS}, {_LENGTHS}) -> (Tensor, Tensor, Tensor)""",
+    """npu::npu_nsa_select_attention_grad(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor attention_out,
+    Tensor softmax_max, Tensor softmax_sum, Tensor topk_indices, float scale_value, int head_num,
+    int select_block_size, int select_block_count, *, Tensor? atten_mask=None, int[]? actual_seq_qlen=None,
+    int[]? actual_seq_kvlen=None) -> (Tensor, Tensor, Tensor)""",
     shape=lambda query, key, value: (query, key, value),
     limits=_CAUSAL_GRADIENT,
     **_SELECT_OPTIONS,
@@ -337,9 +339,10 @@ def npu_nsa_select_attention_grad(
 
 
 @operator(
-    f"""npu::{_SELECT}_infer({_OPERANDS}, Tensor topk_indices, float scale_value, int head_num, int key_value_head_num,
-    {_SELECTION}, int page_block_size, *, str layout='BSND', Tensor? atten_mask=None, Tensor? block_table=None,
-    {_LENGTHS}) -> Tensor""",
+    """npu::npu_nsa_select_attention_infer(Tensor query, Tensor key, Tensor value, Tensor topk_indices,
+    float scale_value, int head_num, int key_value_head_num, int select_block_size, int select_block_count,
+    int page_block_size, *, str layout='BSND', Tensor? atten_mask=None, Tensor? block_table=None,
+    int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None) -> Tensor""",
     shape=takes(_Paged)(lambda call: call.laid_out(call.operands.empty_out())),
     **_SELECT_OPTIONS,
 )

@@ -29,7 +29,6 @@ _OPTIONS: dict[str, Any] = {
     "source": DOCSTRINGS,
 }
 _TRAINING = _OPTIONS | {"dtypes": {"input": HALVES}}
-_WINDOW = "int compress_block_size, int compress_stride"
 
 
 def _check(input: Tensor, weight: Tensor, window: int, stride: int) -> None:
@@ -56,7 +55,8 @@ def _gradient(arguments: Arguments, grads: tuple[Tensor, ...]) -> Arguments:
 
 
 @operator(
-    f"npu::{_NAME}(Tensor input, Tensor weight, {_WINDOW}, *, int[]? actual_seq_len=None) -> Tensor",
+    """npu::npu_nsa_compress(Tensor input, Tensor weight, int compress_block_size, int compress_stride, *,
+    int[]? actual_seq_len=None) -> Tensor""",
     gradient=_gradient,
     **_TRAINING,
 )
@@ -72,8 +72,8 @@ def npu_nsa_compress(
 
 
 @operator(
-    f"""npu::{_NAME}_grad(Tensor grad, Tensor input, Tensor weight, {_WINDOW}, *, int[]? actual_seq_len=None)
-    -> (Tensor, Tensor)""",
+    """npu::npu_nsa_compress_grad(Tensor grad, Tensor input, Tensor weight, int compress_block_size,
+    int compress_stride, *, int[]? actual_seq_len=None) -> (Tensor, Tensor)""",
     shape=lambda input, weight: (input, weight),
     **_TRAINING,
 )
@@ -100,8 +100,9 @@ def npu_nsa_compress_grad(
 
 
 @operator(
-    f"""npu::{_NAME}_infer.cache(Tensor input, Tensor weight, Tensor slot_mapping, {_WINDOW}, int page_block_size, *,
-    Tensor? block_table=None, int[]? actual_seq_len=None, Tensor(a!) cache) -> Tensor(a!)""",
+    """npu::npu_nsa_compress_infer.cache(Tensor input, Tensor weight, Tensor slot_mapping, int compress_block_size,
+    int compress_stride, int page_block_size, *, Tensor? block_table=None, int[]? actual_seq_len=None,
+    Tensor(a!) cache) -> Tensor(a!)""",
     shape=lambda cache: cache,
     **_OPTIONS,
 )

@@ -10,7 +10,6 @@ from npusim.ops.bodies import like_self
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
-_OUT = "*, Tensor(a!) out) -> Tensor(a!)"
 _BLOCK = 16  # channels in one block of NC1HWC0
 
 
@@ -19,7 +18,7 @@ def _copy(view: Tensor) -> Tensor:
 
 
 @operator(
-    f"npu::npu_transpose.out(Tensor self, int[] perm, bool require_contiguous=True, {_OUT}",
+    "npu::npu_transpose.out(Tensor self, int[] perm, bool require_contiguous=True, *, Tensor(a!) out) -> Tensor(a!)",
     hints=("require_contiguous",),
 )
 @operator(
@@ -32,7 +31,10 @@ def npu_transpose(self: Tensor, perm: list[int]) -> Tensor:
     return _copy(self.permute(perm))
 
 
-@operator(f"npu::npu_reshape.out(Tensor self, int[] shape, bool can_refresh=False, {_OUT}", hints=("can_refresh",))
+@operator(
+    "npu::npu_reshape.out(Tensor self, int[] shape, bool can_refresh=False, *, Tensor(a!) out) -> Tensor(a!)",
+    hints=("can_refresh",),
+)
 @operator(
     "npu::npu_reshape(Tensor self, int[] shape, bool can_refresh=False) -> Tensor",
     hints=("can_refresh",),
@@ -73,14 +75,14 @@ def npu_confusion_transpose_backward(grad: Tensor, perm: list[int], shape: list[
     return npu_confusion_transpose(grad, inverse, shape, transpose_first)
 
 
-@operator(f"npu::npu_broadcast.out(Tensor self, int[] size, {_OUT}")
+@operator("npu::npu_broadcast.out(Tensor self, int[] size, *, Tensor(a!) out) -> Tensor(a!)")
 @operator("npu::npu_broadcast(Tensor self, int[] size) -> Tensor")
 def npu_broadcast(self: Tensor, size: list[int]) -> Tensor:
     """A contiguous copy, expanded to `size`."""
     return _copy(self.expand(size))
 
 
-@operator(f"npu::npu_slice.out(Tensor self, int[] offsets, int[] size, {_OUT}")
+@operator("npu::npu_slice.out(Tensor self, int[] offsets, int[] size, *, Tensor(a!) out) -> Tensor(a!)")
 @operator("npu::npu_slice(Tensor self, int[] offsets, int[] size) -> Tensor", deprecated=True)
 def npu_slice(self: Tensor, offsets: list[int], size: list[int]) -> Tensor:
     """A copy of the part that starts at `offsets` and has shape `size`."""
@@ -104,15 +106,19 @@ def npu_pad(input: Tensor, paddings: list[int]) -> Tensor:
     return functional.pad(input, [amounts[2 * dim + side] for dim in reversed(range(input.dim())) for side in (0, 1)])
 
 
-_STRIDE_COPY = "Tensor self, int[] shape, int[] stride, Scalar storage_offset"
-
-
 def _stride_copy_shape(self: Tensor, shape: list[int]) -> Tensor:
     return self.new_empty(shape)
 
 
-@operator(f"npu::npu_stride_copy.out({_STRIDE_COPY}, {_OUT}", shape=_stride_copy_shape)
-@operator(f"npu::npu_stride_copy({_STRIDE_COPY}) -> Tensor", shape=_stride_copy_shape)
+@operator(
+    """npu::npu_stride_copy.out(Tensor self, int[] shape, int[] stride, Scalar storage_offset, *, Tensor(a!) out)
+    -> Tensor(a!)""",
+    shape=_stride_copy_shape,
+)
+@operator(
+    "npu::npu_stride_copy(Tensor self, int[] shape, int[] stride, Scalar storage_offset) -> Tensor",
+    shape=_stride_copy_shape,
+)
 def npu_stride_copy(self: Tensor, shape: list[int], stride: list[int], storage_offset: int) -> Tensor:
     """A copy of the elements of storage that a shape, strides and an offset pick out."""
     return _copy(self.as_strided(shape, stride, int(storage_offset)))

@@ -90,10 +90,11 @@ def scatter_update(self: Tensor, indices: Tensor, updates: Tensor, axis: int) ->
     return scatter_update_(self.clone(), indices, updates, axis)
 
 
-_LIST_ARGUMENTS = "Tensor indices, Tensor updates, Tensor? mask=None, str reduce='update', int axis=-2"
-
-
-@operator(f"npu::npu_scatter_list_(Tensor(a!)[] self, {_LIST_ARGUMENTS}) -> ()", shape=lambda: None)
+@operator(
+    """npu::npu_scatter_list_(Tensor(a!)[] self, Tensor indices, Tensor updates, Tensor? mask=None,
+    str reduce='update', int axis=-2) -> ()""",
+    shape=lambda: None,
+)
 def npu_scatter_list_(
     self: list[Tensor], indices: Tensor, updates: Tensor, mask: Tensor | None, reduce: str, axis: int
 ) -> None:
@@ -120,7 +121,11 @@ def npu_scatter_list_(
         destination.copy_(values)
 
 
-@operator(f"npu::npu_scatter_list(Tensor[] self, {_LIST_ARGUMENTS}) -> Tensor[]", shape=like_self)
+@operator(
+    """npu::npu_scatter_list(Tensor[] self, Tensor indices, Tensor updates, Tensor? mask=None, str reduce='update',
+    int axis=-2) -> Tensor[]""",
+    shape=like_self,
+)
 def npu_scatter_list(
     self: list[Tensor], indices: Tensor, updates: Tensor, mask: Tensor | None, reduce: str, axis: int
 ) -> list[Tensor]:

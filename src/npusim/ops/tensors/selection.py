@@ -56,26 +56,29 @@ def _extremum_gradient(
     return {"self": torch.ops.npu.npu_max_backward(grads[0], dim, outputs[1], self.shape, keepdim)}
 
 
-_EXTREMUM = "(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"
-_EXTREMUM_BACKWARD = "(Tensor grad, int dim, Tensor indices, SymInt[] sizes, bool keepdim) -> Tensor"
-
-
-@operator(f"npu::npu_max.dim{_EXTREMUM}", gradient=_extremum_gradient)
+@operator(
+    "npu::npu_max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
+    gradient=_extremum_gradient,
+)
 def npu_max(self: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """The largest values along a dimension, and their positions as int32."""
     values, indices = self.max(dim, keepdim)
     return values, indices.int()
 
 
-@operator(f"npu::npu_min.dim{_EXTREMUM}", gradient=_extremum_gradient, deprecated=True)
+@operator(
+    "npu::npu_min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
+    gradient=_extremum_gradient,
+    deprecated=True,
+)
 def npu_min(self: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """The least values along a dimension, and their positions as int32."""
     values, indices = self.min(dim, keepdim)
     return values, indices.int()
 
 
-@operator(f"npu::npu_min_backward{_EXTREMUM_BACKWARD}")
-@operator(f"npu::npu_max_backward{_EXTREMUM_BACKWARD}")
+@operator("npu::npu_min_backward(Tensor grad, int dim, Tensor indices, SymInt[] sizes, bool keepdim) -> Tensor")
+@operator("npu::npu_max_backward(Tensor grad, int dim, Tensor indices, SymInt[] sizes, bool keepdim) -> Tensor")
 def npu_max_backward(grad: Tensor, dim: int, indices: Tensor, sizes: list[int], keepdim: bool) -> Tensor:
     """The gradient, put at the chosen positions among zeros."""
     if keepdim:
@@ -83,11 +86,11 @@ def npu_max_backward(grad: Tensor, dim: int, indices: Tensor, sizes: list[int], 
     return npu_scatter(grad.new_zeros(sizes), indices, grad, dim)
 
 
-_SORT = "Tensor self, int dim=-1, bool descending=False"
-
-
-@operator(f"npu::npu_sort_v2.out({_SORT}, *, Tensor(a!) out) -> Tensor(a!)", deprecated=True)
-@operator(f"npu::npu_sort_v2({_SORT}) -> Tensor", deprecated=True)
+@operator(
+    "npu::npu_sort_v2.out(Tensor self, int dim=-1, bool descending=False, *, Tensor(a!) out) -> Tensor(a!)",
+    deprecated=True,
+)
+@operator("npu::npu_sort_v2(Tensor self, int dim=-1, bool descending=False) -> Tensor", deprecated=True)
 def npu_sort_v2(self: Tensor, dim: int, descending: bool) -> Tensor:
     """The sorted values, without their positions."""
     return self.sort(dim, descending).values

@@ -9,7 +9,7 @@ from torch import Tensor
 from npusim.hccl.window import arrives
 from npusim.numerics.preconditions import require_choice, require_shape, require_within
 from npusim.ops.bodies import like_self
-from npusim.ops.registry import operator, returns
+from npusim.ops.registry import operator
 from npusim.ops.workers.context import NO_EXPERT, READY, TABLES, Context
 from npusim.target.errors import require
 
@@ -52,16 +52,17 @@ def _tables(context: Context, count: int, names: tuple[str, ...] = TABLES) -> li
     return [context.view(name, count, *[context.slots] * (name == "expert_ids")) for name in names]
 
 
-_FFN_SETTINGS = "*, int sync_group_size=1, int execute_mode=0"
-
-
 @operator(
-    f"npu::ffn_worker_scheduler_(Tensor(a!) self, {_FFN_SETTINGS}) -> Tensor(a!)",
+    "npu::ffn_worker_scheduler_(Tensor(a!) self, *, int sync_group_size=1, int execute_mode=0) -> Tensor(a!)",
     shape=like_self,
     in_place=True,
     limits=_WAITING,
 )
-@operator(f"npu::ffn_worker_scheduler(Tensor self, {_FFN_SETTINGS}) -> Tensor", shape=like_self, limits=_WAITING)
+@operator(
+    "npu::ffn_worker_scheduler(Tensor self, *, int sync_group_size=1, int execute_mode=0) -> Tensor",
+    shape=like_self,
+    limits=_WAITING,
+)
 def ffn_worker_scheduler(self: Tensor, sync_group_size: int, execute_mode: int) -> Tensor:
     """Move the routing of the micro-batches that have arrived into the context's tables."""
     require_choice("execute_mode", execute_mode, 0)
@@ -110,8 +111,9 @@ def _batches(schedule_context: Tensor, expert_num: int, max_out_shape: list[int]
 
 
 @operator(
-    f"""npu::npu_ffn_worker_batching(Tensor schedule_context, int expert_num, int[4] max_out_shape, *,
-    int token_dtype=0, int need_schedule=0, int layer_num=0) -> {returns(8)}""",
+    """npu::npu_ffn_worker_batching(Tensor schedule_context, int expert_num, int[4] max_out_shape, *,
+    int token_dtype=0, int need_schedule=0, int layer_num=0)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shape=_batches,
     writes=("schedule_context",),
     limits=_WAITING,

@@ -1,5 +1,6 @@
 #include "twins.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/VariableHooksInterface.h>
 
 namespace npusim {
@@ -277,8 +278,10 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
     auto& flag = overflowed[checked_device(device)];
     return clear ? flag.exchange(false) : flag.load();
   });
-  m.def("kernel_generator",
-        [](std::optional<at::Generator> generator) { return draw_host_generator(generator, kernel_device); });
+  m.def("kernel_generator", [](std::optional<at::Generator> generator) {
+    // A call without values draws nothing, so the device's generator stays where it is.
+    return engine == Engine::kMeta ? at::detail::createCPUGenerator() : draw_host_generator(generator, kernel_device);
+  });
 
   // The format, the item size, then the base sizes. Empty for a tensor with no tag.
   m.def("format_tag", [](const at::Tensor& tensor) {

@@ -94,16 +94,17 @@ _takes = takes(
     kv_headnum="num_kv_heads",
     qk_scale="scale_value",
 )
-_INPUTS = "Tensor query, Tensor key, Tensor value"
-_CACHES = "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor mask"
-_SIZES = "Tensor seq_len, float scale_value, int num_heads, int num_kv_heads"
 _OPTIONS: dict[str, Any] = {"dtypes": {"query": HALVES}, "source": common.DOCS}
 _WRITES: dict[str, Any] = _OPTIONS | {"shape": lambda: None, "on_host": ("seq_len",)}
 _FLOAT32 = "Every `kernel_type` computes in float32."
 _ALIBI = "Compressed ALiBi takes the 256 x 256 mask of distances, and not the left-aligned one."
 
 
-@operator(f"atb::_npu_flash_attention({_INPUTS}, Tensor mask, {_SIZES}, Tensor(a!) out) -> ()", **_WRITES)
+@operator(
+    """atb::_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len,
+    float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()""",
+    **_WRITES,
+)
 @_takes
 def flash_attention(call: _Prefill, out: Tensor) -> None:
     """Attention within each sequence. A float16 mask is added; in a bfloat16 mask, a one discards."""
@@ -111,11 +112,16 @@ def flash_attention(call: _Prefill, out: Tensor) -> None:
 
 
 @operator(
-    f"atb::_npu_flash_attention_unpad_v2({_INPUTS}, {_SIZES}, *, int ? kernel_type = 0, Tensor(a!) out) -> ()",
+    """atb::_npu_flash_attention_unpad_v2(Tensor query, Tensor key, Tensor value, Tensor seq_len, float scale_value,
+    int num_heads, int num_kv_heads, *, int ? kernel_type = 0, Tensor(a!) out) -> ()""",
     limits=_FLOAT32,
     **_WRITES,
 )
-@operator(f"atb::_npu_flash_attention_unpad({_INPUTS}, {_SIZES}, Tensor(a!) out) -> ()", **_WRITES)
+@operator(
+    """atb::_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, Tensor seq_len, float scale_value,
+    int num_heads, int num_kv_heads, Tensor(a!) out) -> ()""",
+    **_WRITES,
+)
 @_takes
 def flash_attention_unpad(call: _Prefill, out: Tensor, kernel_type: int | None = None) -> None:
     """Attention within each sequence, with no mask."""
@@ -124,12 +130,14 @@ def flash_attention_unpad(call: _Prefill, out: Tensor, kernel_type: int | None =
 
 
 @operator(
-    f"atb::_npu_flash_attention_v3({_INPUTS}, Tensor mask, {_SIZES}, *, int ? mask_type = 3, Tensor(a!) out) -> ()",
+    """atb::_npu_flash_attention_v3(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len,
+    float scale_value, int num_heads, int num_kv_heads, *, int ? mask_type = 3, Tensor(a!) out) -> ()""",
     **_WRITES,
 )
 @operator(
-    f"""atb::_npu_flash_attention_qlens({_CACHES}, Tensor seq_len, Tensor context_lens, int num_kv_heads,
-    int num_heads, float scale_value, Tensor(a!) out) -> ()""",
+    """atb::_npu_flash_attention_qlens(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table,
+    Tensor mask, Tensor seq_len, Tensor context_lens, int num_kv_heads, int num_heads, float scale_value,
+    Tensor(a!) out) -> ()""",
     **_WRITES | {"on_host": ("seq_len", "context_lens")},
 )
 @_takes
@@ -140,9 +148,9 @@ def causal_flash_attention(call: _Prefill, out: Tensor, mask_type: int | None = 
 
 
 @operator(
-    f"""atb::_npu_flash_attention_v2.out({_INPUTS}, SymInt[] seq_len, *, Tensor? mask=None, Tensor? slopes=None,
-    int kernel_type=0, int mask_type=2, float scale_value=1, int num_heads=0, int num_kv_heads=0, Tensor(a!) out)
-    -> Tensor(a!)""",
+    """atb::_npu_flash_attention_v2.out(Tensor query, Tensor key, Tensor value, SymInt[] seq_len, *, Tensor? mask=None,
+    Tensor? slopes=None, int kernel_type=0, int mask_type=2, float scale_value=1, int num_heads=0, int num_kv_heads=0,
+    Tensor(a!) out) -> Tensor(a!)""",
     shape=lambda out: out,
     limits=f"{_FLOAT32} {_ALIBI}",
     **_OPTIONS,
@@ -156,9 +164,9 @@ def flash_attention_v2(call: _Prefill, out: Tensor, kernel_type: int, mask_type:
 
 
 @operator(
-    f"""atb::_npu_flash_attention_prefix_v2.out({_CACHES}, SymInt[] seq_len, SymInt[] context_lens, *,
-    Tensor? slopes=None, int kernel_type=1, int mask_type=3, int num_kv_heads=0, int num_heads=0, float scale_value=1,
-    Tensor(a!) out) -> Tensor(a!)""",
+    """atb::_npu_flash_attention_prefix_v2.out(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table,
+    Tensor mask, SymInt[] seq_len, SymInt[] context_lens, *, Tensor? slopes=None, int kernel_type=1, int mask_type=3,
+    int num_kv_heads=0, int num_heads=0, float scale_value=1, Tensor(a!) out) -> Tensor(a!)""",
     shape=lambda out: out,
     limits=_ALIBI,
     **_OPTIONS,
@@ -171,17 +179,17 @@ def flash_attention_prefix_v2(call: _Prefill, out: Tensor, kernel_type: int, mas
     return fill(out, call.run(mask_type))
 
 
-_ENCODER = f"""{_INPUTS}, Tensor block_tables, SymInt[] seqlen, SymInt[] kv_seqlen, int q_headnum, float qk_scale,
-    int kv_headnum,*, Tensor? mask=None, Tensor? slopes=None, str? mask_type=None"""
-
-
 @operator(
-    f"atb::npu_self_attention_prefix_encoder.out({_ENCODER}, Tensor(a!) output) -> Tensor(a!)",
+    """atb::npu_self_attention_prefix_encoder.out(Tensor query, Tensor key, Tensor value, Tensor block_tables,
+    SymInt[] seqlen, SymInt[] kv_seqlen, int q_headnum, float qk_scale, int kv_headnum,*, Tensor? mask=None,
+    Tensor? slopes=None, str? mask_type=None, Tensor(a!) output) -> Tensor(a!)""",
     shape=lambda output: output,
     **_OPTIONS,
 )
 @operator(
-    f"atb::npu_self_attention_prefix_encoder({_ENCODER}) -> Tensor",
+    """atb::npu_self_attention_prefix_encoder(Tensor query, Tensor key, Tensor value, Tensor block_tables,
+    SymInt[] seqlen, SymInt[] kv_seqlen, int q_headnum, float qk_scale, int kv_headnum,*, Tensor? mask=None,
+    Tensor? slopes=None, str? mask_type=None) -> Tensor""",
     shape=lambda query: query,
     limits=_ALIBI,
     **_OPTIONS,

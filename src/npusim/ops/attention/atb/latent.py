@@ -98,11 +98,6 @@ class _Latent:
         return by_tokens(out, dtype), by_tokens(result.log_sum_exp(-math.inf), torch.float32) if self.has_lse else None
 
 
-_LEADING = """Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope, Tensor block_tables, SymInt[] context_lens,
-    int q_headnum, float qk_scale, int kv_headnum"""
-_KEYWORDS = """*, Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None,
-    str? mask_type=None, str? calc_type=None, str? cache_mode=None"""
-_WITH_LSE = f"{_LEADING}, bool return_lse, {_KEYWORDS}"
 _OPTIONS: dict[str, Any] = {"dtypes": {"q_rope": HALVES}, "source": common.DOCS, "hints": ("workspace",)}
 
 
@@ -113,13 +108,19 @@ def _latent_shape(call: _Latent) -> tuple[Tensor, Tensor | None]:
 
 
 @operator(
-    f"atb::{_NAME}({_LEADING}, {_KEYWORDS}) -> Tensor",
+    """atb::npu_multi_head_latent_attention(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope,
+    Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None,
+    SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None, str? calc_type=None,
+    str? cache_mode=None) -> Tensor""",
     shape=lambda q_nope, q_rope: q_rope.new_empty(q_nope.shape),
     limits="Speculative decoding, which upstream does not document, raises.",
     **_OPTIONS,
 )
 @operator(
-    f"atb::{_NAME}.out({_LEADING}, {_KEYWORDS}, Tensor(a!) output) -> Tensor(a!)",
+    """atb::npu_multi_head_latent_attention.out(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope,
+    Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None,
+    SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None, str? calc_type=None,
+    str? cache_mode=None, Tensor(a!) output) -> Tensor(a!)""",
     shape=lambda output: output,
     **_OPTIONS,
 )
@@ -130,7 +131,14 @@ def latent_attention(call: _Latent, output: Tensor | None = None) -> Tensor:
     return result if output is None else fill(output, result, "output")
 
 
-@operator(f"atb::{_NAME}.lse({_WITH_LSE}, Tensor? workspace=None) -> (Tensor, Tensor)", shape=_latent_shape, **_OPTIONS)
+@operator(
+    """atb::npu_multi_head_latent_attention.lse(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope,
+    Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, bool return_lse, *,
+    Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None,
+    str? calc_type=None, str? cache_mode=None, Tensor? workspace=None) -> (Tensor, Tensor)""",
+    shape=_latent_shape,
+    **_OPTIONS,
+)
 @takes(_Latent)
 def latent_attention_lse(call: _Latent) -> tuple[Tensor, Tensor | None]:
     """The same, and with `calc_type_ring` each row's log-sum-exp."""
@@ -139,7 +147,10 @@ def latent_attention_lse(call: _Latent) -> tuple[Tensor, Tensor | None]:
 
 
 @operator(
-    f"""atb::{_NAME}.lse_out({_WITH_LSE}, Tensor? workspace=None, Tensor(a!) output, Tensor(b!) lse)
+    """atb::npu_multi_head_latent_attention.lse_out(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope,
+    Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, bool return_lse, *,
+    Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None,
+    str? calc_type=None, str? cache_mode=None, Tensor? workspace=None, Tensor(a!) output, Tensor(b!) lse)
     -> (Tensor(a!), Tensor(b!))""",
     shape=lambda output, lse: (output, lse),
     **_OPTIONS,
@@ -151,16 +162,19 @@ def latent_attention_lse_into(call: _Latent, output: Tensor, lse: Tensor) -> tup
     return fill(output, out, "output"), lse if found is None else fill(lse, found.to(lse.dtype), "lse")
 
 
-@operator(f"atb::_{_NAME}_get_workspace.lse({_WITH_LSE}) -> Tensor", limits=NO_WORKSPACE)
+@operator(
+    """atb::_npu_multi_head_latent_attention_get_workspace.lse(Tensor q_nope, Tensor q_rope, Tensor ctkv,
+    Tensor k_rope, Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum,
+    bool return_lse, *, Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None,
+    str? mask_type=None, str? calc_type=None, str? cache_mode=None) -> Tensor""",
+    limits=NO_WORKSPACE,
+)
 @takes(_Latent)
 def latent_attention_workspace(call: _Latent) -> Tensor:
     """Scratch memory for a call in a graph."""
     return workspace_like(call.q_nope)
 
 
-_RING_ARGUMENTS = """Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask,
-    Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, float qk_scale=1,
-    str? kernel_type=None, str? mask_type=None, str? input_layout=None, str? calc_type=None"""
 _RING_OPTIONS: dict[str, Any] = {
     "dtypes": {"q_nope": HALVES, "prev_lse": (torch.float32,)},
     "chips": FROM_A2,
@@ -183,11 +197,20 @@ def _earlier(out: Tensor | None, lse: Tensor | None, like: Attended) -> Attended
 
 
 @operator(
-    f"atb::npu_ring_mla.out({_RING_ARGUMENTS}, Tensor(a!) output, Tensor(b!) softmax_lse) -> (Tensor(a!), Tensor(b!))",
+    """atb::npu_ring_mla.out(Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask,
+    Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, float qk_scale=1,
+    str? kernel_type=None, str? mask_type=None, str? input_layout=None, str? calc_type=None, Tensor(a!) output,
+    Tensor(b!) softmax_lse) -> (Tensor(a!), Tensor(b!))""",
     shape=_ring_shape,
     **_RING_OPTIONS,
 )
-@operator(f"atb::npu_ring_mla({_RING_ARGUMENTS}) -> (Tensor, Tensor)", shape=_ring_shape, **_RING_OPTIONS)
+@operator(
+    """atb::npu_ring_mla(Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask,
+    Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, float qk_scale=1,
+    str? kernel_type=None, str? mask_type=None, str? input_layout=None, str? calc_type=None) -> (Tensor, Tensor)""",
+    shape=_ring_shape,
+    **_RING_OPTIONS,
+)
 def npu_ring_mla(
     q_nope: Tensor,
     q_rope: Tensor,

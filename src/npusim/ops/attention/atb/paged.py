@@ -56,19 +56,14 @@ class _Paged:
 
 
 _takes = takes(_Paged)
-_CACHES = "Tensor query, Tensor key_cache, Tensor value_cache"
-_HEADS = "int num_kv_heads, int num_heads, float scale_value"
-_TABLE = "Tensor block_table, Tensor context_lens"
-_V2 = """Tensor query, Tensor key_cache, Tensor block_table, SymInt[] context_lens, *, Tensor? value_cache=None,
-    Tensor? mask=None, int num_kv_heads=0, int num_heads=0, float scale_value=1.0, int mask_type=0"""
-_CHUNKS = f"{_CACHES}, {_TABLE}, Tensor mask, Tensor seq_len, {_HEADS}"
 _OPTIONS: dict[str, Any] = {"dtypes": {"query": HALVES, "block_table": (torch.int32,)}, "source": common.DOCS}
 _WRITES: dict[str, Any] = _OPTIONS | {"shape": lambda: None, "on_host": ("context_lens",)}
 _CHUNK_OPTIONS: dict[str, Any] = _WRITES | {"on_host": ("context_lens", "seq_len")}
 
 
 @operator(
-    f"atb::_npu_paged_attention({_CACHES}, {_HEADS}, {_TABLE}, Tensor(a!) out, *,Tensor? workspace=None) -> ()",
+    """atb::_npu_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads, int num_heads,
+    float scale_value, Tensor block_table, Tensor context_lens, Tensor(a!) out, *,Tensor? workspace=None) -> ()""",
     hints=("workspace",),
     **_WRITES,
 )
@@ -79,7 +74,9 @@ def paged_attention(call: _Paged) -> None:
 
 
 @operator(
-    f"atb::_npu_paged_attention_v2.out({_V2}, Tensor? workspace=None, Tensor(a!) out) -> Tensor(a!)",
+    """atb::_npu_paged_attention_v2.out(Tensor query, Tensor key_cache, Tensor block_table, SymInt[] context_lens, *,
+    Tensor? value_cache=None, Tensor? mask=None, int num_kv_heads=0, int num_heads=0, float scale_value=1.0,
+    int mask_type=0, Tensor? workspace=None, Tensor(a!) out) -> Tensor(a!)""",
     shape=lambda out: out,
     hints=("workspace",),
     **_OPTIONS,
@@ -94,12 +91,15 @@ def paged_attention_v2(call: _Paged, mask: Tensor | None, mask_type: int) -> Ten
 
 
 @operator(
-    f"atb::_npu_paged_attention_v2_get_workspace({_V2}, Tensor(a!) out) -> Tensor",
+    """atb::_npu_paged_attention_v2_get_workspace(Tensor query, Tensor key_cache, Tensor block_table,
+    SymInt[] context_lens, *, Tensor? value_cache=None, Tensor? mask=None, int num_kv_heads=0, int num_heads=0,
+    float scale_value=1.0, int mask_type=0, Tensor(a!) out) -> Tensor""",
     hints=("mask", "mask_type"),
     limits=NO_WORKSPACE,
 )
 @operator(
-    f"atb::_npu_paged_attention_get_workspace({_CACHES}, {_HEADS}, {_TABLE}, Tensor(a!) out) -> Tensor",
+    """atb::_npu_paged_attention_get_workspace(Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads,
+    int num_heads, float scale_value, Tensor block_table, Tensor context_lens, Tensor(a!) out) -> Tensor""",
     on_host=("context_lens",),
     limits=NO_WORKSPACE,
 )
@@ -110,8 +110,8 @@ def paged_attention_workspace(call: _Paged) -> Tensor:
 
 
 @operator(
-    f"""atb::_npu_paged_attention_mla(Tensor query, Tensor key_cache, {_HEADS}, {_TABLE}, int mla_vheadsize,
-    Tensor(a!) out) -> ()""",
+    """atb::_npu_paged_attention_mla(Tensor query, Tensor key_cache, int num_kv_heads, int num_heads,
+    float scale_value, Tensor block_table, Tensor context_lens, int mla_vheadsize, Tensor(a!) out) -> ()""",
     **_WRITES,
 )
 @_takes
@@ -126,7 +126,8 @@ def paged_attention_mla(call: _Paged, mla_vheadsize: int) -> None:
 
 
 @operator(
-    f"""atb::_npu_paged_attention_quant({_CACHES}, {_HEADS}, {_TABLE}, int quant_type, int outdata_type,
+    """atb::_npu_paged_attention_quant(Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads,
+    int num_heads, float scale_value, Tensor block_table, Tensor context_lens, int quant_type, int outdata_type,
     Tensor k_descale, Tensor v_descale, Tensor(a!) out) -> ()""",
     limits="The weights are rounded to int8 against each row's maximum; the chip takes the maximum of each block.",
     **_WRITES | {"dtypes": {"key_cache": (torch.int8,), "value_cache": (torch.int8,)}},
@@ -160,7 +161,12 @@ def paged_attention_quant(
     fill(call.out, by_tokens(packed.attend(keys, values, values.size, scoring).out * scales[1], dtype))
 
 
-@operator(f"atb::_npu_paged_attention_splitfuse({_CHUNKS}, Tensor(a!) out) -> ()", **_CHUNK_OPTIONS)
+@operator(
+    """atb::_npu_paged_attention_splitfuse(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table,
+    Tensor context_lens, Tensor mask, Tensor seq_len, int num_kv_heads, int num_heads, float scale_value,
+    Tensor(a!) out) -> ()""",
+    **_CHUNK_OPTIONS,
+)
 @_takes
 def paged_attention_splitfuse(call: _Paged, mask: Tensor) -> None:
     """Attention for `seq_len` queries of each sequence. The mask has a row for each query, and is added."""
@@ -173,7 +179,9 @@ def paged_attention_splitfuse(call: _Paged, mask: Tensor) -> None:
 
 
 @operator(
-    f"atb::_npu_paged_attention_splitfuse_v2({_CHUNKS}, *, int ? mask_type = 5, Tensor(a!) out) -> ()",
+    """atb::_npu_paged_attention_splitfuse_v2(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table,
+    Tensor context_lens, Tensor mask, Tensor seq_len, int num_kv_heads, int num_heads, float scale_value, *,
+    int ? mask_type = 5, Tensor(a!) out) -> ()""",
     **_CHUNK_OPTIONS,
 )
 @_takes
