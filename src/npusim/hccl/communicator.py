@@ -127,10 +127,10 @@ class Communicator:
 
 
 class Unconnected(Communicator):
-    """A group of a given size for Meta kernels: results have their shapes, and nothing moves."""
+    """A group for calls without values: results have their shapes, and nothing moves."""
 
-    def __init__(self, size: int) -> None:
-        self.rank, self.size = 0, size
+    def __init__(self, size: int, rank: int = 0, window: Window | None = None) -> None:
+        self.rank, self.size, self.window = rank, size, window
 
     def barrier(self, timeout: timedelta | None = None) -> None:
         pass

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from npusim.device.dry_runs import is_outlining
 from npusim.hccl.backend import communicator_named
 from npusim.hccl.communicator import Communicator, Unconnected
 from npusim.numerics.preconditions import has_values, require_choice
@@ -12,6 +13,8 @@ from npusim.target.chips import ALL_CHIPS, Family
 from npusim.target.errors import require
 
 COMM_MODES = (None, "ai_cpu", "aiv", "ccu")
+
+_sizes_by_rule: dict[str, list[int]] = {}
 
 
 def kernel_file(name: str) -> str:
@@ -22,27 +25,38 @@ def mc2_page(kernel: str) -> str:
     return f"hicann/ops-transformer:mc2/{kernel}/README.md"
 
 
+def group_sizes(
+    rule_id: str, subject: str, sizes: Sequence[int], source: str, chips: tuple[Family, ...] = ALL_CHIPS
+) -> Rule:
+    """The rule that an operator, or a family, runs only in groups of some sizes."""
+    _sizes_by_rule[rule_id] = list(sizes)
+    summary = f"Groups for {subject} must have {', '.join(map(str, sizes[:-1]))} or {sizes[-1]} ranks"
+    advice = "Use a group of one of those sizes, or call the product and the collective apart."
+    return Rule(rule_id, summary, advice, source, chips)
+
+
+def check_group_size(rule: Rule, size: int) -> None:
+    if size not in (sizes := _sizes_by_rule[rule.id]):
+        rule.broken(f"world_size should be in {sizes}, but the actual value is {size}")
+
+
 class GroupSizes:
     """The rule that an operator, or a family, runs only in groups of some sizes."""
 
     def __init__(
         self, rule_id: str, subject: str, sizes: Sequence[int], source: str, chips: tuple[Family, ...] = ALL_CHIPS
     ) -> None:
-        self._sizes = list(sizes)
-        summary = f"Groups for {subject} must have {', '.join(map(str, sizes[:-1]))} or {sizes[-1]} ranks"
-        cure = "Use a group of one of those sizes, or call the product and the collective apart."
-        self._rule = Rule(rule_id, summary, cure, source, chips)
+        self._rule = group_sizes(rule_id, subject, sizes, source, chips)
 
     def check(self, size: int) -> None:
-        if size not in self._sizes:
-            self._rule.broken(f"world_size should be in {self._sizes}, but the actual value is {size}")
+        check_group_size(self._rule, size)
 
 
 def find_group(name: str, size: int | None, like: Tensor, comm_mode: str | None = None) -> Communicator:
-    """While shapes are inferred from `like`, a group that moves nothing. `size` is what the caller says it has."""
+    """The group of a call on `like`; without values, one that moves nothing. `size` is what the caller says it has."""
     require_choice("comm_mode", comm_mode, *COMM_MODES)
-    if not has_values(like):
+    if not (has_values(like) or is_outlining()):  # fake tensors may be traced before any group exists
         return Unconnected(size or 1)
     group = communicator_named(name)
-    require(size in (None, group.size), f"the world size is given as {size}, but {name!r} has {group.size} ranks")
-    return group
+    require(size in (None, group.size), f"world_size is given as {size}, but {name!r} has {group.size} ranks")
+    return Unconnected(group.size, group.rank, group.window) if is_outlining() else group
