@@ -21,7 +21,7 @@ __version__ = ".".join(map(str, compat.TORCH)) + ".0"  # upstream's releases car
 __all__ = ["Format", "distributed", "npu"]
 
 installation.answer_for_torch_npu(__version__)
-startup.register(npu)
+startup.start(npu, distributed)
 _check.start_if_asked()
 importlib.import_module("torch_npu.dynamo")  # it acts at once if Dynamo is loaded, and then needs the device
 

@@ -143,3 +143,10 @@ def test_with_its_rule_off_a_read_gives_the_value_at_capture(captured, monkeypat
     monkeypatch.setenv("NPUSIM_DISABLE", "capture-host-wait")
     x = torch.tensor(3.0, device="npu")
     assert captured(lambda: (x * 2).item())[1] == 6
+
+
+def test_such_a_read_changes_no_memory(captured, monkeypatch):
+    monkeypatch.setenv("NPUSIM_DISABLE", "capture-host-wait,capture-blocking-copy")
+    x = torch.arange(3.0, device="npu")
+    _, found = captured(lambda: (x.add_(1).nonzero().shape, x.mul_(2).tolist()))
+    assert found == ((3, 1), [2, 4, 6]) and x.tolist() == [0, 1, 2]

@@ -3,6 +3,9 @@
 import copy
 import gc
 import json
+import os
+import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -311,3 +314,91 @@ def test_attention_dropout_has_the_same_mask_in_forward_and_backward(captured):
     for wanted in expected:
         graph.replay()
         assert_close(results, wanted)
+
+
+def _resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def test_a_capture_touches_no_memory(captured):
+    cache, index = torch.empty(1 << 27, device="npu"), torch.zeros(1, dtype=torch.int64, device="npu")
+    growth = []
+
+    def work(target):
+        before = _resident_mib()
+        results = target.index_copy_(0, index, target.new_ones(1)) * 2, target.clone(), target.long().cumsum(0)
+        growth.append(_resident_mib() - before)
+        return results
+
+    captured(lambda: work(cache[:8]))  # torch imports modules for its Meta kernels
+    before = _resident_mib()
+    _, (doubled, copied, sums) = captured(lambda: work(cache))
+    assert max(growth[1], _resident_mib() - before) < 32
+    assert doubled[-3:].isnan().all() and copied[:3].isnan().all() and sums[-3:].tolist() == [0] * 3
+
+
+def test_a_capture_runs_no_kernel(captured):
+    zero = torch.zeros(1, dtype=torch.int64, device="npu")
+    graph, _ = captured(lambda: zero.remainder(zero))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        graph.replay()
+
+
+def test_a_write_through_an_expanded_view(captured):
+    x = torch.zeros(4, device="npu")
+    graph, _ = captured(lambda: x.expand(2, 4).fill_(1))
+    assert x.tolist() == [0] * 4
+    graph.replay()
+    assert x.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("sizes", [[0], [0, 16], [64]])
+def test_a_replay_refuses_memory_that_was_freed(captured, sizes):
+    x = torch.ones(4, device="npu")
+    graph, _ = captured(lambda: x * 2)
+    graph.replay()
+    for size in sizes:
+        x.untyped_storage().resize_(size)
+    with pytest.raises(RuntimeError, match=r"float32 \[4\] on npu:0\) whose memory was freed"):
+        graph.replay()
+
+
+def test_memory_that_a_capture_allocates_and_frees_by_resizing(captured):
+    x, buffer = torch.ones(4, device="npu"), torch.empty(4, device="npu")
+    buffer.untyped_storage().resize_(0)
+
+    def unshard_and_reshard():
+        buffer.untyped_storage().resize_(16)
+        result = buffer.copy_(x) * 2
+        buffer.untyped_storage().resize_(0)
+        return result
+
+    graph, y = captured(unshard_and_reshard)
+    graph.replay()
+    assert (y.tolist(), buffer.untyped_storage().nbytes()) == ([2] * 4, 0)
+
+
+def test_another_threads_work_on_the_capturing_stream_is_captured(captured):
+    x = torch.zeros(2, device="npu")
+
+    def add_on(stream):
+        with torch.npu.stream(stream):
+            x.add_(1)
+
+    def from_a_thread():
+        (thread := threading.Thread(target=add_on, args=(torch.npu.current_stream(),))).start()
+        thread.join()
+
+    graph, _ = captured(from_a_thread)
+    assert x.tolist() == [0, 0]
+    graph.replay()
+    graph.replay()
+    assert x.tolist() == [2, 2]
+
+
+def test_a_format_cast_is_replayed(captured, internal_formats):
+    x = torch.zeros(20, 20, device="npu").half()
+    graph, y = captured(lambda: x @ torch_npu.npu_format_cast(x, torch_npu.Format.FRACTAL_NZ))
+    x.fill_(1)
+    graph.replay()
+    assert (y == 20).all()

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -142,3 +143,85 @@ def test_a_child_may_use_the_device_only_if_forked_before_its_first_use(run_pyth
             use()
     """)
     assert done.stdout.split() == ["2.0"] * 3 and "Cannot re-initialize NPU in forked subprocess" in done.stderr
+
+
+def test_views_of_a_tiled_tensor_load_as_views(internal_formats):
+    tiled = torch_npu.npu_format_cast(torch.randn(20, 20, device="npu"), 29)
+    whole, *rows = torch.load(saved([tiled, *tiled.unbind()]))
+    assert {row.untyped_storage() for row in rows} == {whole.untyped_storage()}
+    assert (get_npu_format(rows[3]), whole.untyped_storage().nbytes()) == (29, tiled.untyped_storage().nbytes())
+    assert torch.equal(whole, tiled) and torch.equal(rows[3].cpu(), tiled.cpu()[3])
+
+
+def test_a_tiled_tensor_keeps_its_values_in_the_legacy_file_format(internal_formats):
+    torch.save(checkpoint()["tiled"], buffer := io.BytesIO(), _use_new_zipfile_serialization=False)
+    assert torch.load(io.BytesIO(buffer.getvalue())).tolist() == VALUES.tolist()
+
+
+def sent(tensor):
+    return ForkingPickler.loads(ForkingPickler.dumps(tensor))
+
+
+def test_a_tensor_that_was_sent_can_grow():
+    x = torch.ones(4, device="npu")
+    received = sent(x)
+    torch.arange(4096.0, out=x.resize_(0))
+    assert torch.equal(x.cpu(), torch.arange(4096.0)) and received.tolist() == [1] * 4
+
+
+def _pointed_at(x):
+    alias = torch.empty(4, device="npu")
+    torch_npu.npu_change_data_ptr(alias, x, 0)
+    return alias
+
+
+def _over_a_slice(x):
+    return x.new_empty(0).set_(x.untyped_storage()[:16])
+
+
+@pytest.mark.parametrize("alias_of", [torch.from_dlpack, _pointed_at, _over_a_slice, torch.Tensor.detach])
+def test_aliases_follow_a_tensor_that_is_sent(alias_of):
+    x = torch.zeros(1 << 20, device="npu")
+    alias = alias_of(x)[:4]
+    received = sent(x)
+    received += 1
+    alias += 1
+    assert alias.tolist() == x[:4].tolist() == received[:4].tolist() == [2] * 4
+
+
+def test_sending_borrowed_memory_says_that_it_is_untied():
+    alias = _pointed_at(torch.ones(4, device="npu"))
+    with pytest.warns(UserWarning, match="no longer shares it"):
+        received = sent(alias)
+    alias += 1
+    assert received.tolist() == [2] * 4
+
+
+def test_an_alias_outlives_the_resizing_of_its_owner():
+    x = torch.ones(1 << 20, device="npu")
+    alias = _pointed_at(x)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        torch.arange(2.0**21, out=x.resize_(0))
+    x.untyped_storage().resize_(0)
+    assert alias.tolist() == [1] * 4
+
+
+def test_a_child_can_be_forked_while_a_thread_pins_memory(run_python):
+    run_python("""
+        import os, signal, threading, torch, torch_npu
+
+        def pin():
+            while True:
+                host.pin_memory()
+
+        torch.set_num_threads(1)
+        host, held = torch.ones(1), [torch.ones(1).pin_memory() for _ in range(1000)]
+        threading.Thread(target=pin, daemon=True).start()
+        for _ in range(100):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                held.clear()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        os._exit(0)
+    """)

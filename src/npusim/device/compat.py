@@ -10,8 +10,7 @@ import torch.distributed as dist
 from npusim.device.core import native
 
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
-PARALLEL_APPLY_NEEDS_CUDA = TORCH < (2, 13)
-PIPELINES_NEED_MENDING = TORCH < (2, 13)
+PARALLEL_APPLY_NEEDS_CUDA = PIPELINES_NEED_MENDING = DTENSORS_CANNOT_DETACH = MATMUL_FIXES_SIZES = TORCH < (2, 13)
 
 
 def register_fake(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:
@@ -33,30 +32,6 @@ def idle_gloo_arguments(rank: int, size: int, timeout: timedelta) -> tuple[Any, 
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1", lazy_init=True)], timeout
     return dist.HashStore(), rank, size, options
-
-
-def settle_triton_probes() -> None:
-    """Have torch cache its answers about Triton. Each release has its own questions, and asks `torch.cuda`."""
-    from torch.utils import _triton
-
-    for name in dir(_triton):
-        if name.startswith("has_triton"):
-            getattr(_triton, name)()
-
-
-def let_dtensors_detach(handlers: dict[Any, Callable[..., Any]]) -> None:
-    """Redistributing under `no_grad` calls `detach_`, for which older releases have no rule. Autograd does its work."""
-    if TORCH < (2, 13):
-        handlers[torch.ops.aten.detach_.default] = lambda operator, args, kwargs: args[0]
-
-
-def keep_matmul_symbolic() -> None:
-    """Older releases' C++ `matmul` fixes dynamic sizes, and our kernel hides the Python one that tracers use."""
-    if TORCH < (2, 13):
-        from torch._decomp.decompositions import matmul
-
-        for key in (torch._C.DispatchKey.AutogradPrivateUse1, torch._C.DispatchKey.PrivateUse1):
-            torch.ops.aten.matmul.default.py_impl(key)(matmul)
 
 
 def has_native_arithmetic(dtype: torch.dtype) -> bool:

@@ -1,6 +1,7 @@
 """Storage formats. Values always lie in logical order; a tag on the storage says how the chip would hold them."""
 
 import math
+import traceback
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -262,6 +263,13 @@ def restore(tensor: torch.Tensor, keys: list[str]) -> None:
         return
     format = Format[fields["npu_format_"][0]]
     saved = Tag(_FAMILIES[format], tensor.element_size(), tuple(map(int, fields["base_sizes_"])))
-    if saved.logical_bytes <= tensor.untyped_storage().nbytes() and not is_internal(format_of(tensor)):
-        native.set_format_tag(tensor, *saved)
-        cast_in_place(tensor, format)
+    storage = tensor.untyped_storage()
+    # The legacy file format fills the storage later, and needs its size unchanged. Such a tensor gets a base format.
+    is_unread = any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None))
+    if saved.logical_bytes <= storage.nbytes() and not is_internal(format_of(tensor)) and not is_unread:
+        # The storage itself grows to its padded size, so that all its views stay views of it.
+        tag = saved._replace(format=_fit_to_rank(permitted(format), len(saved.sizes))) if is_internal(format) else saved
+        if (padded := tag.padded_count * tag.item_size) > storage.nbytes():
+            storage.resize_(padded)
+            raw_bytes(tensor)[tag.logical_bytes :].zero_()
+        native.set_format_tag(tensor, *tag)

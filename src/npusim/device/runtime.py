@@ -3,8 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 
-import torch
-
 from npusim.device import cann_settings, memory
 from npusim.device.calls import Arguments, tensors
 from npusim.device.core import native
@@ -48,8 +46,6 @@ def start() -> None:
             )
         cann_settings.check()
         memory.configure_from_environment()
-        # The fast path builds nested tensors, which the chip lacks.
-        torch.backends.mha.set_fastpath_enabled(False)
         native.set_started(True)
         started = True
         while _queued:

@@ -35,7 +35,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if _real_name(name) != name:
             real = importlib.util.find_spec(_real_name(name))
-            return real and ModuleSpec(name, self)  # type: ignore[arg-type]
+            return real and ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
         if name not in _actions:
             return None
         others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
@@ -47,15 +47,21 @@ class _Finder:
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
+    def get_code(self, name: str) -> Any:
+        """For `python -m`."""
+        real: Any = importlib.util.find_spec(_real_name(name))
+        return real.loader.get_code(real.name)
+
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(_real_name(module.__name__))
 
 
 def _real_name(name: str) -> str:
-    for other, package in _aliases.items():
-        if name == other or name.startswith(f"{other}."):
-            return package + name.removeprefix(other)
-    return name
+    """By the longest alias that starts the name."""
+    start = name
+    while start and start not in _aliases:
+        start = start.rpartition(".")[0]
+    return _aliases[start] + name.removeprefix(start) if start else name
 
 
 def when_imported(name: str, action: Action) -> None:

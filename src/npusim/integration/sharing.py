@@ -7,19 +7,24 @@ from torch.multiprocessing import reductions
 
 from npusim.device import formats
 from npusim.device.core import native
+from npusim.rules.notices import warn_once
+from npusim.target.errors import require
 
 
 def reduce_npu_tensor(tensor: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
     """The first call for a storage moves it to shared memory, which changes its address."""
-    if tensor.requires_grad and not tensor.is_leaf:
-        raise RuntimeError("Cowardly refusing to serialize non-leaf tensor which requires_grad. Call detach() first.")
+    require(tensor.is_leaf, "Cowardly refusing to serialize non-leaf tensor which requires_grad. Call detach() first.")
     tag = formats.storage_tag(tensor)
     native.set_format_tag(tensor, *tag)  # gives memory that came from elsewhere a host storage of its own
     host, handle = formats.raw_bytes(tensor).untyped_storage(), None
     if host.nbytes():
+        if not host.is_shared() and native.move_to(tensor, torch.UntypedStorage._new_using_filename_cpu(host.nbytes())):
+            warn_once(
+                "A tensor over borrowed memory was sent to another process, and no longer shares it with its owner."
+            )
+        host = formats.raw_bytes(tensor).untyped_storage()
         handle = (*host._share_filename_cpu_(), *map(int, tag[:2]), tag.sizes)
         host._shared_incref()  # on the receiver's behalf
-        native.follow_host(tensor)
     geometry = (type(tensor), tensor.shape, tensor.stride(), tensor.storage_offset())
     storage = (torch.UntypedStorage, tensor.dtype, tensor.get_device(), handle, host.nbytes(), 0)
     return rebuild_npu_tensor, (*geometry, *storage, tensor.requires_grad, None, 0, None, False)

@@ -13,7 +13,8 @@ from npusim.device.core import bridge
 from npusim.graphs import capture, replay
 from npusim.hccl import backend as hccl_backend
 from npusim.hccl import dispatch as hccl_dispatch
-from npusim.integration import catalogue, patches
+from npusim.integration import catalogue
+from npusim.integration.patches import compiler, eager, groups
 from npusim.ops import flops, registration, registry
 from npusim.ops.aten import (
     accumulation,
@@ -105,8 +106,8 @@ def _register_operators() -> None:
         module.register()
 
 
-def register(device_module: ModuleType) -> None:
-    """`device_module` becomes `torch.npu`."""
+def start(device_module: ModuleType, distributed: ModuleType) -> None:
+    """`device_module` becomes `torch.npu`, and `torch.distributed` gets some names of `distributed`."""
     machine.chip()  # a bad setting is reported at import
     machine.capacity()
     runtime.visible_devices()
@@ -117,11 +118,11 @@ def register(device_module: ModuleType) -> None:
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    # The engine makes its device threads at a process's first backward, which may have come before this import.
-    torch.autograd.set_multithreading_enabled(False)
+    torch.distributed.Backend.register_backend("hccl", hccl_backend.create_backend, extended_api=True, devices=["npu"])
     with _no_garbage_collection():
         _register_operators()
-    patches.apply()
-    hccl_backend.before_first_group.extend((hccl_dispatch.install, patches.apply_for_hccl))
+    eager.apply(distributed)
+    compiler.apply()
+    hccl_backend.before_first_group.extend((hccl_dispatch.install, groups.apply_for_hccl))
     if switches.disabled():
         switches.validate(catalogue.every_rule())

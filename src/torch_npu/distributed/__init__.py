@@ -6,7 +6,6 @@ from types import ModuleType
 import torch.distributed
 from torch.distributed import _make_nccl_premul_sum as _make_hccl_premul_sum  # noqa: F401
 
-from npusim.hccl.backend import create_backend as _create_backend
 from torch_npu._C._distributed_c10d import _is_support_hccl_comm_name  # noqa: F401
 from torch_npu.distributed.distributed_c10d import _all_gather_into_tensor_uneven as all_gather_into_tensor_uneven
 from torch_npu.distributed.distributed_c10d import _reduce_scatter_tensor_uneven as reduce_scatter_tensor_uneven
@@ -24,7 +23,3 @@ def __getattr__(name: str) -> ModuleType:
 
 def is_available() -> bool:
     return torch.distributed.is_available()
-
-
-torch.distributed.Backend.register_backend("hccl", _create_backend, extended_api=True, devices=["npu"])
-vars(torch.distributed).update(is_hccl_available=is_hccl_available, reinit_process_group=reinit_process_group)

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch._dynamo import device_interface, trace_rules
-from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
-from npusim.device import compat
+from npusim.integration.patches import compiler
 from torch_npu import npu
 
 
@@ -55,7 +54,6 @@ def _register_tracing() -> None:
         *(npu.get_device_properties, npu.get_device_capability, npu.get_soc_version, npu.is_jit_compile_false),
     ):
         torch.compiler.substitute_in_graph(constant, can_constant_fold_through=True)(constant)  # type: ignore[arg-type]
-    torch._dynamo.utils.common_constant_types.add(npu._NPUDeviceProperties)
     equivalents: dict[Any, Callable[..., Any]] = {
         npu.current_device: lambda: torch.accelerator.current_device_index(),
         npu.current_stream: lambda device=None: torch.accelerator.current_stream(*_if_given(device)),
@@ -67,7 +65,6 @@ def _register_tracing() -> None:
     for function, equivalent in equivalents.items():
         torch.compiler.substitute_in_graph(function)(equivalent)
     torch._dynamo.substitute_in_graph(npu.amp.autocast, is_embedded_type=True, skip_signature_check=True)(_autocast)
-    UserDefinedClassVariable._in_graph_classes().update((npu.Stream, npu.Event))
 
 
 def _if_given(device: Any) -> tuple[Any, ...]:
@@ -81,4 +78,4 @@ def _autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, cache_en
 _register_device()
 _register_backends()
 _register_tracing()
-compat.keep_matmul_symbolic()
+compiler.apply_to_dynamo(npu)

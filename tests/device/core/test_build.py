@@ -72,9 +72,16 @@ def test_flags_select_another_library(monkeypatch):
     assert build.library_path() != plain
 
 
-def test_a_damaged_library_is_named(cold_cache, run_python):
-    cold_cache.mkdir()
-    build.library_path().write_text("not a library")
+@pytest.mark.parametrize("damage", ["", "who", "whale\n"])
+def test_a_damaged_library_is_built_again(cold_cache, compiler, damage):
+    compiler("echo whole > $out")
+    build.build().write_text(damage)
+    assert not build.is_whole(build.library_path())
+    assert build.build().read_text() == "whole\n"
+
+
+def test_a_library_that_cannot_be_loaded_is_named(cold_cache, compiler, run_python):
+    compiler("echo not a library > $out")
     assert f"Delete {build.library_path()}" in run_python("import torch_npu", check=False).stderr
 
 

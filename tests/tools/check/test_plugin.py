@@ -145,7 +145,10 @@ def test_it_is_inert_unless_asked(tmp_path):
         @pytest.mark.npu_expect("float64-cast")
         def test_it():
             loaded = {name for name in sys.modules if name.startswith(("torch", "npusim"))}
-            assert loaded == {"npusim", "npusim.moved", "npusim.tools", "npusim.tools.pytest_plugin"}
+            assert loaded == {
+                "npusim", "npusim.moved", "npusim.integration", "npusim.integration.imports",
+                "npusim.tools", "npusim.tools.pytest_plugin",
+            }
             assert "NPUSIM_AUTOLOAD" not in os.environ
     """
     done = run_pytest(tmp_path, tests)

@@ -65,11 +65,23 @@ def _compile(target: Path) -> None:
         )
 
 
+def _digest(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def is_whole(library: Path) -> bool:
+    """Loading a library that a full disk or a broken copy has cut short would end the process."""
+    try:
+        return _digest(library) == library.with_suffix(".sha256").read_bytes()
+    except OSError:
+        return False
+
+
 def build() -> Path:
-    """Return the compiled core, building it first if the cache lacks it."""
+    """Return the compiled core, building it first if the cache lacks it or holds a damaged one."""
     check_torch(torch.__version__)
     library = library_path()
-    if os.path.exists(library):
+    if is_whole(library):
         return library
     from filelock import FileLock  # only a cold start pays for the import
 
@@ -78,9 +90,10 @@ def build() -> Path:
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
+            if not is_whole(library):
                 print(f"npusim: compiling the core into {library.parent} (once, under a minute)", file=sys.stderr)
                 _compile(partial)
+                library.with_suffix(".sha256").write_bytes(_digest(partial))
                 partial.replace(library)
     except OSError as error:
         raise BuildError(

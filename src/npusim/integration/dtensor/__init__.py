@@ -2,14 +2,15 @@
 
 import functools
 
-from npusim.device import compat
+from torch.distributed.tensor import DTensor
+
 from npusim.integration.dtensor import dispatch, layouts, sdpa  # noqa: F401  `layouts` fills LAYOUTS
+from npusim.integration.patches import groups
 from npusim.ops.registry import OPERATORS
 
 
 @functools.cache
 def register() -> None:
-    compat.let_dtensors_detach(dispatch.handlers())
-    for name, describe in dispatch.LAYOUTS.items():
-        dispatch.register(OPERATORS[name], describe)
-    sdpa.register()
+    declared = {OPERATORS[name]: describe for name, describe in dispatch.LAYOUTS.items()}
+    handlers = {each.overload: dispatch.register(each, describe) for each, describe in declared.items()}
+    groups.apply_to_dtensor(DTensor, handlers | sdpa.HANDLERS)

@@ -66,12 +66,9 @@ def run(
     return tree_unflatten(results, structure)
 
 
-def handlers() -> dict[Any, Callable[..., Any]]:
-    """DTensor's own. Sharding strategies, the public way, cannot change an argument such as the number of heads."""
-    return DTensor._op_dispatcher._custom_op_handlers
+def register(declared: Operator, describe: Describe) -> Callable[..., Any]:
+    """Lets autograd take DTensors for the operator, and gives DTensor's handler for it."""
 
-
-def register(declared: Operator, describe: Describe) -> None:
     def distribute(args: tuple[Any, ...], kwargs: Arguments) -> Any:
         arguments, call = declared.bind(args, kwargs), functools.partial(call_operator, declared)
         layout = call_by_name(describe, {**arguments, "arguments": arguments})
@@ -79,7 +76,6 @@ def register(declared: Operator, describe: Describe) -> None:
             declared.name, call, layout, arguments, declared.written, {*declared.on_host, *declared.host_results}
         )
 
-    handlers()[declared.overload] = torch.no_grad()(lambda operator, args, kwargs: distribute(args, kwargs))
     if declared.gradient:
         for_plain_tensors = torch.library.get_kernel(declared.overload, "AutogradPrivateUse1")
 
@@ -89,6 +85,7 @@ def register(declared: Operator, describe: Describe) -> None:
             return for_plain_tensors.call_boxed(keys, *args, **kwargs)
 
         library("npu").impl(declared.overload_name, with_autograd, "AutogradPrivateUse1", with_keyset=True)
+    return torch.no_grad()(lambda operator, args, kwargs: distribute(args, kwargs))
 
 
 def splits(*names: str) -> Callable[[Describe], Describe]:

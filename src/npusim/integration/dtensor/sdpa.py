@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from npusim.device.calls import Arguments
-from npusim.integration.dtensor.dispatch import handlers, run
+from npusim.integration.dtensor.dispatch import run
 from npusim.integration.dtensor.split import Gradient, Layout
 from npusim.target.errors import require
 
@@ -41,12 +41,11 @@ def _over_the_whole_context(operator: Any, arguments: Arguments) -> tuple[DTenso
 @torch.no_grad()
 def _attend(operator: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     arguments = dict(zip((argument.name for argument in operator._schema.arguments), args)) | kwargs
-    is_context_parallel = aten._scaled_dot_product_flash_attention.default in handlers()
+    is_context_parallel = aten._scaled_dot_product_flash_attention.default in DTensor._op_dispatcher._custom_op_handlers
     if is_context_parallel and arguments["query"].placements == (Shard(_SEQUENCE),):
         return _over_the_whole_context(operator, arguments)
     layout = Layout(_INPUTS, _OUTPUTS[operator], even="N", plain=True)
     return run("scaled_dot_product_attention", lambda local: operator(**local), layout, arguments)
 
 
-def register() -> None:
-    handlers().update(dict.fromkeys(_OUTPUTS, _attend))
+HANDLERS = dict.fromkeys(_OUTPUTS, _attend)

@@ -3,9 +3,9 @@ from typing import Any
 from torch.testing._internal import common_fsdp
 
 import torch_npu
+from npusim.integration.patches import groups
 
-# PyTorch's helpers choose these three at import, among the devices that they know.
-vars(common_fsdp).update(DEVICE_TYPE="npu", DISTRIBUTED_BACKEND="hccl", DEVICE_COUNT=torch_npu.npu.device_count())
+groups.apply_to_fsdp_tests(common_fsdp)
 
 
 class FSDPNPUTest(common_fsdp.FSDPTest):

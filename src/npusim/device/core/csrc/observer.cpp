@@ -11,7 +11,7 @@ namespace {
 std::atomic<int64_t> storages_numbered{0};
 
 // A destructor must not call Python, so releases wait here for the next report.
-std::mutex releases_mutex;
+std::mutex& releases_mutex = fork_safe_mutex<Observation>();
 auto& releases = *new std::vector<c10::IValue>;
 
 c10::IValue tuple_of(std::vector<c10::IValue> items) { return c10::ivalue::Tuple::create(std::move(items)); }
@@ -65,7 +65,7 @@ void Observation::report(const c10::IValue* results) {
 }
 
 void observe_release(int64_t number) {
-  if (!started) return;  // a forked child reports nothing, and may have inherited the lock
+  if (!started) return;  // a forked child reports nothing
   std::lock_guard lock(releases_mutex);
   releases.emplace_back(number);
 }

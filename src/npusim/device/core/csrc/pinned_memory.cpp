@@ -10,7 +10,7 @@ namespace npusim {
 namespace {
 
 struct PinnedAllocator final : at::HostAllocator {
-  std::mutex mutex;
+  std::mutex& mutex = fork_safe_mutex<PinnedAllocator>();
   std::map<const char*, size_t, std::greater<>> ranges;
   c10::CachingAllocator::Stat count, bytes;
 

@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -16,6 +17,14 @@ constexpr int kMaxDevices = 64;
 
 // Calls the Python function of that name in `bridge.callbacks`. Never call it with a lock held: it takes the GIL.
 c10::IValue call_python(const char* name, std::vector<c10::IValue> arguments = {});
+
+// A lock that no other thread holds at a fork, so that the child can take it. There is one for each `Owner`.
+template <typename Owner>
+std::mutex& fork_safe_mutex() {
+  static std::mutex mutex;
+  static const int handlers = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  return mutex;
+}
 
 extern std::atomic<bool> started;
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <map>
 
 namespace npusim {
 
@@ -49,6 +50,28 @@ void fill_blank_with_ones(char* data, size_t bytes) {
         mmap(data + start, std::min(kFileSize, bytes - start), PROT_READ | PROT_WRITE, flags, file, 0) != MAP_FAILED,
         "The host refused to map ", bytes, " bytes (", std::strerror(errno), "). Raise vm.max_map_count.");
   }
+}
+
+// Bytes that went to shared memory. Their old addresses stay reserved for as long as the storage that had them lives.
+struct Move {
+  c10::DataPtr old;
+  size_t bytes;
+  c10::weak_intrusive_ptr<c10::StorageImpl> host;
+};
+using Moves = std::map<const char*, Move, std::greater<>>;
+auto& moves = *new Moves;
+std::mutex& moves_mutex = fork_safe_mutex<Move>();
+
+// A DLPack capsule, a slice of a storage and `npu_change_data_ptr` all hold a bare address.
+void* present_address(const void* data) {
+  std::lock_guard lock(moves_mutex);
+  const auto* address = static_cast<const char*>(data);
+  if (const auto below = moves.lower_bound(address); below != moves.end()) {
+    const auto host = below->second.host.lock();
+    const size_t offset = address - below->first;
+    if (host && offset < below->second.bytes) address = static_cast<const char*>(host->data()) + offset;
+  }
+  return const_cast<char*>(address);
 }
 
 c10::DataPtr label(std::unique_ptr<Memory> memory, c10::DeviceIndex device) {
@@ -137,10 +160,28 @@ c10::Storage adopt_storage(c10::Storage host, c10::DeviceIndex device, size_t ch
 
 c10::Storage host_storage(const c10::Storage& storage, bool writing) {
   if (writing) storage.mutable_data();  // materialises copy-on-write
-  if (const Memory* memory = memory_of(storage)) return memory->host;
+  if (const Memory* memory = memory_of(storage); memory && !memory->is_borrowed) return memory->host;
   const auto drop = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
-  return make_storage({const_cast<void*>(storage.data()), new c10::Storage(storage), drop, c10::kCPU}, storage.nbytes(),
+  return make_storage({present_address(storage.data()), new c10::Storage(storage), drop, c10::kCPU}, storage.nbytes(),
                       nullptr);
+}
+
+void move_to(const c10::Storage& storage, const c10::Storage& shared) {
+  Memory& memory = *memory_of(storage);
+  const size_t bytes = storage.nbytes();
+  std::memcpy(shared.mutable_data(), present_address(storage.data()), bytes);
+  auto old = memory.host.set_data_ptr(shared.set_data_ptr({}));
+  shared.set_nbytes(0);
+  follow_host(storage);
+  // Borrowed bytes stay their owner's, and are only kept alive.
+  const bool borrowed = std::exchange(memory.is_borrowed, false);
+  const auto* key = static_cast<const char*>(borrowed ? old.get_context() : old.get());
+  std::vector<Moves::node_type> ended;  // freed after the lock, as they may hold other storages
+  std::lock_guard lock(moves_mutex);
+  for (auto next = moves.begin(); next != moves.end();) {
+    if (const auto each = next++; each->second.host.expired()) ended.push_back(moves.extract(each));
+  }
+  moves.emplace(key, Move{std::move(old), borrowed ? 0 : bytes, memory.host.getWeakStorageImpl()});
 }
 
 bool follow_host(const c10::Storage& storage) {
@@ -160,7 +201,8 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
               "Cannot resize storage without base format. Cast the tensor to ND first.");
   auto data = allocate_on(storage.device().index(), bytes);
   if (old) static_cast<Memory*>(data.get_context())->tag = old->tag;
-  if (bytes && storage.data()) std::memcpy(data.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  if (bytes && storage.data())
+    std::memcpy(data.get(), present_address(storage.data()), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr(std::move(data));
   storage.set_nbytes(bytes);
 }

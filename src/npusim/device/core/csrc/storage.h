@@ -27,8 +27,9 @@ struct Memory {
   c10::Storage host;
   Block* block = nullptr;
   FormatTag tag;
-  int64_t number = 0;     // given by the first Observation that sees it
-  bool is_blank = false;  // allocated without values
+  int64_t number = 0;        // given by the first Observation that sees it
+  bool is_borrowed = false;  // the bytes are another storage's
+  bool is_blank = false;     // allocated without values
   const int64_t serial = serials.fetch_add(1, std::memory_order_relaxed);
   static inline std::atomic<int64_t> serials{1};
 
@@ -63,6 +64,9 @@ c10::Storage adopt_storage(c10::Storage host, c10::DeviceIndex device, size_t ch
 
 // A CPU storage over the same bytes.
 c10::Storage host_storage(const c10::Storage& storage, bool writing);
+
+// Moves a storage's bytes into `shared`'s memory, which it takes over. Whatever points into them follows.
+void move_to(const c10::Storage& storage, const c10::Storage& shared);
 
 // Points a device storage at its host storage again after a kernel has grown that. Returns whether it had.
 bool follow_host(const c10::Storage& storage);

@@ -46,7 +46,7 @@ at::Tensor described(at::Tensor tensor) {
 
 c10::Device prepare_factory(OptionalDtype dtype, OptionalDevice device, std::optional<bool> pin_memory) {
   ensure_started();
-  // Keeps backward on the calling thread, which makes its first gradient here. See integration/startup.py.
+  // Keeps backward on the calling thread, which makes its first gradient here. See integration/patches/eager.py.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   if (dtype && c10::isComplexType(*dtype)) consult("complex_allocation", "aten::empty");

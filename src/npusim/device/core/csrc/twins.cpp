@@ -138,7 +138,7 @@ at::Tensor& Twins::lend(c10::MaybeOwned<at::Tensor> tensor, bool written) {
   const auto& storage = tensor->storage();
   c10::Storage host = with_values_ ? host_storage(storage, written && !tensor->_is_zerotensor())
                                    : c10::Storage({}, storage.nbytes(), c10::GetAllocator(c10::kMeta), true);
-  if (!with_values_ || !memory_of(storage)) {
+  if (const Memory* memory = memory_of(storage); !with_values_ || !memory || memory->is_borrowed) {
     const auto* key = storage.unsafeGetStorageImpl();
     const auto known =
         std::find_if(foreign_.begin(), foreign_.end(), [&](const auto& item) { return item.first == key; });
@@ -266,12 +266,17 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
   });
   m.def("serial_of",
         [](c10::Storage storage) -> int64_t { return memory_of(storage) ? memory_of(storage)->serial : 0; });
-  m.def("follow_host", [](const at::Tensor& tensor) { follow_host(tensor.storage()); });
+  // True if the bytes were another storage's, which keeps its own.
+  m.def("move_to", [](const at::Tensor& tensor, c10::Storage shared) {
+    const bool borrowed = memory_of(tensor.storage())->is_borrowed;
+    move_to(tensor.storage(), shared);
+    return borrowed;
+  });
   m.def("point_storage_at", [](const at::Tensor& tensor, const at::Tensor& other, int64_t offset) {
     const auto host = host_storage(other.storage(), true);
+    host.unsafeGetStorageImpl()->set_resizable(false);  // or a kernel's `out=` could free the bytes
     const auto drop = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
-    c10::DataPtr data(static_cast<char*>(host.mutable_data()) + offset, new c10::Storage(other.storage()), drop,
-                      tensor.device());
+    c10::DataPtr data(static_cast<char*>(host.mutable_data()) + offset, new c10::Storage(host), drop, tensor.device());
     tensor.storage().set_data_ptr(std::move(data));
   });
   m.def("read_overflow_flag", [](int64_t device, bool clear) {
@@ -301,6 +306,7 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
       host.set_data_ptr(
           {foreign->get(), foreign, [](void* data) { delete static_cast<c10::DataPtr*>(data); }, c10::kCPU});
       storage.set_data_ptr(adopt_storage(host, tensor.get_device(), 0).set_data_ptr({}));
+      memory_of(storage)->is_borrowed = true;
     }
     memory_of(storage)->tag = {int(format), int(item_size), {sizes.begin(), sizes.end()}};
   });
