@@ -5,7 +5,7 @@ VENV ?= .venv-torch$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test sweep lint docs bench
+.PHONY: demo test sweep asan lint docs bench
 
 demo: $(READY)
 	$(BIN)/npusim run examples/llama.py
@@ -15,6 +15,14 @@ test: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python tests/sweep.py $(ARGS)
+
+# The small quarantine lets the tests of memory growth pass.
+asan: export NPUSIM_CXXFLAGS = -fsanitize=address -g
+asan: $(READY)
+	$(BIN)/npusim build
+	ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=4 \
+	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	  $(BIN)/pytest -q tests/device tests/ops/aten tests/graphs/test_replay.py tests/integration/test_data.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

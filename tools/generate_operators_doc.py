@@ -15,7 +15,7 @@ PREFACE = """\
 <!-- Written by tools/generate_operators_doc.py. Change the operators, then run `make docs`. -->
 
 npusim has {count} custom operators, under `torch.ops.npu` and `torch.ops.atb` and, where upstream has it, as
-`torch_npu.NAME`. Each has upstream's schema and a Meta kernel. It computes in float32 and rounds once, unless a public
+`torch_npu.NAME`. Each has upstream's schema, and gives its shapes without values. It computes in float32 and rounds once, unless a public
 definition rounds in between; integer results are exact. An operator that is not listed is absent, so `hasattr` tells
 the truth; [limits.md](limits.md) says why. [rules.md](rules.md) has the shapes and dtypes that each one refuses.
 
@@ -73,7 +73,9 @@ def render() -> str:
     count = len({key for operators in families.values() for key in operators})
     heading = ("operator", "what it computes", "chips", "grad", "not covered")
     sections = (f"## {family}\n\n{table(heading, map(row, families[family].values()))}" for family in sorted(families))
-    return "\n".join([PREFACE.format(count=count), *sections])
+    dynamic = {each.name: each.dynamic_shape for _, each in sorted(OPERATORS.items()) if each.dynamic_shape}
+    listed = table(("operator", "its results"), ([f"`{name}`", cell(text)] for name, text in dynamic.items()))
+    return "\n".join([PREFACE.format(count=count), *sections, f"## Shapes that depend on values\n\n{listed}"])
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ PREFACE = """\
 <!-- Written by tools/generate_rules_doc.py. Change the rules, then run it. -->
 
 A rule is one thing that a chip refuses or warns about. Rules are on by default. Breaking one gives the chip's
-exception or warning, then a line with the usual cure and the rule's id. `npusim check` records it and carries on.
+exception or warning, then a line with the usual fix and the rule's id. `npusim check` records it and carries on.
 
 Every rule links to its public source. None has been tried on a real chip, and what no source records is not refused.
 
@@ -61,7 +61,7 @@ def rule_table(rules: Iterable[Rule]) -> str:
         chips = "all" if set(rule.chips) == set(ALL_CHIPS) else ", ".join(family.value for family in rule.chips)
         return [linked_id(rule), chips, rule.severity, cell(rule.summary), cell(rule.cure)]
 
-    return table(("rule", "chips", "severity", "what happens", "cure"), map(row, rules))
+    return table(("rule", "chips", "severity", "what happens", "fix"), map(row, rules))
 
 
 def kernel_table() -> str:

@@ -50,7 +50,19 @@ def _written_through_views(x):
     return y.t()[1:]
 
 
+def _with_gradients(norm):
+    def program(x):
+        inputs = [part.half().requires_grad_() for part in (x, x[0])]
+        return torch.autograd.grad(norm(*inputs), inputs, x.half())
+
+    return program
+
+
 PROGRAMS = {
+    "layer norm": _with_gradients(lambda x, weight: F.layer_norm(x, [4], weight)),
+    "group norm": _with_gradients(lambda x, weight: F.group_norm(x, 2, weight)),
+    "batch norm": _with_gradients(lambda x, weight: F.batch_norm(x, None, None, weight, training=True)),
+    "batch norm in eval": lambda x: F.batch_norm(x, x[0], x[1].abs()),
     "out=": _out_argument,
     "views": _written_through_views,
     "several results": lambda x: (*x.sort(0), *x.topk(2)),

@@ -114,7 +114,7 @@ def issue(name: str, /, *args: Any, **kwargs: Any) -> Any:
         with _on(Engine.META):
             returned = operator(*args, **kwargs)
     except Exception as error:
-        if plans.plan_of(name).outlines_itself or isinstance(error, torch.OutOfMemoryError):
+        if plans.plan_of(name).outline_is_final or isinstance(error, torch.OutOfMemoryError):
             raise
         # torch has no shapes for this call. The CPU's kernel knows if it reads values or has no meaning.
         with _on(Engine.CPU), torch.random.fork_rng([stream[0]], device_type="npu"):

@@ -52,9 +52,10 @@ class Plan:
     # Tried when the kernel raises. If it raises too, the first error stands.
     rescue: Callable[..., Any] | None = None
 
-    # Takes the call, on device tensors, if its stream has no values.
+    # In a dry run, the first takes the call on device tensors, and the second replaces the kernel on Meta twins.
     without_values: Callable[..., Any] | None = None
-    outlines_itself: bool = False  # the stand-in takes Meta twins, so an error from it is a refusal
+    outline: Callable[..., Any] | None = None
+    outline_is_final: bool = False  # its errors are refusals, where otherwise the CPU's kernel is asked
 
 
 # Both take an operator's name, such as `aten::add.Tensor` or `aten::relu`. Start-up fills the two lists.

@@ -73,7 +73,8 @@ class Run:
         return tensor._neg_view() if view.is_neg else tensor
 
     def store(self, view: View, result: torch.Tensor) -> None:
-        if self.held(view.slot) is None and (result.storage_offset(), result.size(), result.stride()) == view.geometry:
+        is_as_captured = (result.storage_offset(), result.size(), result.stride()) == view.geometry
+        if self.held(view.slot) is None and is_as_captured and result.dtype == view.dtype:
             self.temporaries[view.slot] = result.untyped_storage()
         else:
             self.tensor(view).copy_(result, non_blocking=True)

@@ -21,6 +21,7 @@ from npusim.ops.aten import (
     autocast,
     dispatch,
     half_precision,
+    outlines,
     quantized,
     rescue,
     sparse,
@@ -58,6 +59,7 @@ _PLANNERS: tuple[plans.Planner, ...] = (
     dispatch.edit_plan,
     registry.edit_plan,
     dry_runs.edit_plan,
+    outlines.edit_plan,
     # What are the values?
     stand_ins.edit_plan,
     whole.edit_plan,

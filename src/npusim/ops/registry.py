@@ -242,8 +242,8 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
 
 def edit_plan(name: str, plan: Plan) -> None:
     if declared := OPERATORS.get(name):
-        plan.stand_in = declared.run
+        plan.stand_in = plan.outline = declared.run
         plan.host_arguments = tuple(map(declared.published, declared.on_host))
         plan.host_results = declared.host_results
         plan.hidden_writes = tuple(map(declared.published, declared.writes))
-        plan.contiguous_results = plan.fresh_results = plan.outlines_itself = True
+        plan.contiguous_results = plan.fresh_results = plan.outline_is_final = True

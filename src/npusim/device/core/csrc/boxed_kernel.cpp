@@ -57,11 +57,10 @@ void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins
   const size_t base = stack.size() - plan.argument_count;
   c10::SmallVector<c10::IValue, 8> arguments(stack.begin() + base, stack.end());
   try {
-    op.redispatchBoxed(twins.keys(), &stack);
+    op.redispatchBoxed(kEngineKeys, &stack);
   } catch (const c10::OutOfMemoryError&) {
     throw;
-  } catch (const std::exception& error) {
-    if (twins.have_values() && !dynamic_cast<const c10::Error*>(&error)) throw;  // Meta kernels raise from Python
+  } catch (const c10::Error&) {
     const auto first_error = std::current_exception();
     twins.stop_reuse();
     stack.resize(base);
@@ -79,12 +78,6 @@ void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins
 void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   ensure_started();
   const size_t base = stack.size() - plan.argument_count;
-  // A transfer that the host does not wait for gives it no values yet.
-  if (engine == Engine::kMeta && plan.name == "aten::copy_" && stack[base].toTensor().is_cpu() &&
-      stack.back().toBool()) {
-    stack[base + 1].toTensor().expand_as(stack[base].toTensor());
-    return stack.resize(base + 1);
-  }
   if (plan.may_leave_card && !is_on_one_card(stack[base + plan.arguments.front().position])) {
     return op.redispatchBoxed(kEngineKeys, &stack);
   }
@@ -93,14 +86,13 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   if (is_dry(found.device) && engine == Engine::kByStream) return call_proxy(plan, "without_values", stack);
 
   const bool with_values = engine != Engine::kMeta;
-  // A stand-in for only some dtypes changes only the values.
-  const bool stands_in = needs_stand_in(plan, found) && (with_values || plan.stand_in_dtypes == UINT64_MAX);
+  const bool stands_in = !with_values || needs_stand_in(plan, found);
   TORCH_CHECK_NOT_IMPLEMENTED(
       stands_in || plan.has_cpu_kernel || op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), "The operator '",
       plan.name, "' is not currently supported on the NPU backend, and has ", "no CPU kernel to fall back to.");
   std::unique_ptr<Observation> seen;
   if (C10_UNLIKELY(observing)) seen = std::make_unique<Observation>(plan, found.device, stack.data() + base);
-  Twins twins(plan, found.device, with_values && !stands_in && plan.name.starts_with("aten::"), with_values);
+  Twins twins(plan, found.device, !stands_in && plan.name.starts_with("aten::"), with_values);
   for (const auto& argument : plan.arguments) {
     auto& value = stack[base + argument.position];
     if (argument.kind == Argument::kGenerator) {
@@ -113,12 +105,14 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   }
 
   c10::impl::ExcludeDispatchKeyGuard below_autograd(kAboveTheEngine);
-  if (stands_in) {
+  if (!with_values) {
+    call_proxy(plan, "outline", stack);
+  } else if (stands_in) {
     plan.stand_in->redispatchBoxed(kEngineKeys, &stack);
   } else if (plan.has_rescue && found.dtypes != kFloat32) {
     run_or_rescue(op, plan, twins, stack);
   } else {
-    op.redispatchBoxed(twins.keys(), &stack);
+    op.redispatchBoxed(kEngineKeys, &stack);
   }
   twins.write_back();
   for (size_t index = 0; index < plan.return_count; ++index) {

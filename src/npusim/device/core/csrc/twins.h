@@ -17,13 +17,9 @@ inline bool is_npu(const at::Tensor& tensor) {
 // One kernel's loan of device tensors to the CPU.
 class Twins {
  public:
-  // Twins that Python will see are never `reusable` for a later call.
+  // Twins that Python will see are never `reusable` for a later call. Those without values are Meta tensors.
   Twins(const Plan& plan, c10::DeviceIndex device, bool reusable, bool with_values = true);
   ~Twins();
-
-  // Without values, the twins are Meta tensors.
-  bool have_values() const { return with_values_; }
-  c10::DispatchKeySet keys() const { return with_values_ ? kEngineKeys : c10::DispatchKeySet(c10::DispatchKey::Meta); }
 
   void lend(c10::IValue& argument, bool written);
   at::Tensor& lend(c10::MaybeOwned<at::Tensor> tensor, bool written);  // valid for a call's first few tensors only
