@@ -5,7 +5,8 @@ from torch import Tensor
 
 from npusim.numerics.blocks import blocks
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_broadcast
+from npusim.numerics.preconditions import has_values
+from npusim.numerics.sizes import broadcasts_to
 from npusim.target.errors import require
 
 MODES = ("half", "interleave", "quarter", "interleave-half")
@@ -23,17 +24,24 @@ def _pairs(x: Tensor, mode: str) -> tuple[Tensor, ...]:
 
 def check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
     multiple = 4 if mode == "quarter" else 2
-    if min(x.dim(), cos.dim()) == 0 or x.shape[-1] % multiple or cos.shape[-1] != x.shape[-1] or sin.shape != cos.shape:
-        require(
-            False,
-            f"cos and sin must have one shape and the input's last dimension, a multiple of {multiple}, "
-            f"but the input has {list(x.shape)}, cos {list(cos.shape)} and sin {list(sin.shape)}",
-        )
-    require_broadcast("cos", cos, x.shape)
+    fits = cos.dim() > 0 and sin.shape == cos.shape and broadcasts_to(cos.shape, x.shape)
+    if not fits or cos.shape[-1] != x.shape[-1] or x.shape[-1] % multiple:
+        wanted = f"one shape that broadcasts to the input's, and its width, a multiple of {multiple}"
+        found = f"the input has {list(x.shape)}, cos {list(cos.shape)} and sin {list(sin.shape)}"
+        require(False, f"cos and sin must have {wanted}, but {found}")
 
 
-def _evens_first(x: Tensor) -> Tensor:
-    return torch.cat(_pairs(x, "interleave"), -1)
+def _as_halves(x: Tensor, mode: str) -> Tensor:
+    return widen(torch.cat(_pairs(x, "interleave"), -1) if mode == "interleave-half" else x)
+
+
+def _add_turned(result: Tensor, x: Tensor, sines: tuple[Tensor, ...], mode: str, sign: int) -> Tensor:
+    """Add `turned(x) * sin`, turning forwards or backwards by `sign`."""
+    if has_values(x):
+        (first, second), (first_result, second_result) = _pairs(x, mode), _pairs(result, mode)
+        first_result.addcmul_(second, sines[0], value=-sign)
+        second_result.addcmul_(first, sines[1], value=sign)
+    return result
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
@@ -45,9 +53,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
 def rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     """Round the rotation into `out`, which may be `x`, through two buffers that stay in the cache."""
     check(x, cos, sin, mode)
-    parts = blocks(-1, x, out, widen(cos), widen(sin))
+    if not has_values(x):
+        return out
     wide = result = None
-    for part, target, part_cos, part_sin in parts:
+    for part, target, part_cos, part_sin in blocks(-1, x, out, widen(cos), widen(sin)):
         if wide is None or wide.shape != part.shape:
             wide = part.new_empty(part.shape, dtype=torch.promote_types(x.dtype, torch.float32))
             result = torch.empty_like(wide)
@@ -56,13 +65,8 @@ def rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> 
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, mode: str, space: Tensor | None = None) -> Tensor:
-    x = widen(_evens_first(x) if mode == "interleave-half" else x)
-    result = torch.mul(x, widen(cos), out=space)
-    (first, second), (first_sin, second_sin) = _pairs(x, mode), _pairs(widen(sin), mode)
-    first_result, second_result = _pairs(result, mode)
-    first_result.addcmul_(second, first_sin, value=-1)
-    second_result.addcmul_(first, second_sin)
-    return result
+    x = _as_halves(x, mode)
+    return _add_turned(torch.mul(x, widen(cos), out=space), x, _pairs(widen(sin), mode), mode, 1)
 
 
 def rotate_leading(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> Tensor:
@@ -75,17 +79,13 @@ def rotate_leading(x: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> T
 def turn_back(grad: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
     """The transpose of `rotate`, applied to `grad`."""
     grad = widen(grad)
-    result = grad * widen(cos)
-    (first, second), (first_sin, second_sin) = _pairs(grad, mode), _pairs(widen(sin), mode)
-    first_result, second_result = _pairs(result, mode)
-    first_result.addcmul_(second, second_sin)
-    second_result.addcmul_(first, first_sin, value=-1)
-    return torch.stack((first_result, second_result), -1).flatten(-2) if mode == "interleave-half" else result
+    result = _add_turned(grad * widen(cos), grad, _pairs(widen(sin), mode)[::-1], mode, -1)
+    return torch.stack(_pairs(result, mode), -1).flatten(-2) if mode == "interleave-half" else result
 
 
 def table_gradients(grad: Tensor, x: Tensor, shape: torch.Size, mode: str) -> tuple[Tensor, Tensor]:
     """The gradients of `cos` and `sin`, which have this shape."""
-    x = widen(_evens_first(x) if mode == "interleave-half" else x)
+    x = _as_halves(x, mode)
     turned = torch.empty_like(x)
     (first, second), (first_turned, second_turned) = _pairs(x, mode), _pairs(turned, mode)
     first_turned.copy_(second).neg_()

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from formulas import assert_near, call, check_formula, check_gradients, half, refused
 from support import run_op
@@ -42,3 +43,10 @@ def test_softmax_in_place_and_back():
     assert_near(buffer, scores.softmax(-1))
     torch_npu.npu_attn_softmax_backward_(buffer, grad.npu(), values.npu())
     assert_near(buffer, scores.grad)
+
+
+def test_only_the_default_precision_mode_is_simulated():
+    inputs = half(1, 1, 2, 2), None, half(1, 2, 2)
+    assert call("npu_masked_softmax_with_rel_pos_bias", *inputs, 1.0, 0).shape == (1, 1, 2, 2)
+    with pytest.raises(NotImplementedError, match="inner_precision_mode"):
+        call("npu_masked_softmax_with_rel_pos_bias", *inputs, 1.0, 1)

@@ -88,9 +88,9 @@ def test_geglu(approximate, left):
 
 
 def test_refusals():
-    with refused("divisible by 2, but is -1 for shape [2, 3]"):
+    with refused("divisible by 2 along dim -1, but has shape [2, 3]"):
         call("npu_swiglu", half(2, 3))
-    with refused("but is 2 for shape [2, 4]"):
+    with refused("along dim 2, but has shape [2, 4]"):
         call("npu_swiglu", half(2, 4), 2)
     with refused("[npu_swiglu.dtype]"):
         call("npu_swiglu", torch.ones(2, 4).long())
@@ -105,3 +105,9 @@ def test_the_first_argument_is_called_input():
 
 def test_the_result_may_be_changed_before_backward():
     check_gradients(lambda x: torch_npu.npu_swiglu(x).mul_(2), lambda x: 2 * swiglu(x), torch.randn(2, 4))
+
+
+def test_clipped_swiglu_refuses_a_negative_count():
+    assert not call("npu_clipped_swiglu", half(2, 4), group_index=torch.tensor([0, 1]))[1].any()
+    with refused("group_index must lie in [0, "):
+        call("npu_clipped_swiglu", half(2, 4), group_index=torch.tensor([2, -1]))

@@ -74,7 +74,7 @@ def test_group_norm_with_a_swish():
         lambda *t: formula(*t, 2)[0],
         *inputs,
     )
-    with refused("4 channels cannot be split into 3 groups"):
+    with refused("group must divide the 4 channels, but is 3"):
         call("npu_group_norm_silu", *inputs, 3)
     with refused("[npu_group_norm_silu.same_dtype]"):
         call("npu_group_norm_silu", x, gamma, beta.half(), 2)
@@ -103,3 +103,17 @@ def test_batch_statistics_from_two_ranks():
     )
     assert_near(found, (x.mean((0, 2)), (x.var((0, 2), False) + 1e-5).rsqrt()))
     assert_near(running, (0.1 * x.mean((0, 2)), 0.9 + 0.1 * x.var((0, 2))))
+
+
+def test_a_refused_gather_leaves_the_running_mean_alone():
+    x, sums, mean, variance = to_npu([torch.ones(2, 3), torch.ones(1, 3), torch.zeros(3), torch.ones(4)])
+    with refused("running_var must have shape [C]"):
+        torch_npu.batch_norm_gather_stats_update(x, sums, sums, mean, variance, 0.1, 1e-5, torch.tensor([2]).npu())
+    assert not mean.any()
+
+
+def test_normalize_batch_refuses_lengths_beyond_the_frames():
+    x = torch.randn(1, 2, 6)
+    assert call("npu_normalize_batch", x, torch.tensor([6]).int()).isfinite().all()
+    with refused("seq_len must lie in [0, 7)"):
+        call("npu_normalize_batch", x, torch.tensor([7]).int())

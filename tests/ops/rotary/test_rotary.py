@@ -2,6 +2,7 @@ import pytest
 import torch
 from formulas import assert_near, bfloat, call, check_formula, check_gradients, exact, half, refused, rotated
 from support import run_op, to_npu
+from torch._subclasses import FakeTensorMode
 
 import torch_npu
 
@@ -38,7 +39,7 @@ def test_rotary_mul_refusals():
         call("npu_rotary_mul", x, x, x, "quarter")
     with refused("[npu_rotary_mul.rank]"):
         call("npu_rotary_mul", x, x[0, 0], x[0, 0])
-    with refused("but the input has [1, 2, 3, 8], cos [1, 2, 3, 4]"):
+    with refused("r1 must have shape [..., D|1], where D is 8 as in self, but has [1, 2, 3, 4]"):
         call("npu_rotary_mul", x, x[..., :4], x[..., :4])
     call("npu_rotary_mul", *[half(1, 1, 1, 896)] * 3)
     with refused("[npu_rotary_mul.head_size]"):
@@ -57,6 +58,16 @@ def test_apply_rotary_pos_emb_writes_its_inputs():
         call("npu_apply_rotary_pos_emb", *inputs, "BSND", "interleave")
     with refused("[npu_apply_rotary_pos_emb.same_dtype]"):
         call("npu_apply_rotary_pos_emb", query, key, cos.float(), sin.float())
+
+
+def test_traced_results_of_apply_rotary_pos_emb_alias_nothing():
+    with FakeTensorMode():
+        query, key, table = (torch.empty(2, 3, heads, 64, device="npu") for heads in (4, 2, 1))
+        found = torch_npu.npu_apply_rotary_pos_emb(query, key, table, table)
+    assert [(a.shape, torch._C._is_alias_of(a, b)) for a, b in zip(found, (query, key))] == [
+        (query.shape, False),
+        (key.shape, False),
+    ]
 
 
 def test_apply_rotary_pos_emb_turns_views_of_one_projection_once():
@@ -120,5 +131,7 @@ def test_mrope_refusals():
         call("npu_mrope", torch.tensor([10]), x, x, TABLE, 64)
     with refused("mrope_section must sum to"):
         call("npu_mrope", torch.zeros(3, 1).long(), x, x, TABLE, 64, mrope_section=[1, 1, 1])
+    with refused("cache_mode has no use without mrope_section"):
+        call("npu_mrope", torch.tensor([1]), x, x, TABLE, 64, cache_mode="interleave")
     with refused("[npu_mrope.alignment]"):
         call("npu_mrope", torch.tensor([1]), x, x, TABLE[:, :8], 64)

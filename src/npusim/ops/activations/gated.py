@@ -9,7 +9,7 @@ from torch.nn import functional
 from npusim.device.calls import Arguments
 from npusim.numerics.blocks import blocks, blockwise
 from npusim.numerics.dtypes import FLOATS, widen
-from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import require_choice, require_shape, require_within
 from npusim.ops.activations.pointwise import gelu_form, swish
 from npusim.ops.limits import DOCSTRINGS, page
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
@@ -18,17 +18,17 @@ from npusim.target.chips import FROM_A2
 from npusim.target.errors import require
 
 
-def _halved(x: Tensor, dim: int) -> list[int]:
+def _halved(x: Tensor, dim: int, name: str = "the input") -> list[int]:
     if not -x.dim() <= dim < x.dim() or x.shape[dim] % 2:
-        require(False, f"dim must be a dimension whose size is divisible by 2, but is {dim} for shape {list(x.shape)}")
+        require(False, f"{name} must have a size divisible by 2 along dim {dim}, but has shape {list(x.shape)}")
     shape = list(x.shape)
     shape[dim] //= 2
     return shape
 
 
-def halves(x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
+def halves(x: Tensor, dim: int = -1, name: str = "the input") -> tuple[Tensor, Tensor]:
     """Views of the first and second half of a dimension."""
-    half = _halved(x, dim)[dim]
+    half = _halved(x, dim, name)[dim]
     return x.narrow(dim, 0, half), x.narrow(dim, half, half)
 
 
@@ -37,13 +37,9 @@ def clipped_swiglu(gate: Tensor, linear: Tensor, alpha: float, limit: float, bia
     return swish(gate.clamp(max=limit), alpha) * (linear.clamp(-limit, limit) + bias)
 
 
-def _swiglu_gradient(grads: Tensors, self: Tensor, dim: int) -> Arguments:
-    return {"self": torch.ops.npu.npu_swiglu_backward(grads[0], self, dim)}
-
-
 @operator(
     "npu::npu_swiglu(Tensor self, int dim=-1) -> Tensor",
-    gradient=_swiglu_gradient,
+    gradient=lambda grads, self, dim: {"self": torch.ops.npu.npu_swiglu_backward(grads[0], self, dim)},
     dtypes={"self": FLOATS},
     source=page("npu_swiglu", beta=True),
 )
@@ -79,18 +75,19 @@ def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
     dtypes={"x": FLOATS, "group_index": (torch.int64,)},
     chips=FROM_A2,
     limits=ZERO_PAST_GROUPS,
+    shapes="group_index[_]",
 )
 def npu_clipped_swiglu(
     x: Tensor, group_index: Tensor | None, dim: int, alpha: float, limit: float, bias: float, interleaved: bool
 ) -> Tensor:
     """The SwiGLU of GPT-OSS, which clamps both halves and adds a bias to the linear one."""
-    shape = _halved(x, dim)
+    shape = _halved(x, dim, "x")
     # The dimensions from `dim` on count as one, so interleaving alternates along the last of them.
     rows = widen(x).reshape(math.prod(x.shape[:dim]), math.prod(x.shape[dim:]))
     gate, linear = (rows[:, ::2], rows[:, 1::2]) if interleaved else halves(rows)
     result = clipped_swiglu(gate, linear, alpha, limit, bias)
     if group_index is not None:
-        require_rank("group_index", group_index, 1)
+        require_within("group_index", group_index, 0, torch.iinfo(torch.int64).max)
         result.masked_fill_(torch.arange(rows.shape[0], device=x.device)[:, None] >= group_index.sum(), 0)
     return result.reshape(shape).to(x.dtype)
 
@@ -132,7 +129,8 @@ def npu_geglu(self: Tensor, dim: int, approximate: int, activate_left: bool) -> 
 
 @operator(
     """npu::npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, int dim=-1, int approximate=1,
-    bool activate_left=False) -> Tensor"""
+    bool activate_left=False) -> Tensor""",
+    shapes="grad_output[*S] gelu[*S]",
 )
 def npu_geglu_grad(
     grad_output: Tensor, self: Tensor, gelu: Tensor, dim: int, approximate: int, activate_left: bool
@@ -140,7 +138,6 @@ def npu_geglu_grad(
     """The gradient of the input."""
     gate, linear, form = _geglu_parts(self, dim, approximate, activate_left)
     require_shape("grad_output", grad_output, *gate.shape)
-    require_shape("gelu", gelu, *gate.shape)
     grad = widen(grad_output)
     dgate, dlinear = torch.ops.aten.gelu_backward(grad * linear, widen(gate), approximate=form), grad * gelu
     return torch.cat((dgate, dlinear) if activate_left else (dlinear, dgate), dim).to(self.dtype)

@@ -1,17 +1,15 @@
 """Element-wise activations and their derivatives."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, widen
-from npusim.numerics.preconditions import require_shape
 from npusim.ops.limits import page
-from npusim.ops.registry import Tensors, operator
+from npusim.ops.registry import operator
 from npusim.target.errors import require
+
+npu = torch.ops.npu
 
 _FAST_GELU_SCALE = 1.702
 
@@ -34,16 +32,10 @@ def gelu_form(approximate: str) -> str:
     return approximate
 
 
-def _gradient_by(backward: str) -> Callable[..., Arguments]:
-    return lambda grads, self: {"self": getattr(torch.ops.npu, backward)(grads[0], self)}
-
-
-def _gelu_gradient(grads: Tensors, self: Tensor, approximate: str) -> Arguments:
-    return {"self": torch.ops.npu.npu_gelu_backward(grads[0], self, approximate=approximate)}
-
-
 @operator(
-    "npu::npu_gelu(Tensor self, *, str approximate='none') -> Tensor", gradient=_gelu_gradient, dtypes={"self": FLOATS}
+    "npu::npu_gelu(Tensor self, *, str approximate='none') -> Tensor",
+    gradient=lambda grads, self, approximate: {"self": npu.npu_gelu_backward(grads[0], self, approximate=approximate)},
+    dtypes={"self": FLOATS},
 )
 def npu_gelu(self: Tensor, approximate: str) -> Tensor:
     """GELU, exact or by tanh."""
@@ -53,13 +45,15 @@ def npu_gelu(self: Tensor, approximate: str) -> Tensor:
 @operator("npu::npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor")
 def npu_gelu_backward(grad_output: Tensor, self: Tensor, approximate: str) -> Tensor:
     """The gradient of the input."""
+    fits = all(a == b or 1 in (a, b) for a, b in zip(reversed(grad_output.shape), reversed(self.shape)))
+    require(fits, f"grad_output must broadcast with the input's {list(self.shape)}, but has {list(grad_output.shape)}")
     grad, x = torch.broadcast_tensors(widen(grad_output), widen(self))
     found = torch.ops.aten.gelu_backward(grad, x, approximate=gelu_form(approximate))
     return found.to(torch.result_type(grad_output, self))
 
 
 _FAST_GELU = {
-    "gradient": _gradient_by("npu_fast_gelu_backward"),
+    "gradient": lambda grads, self: {"self": npu.npu_fast_gelu_backward(grads[0], self)},
     "dtypes": {"self": FLOATS},
     "source": page("npu_fast_gelu"),
 }
@@ -72,41 +66,43 @@ def npu_fast_gelu(self: Tensor) -> Tensor:
     return fast_gelu(self).to(self.dtype)
 
 
-@operator("npu::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor")
+@operator("npu::npu_fast_gelu_backward(Tensor grad, Tensor self) -> Tensor", shapes="self[*S] grad[*S]")
 def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
     """The gradient of the input."""
-    require_shape("grad", grad, *self.shape)
     return (swish_slope(widen(self), _FAST_GELU_SCALE) * grad).to(self.dtype)
 
 
-def _silu_gradient(grads: Tensors, outputs: Tensors, self: Tensor) -> Arguments:
-    return {"self": torch.ops.npu.npu_silu_backward(grads[0], self, outputs[0])}
-
-
 @operator("npu::npu_silu_(Tensor(a!) self) -> Tensor(a!)", in_place=True)
-@operator("npu::npu_silu(Tensor self) -> Tensor", gradient=_silu_gradient, deprecated=True)
+@operator(
+    "npu::npu_silu(Tensor self) -> Tensor",
+    gradient=lambda grads, outputs, self: {"self": npu.npu_silu_backward(grads[0], self, outputs[0])},
+    deprecated=True,
+)
 def npu_silu(self: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
     return functional.silu(self)
 
 
-@operator("npu::npu_silu_backward(Tensor grad_output, Tensor x0, Tensor x1) -> Tensor")
+@operator(
+    "npu::npu_silu_backward(Tensor grad_output, Tensor x0, Tensor x1) -> Tensor", shapes="grad_output[*S] x0[*S] x1[*S]"
+)
 def npu_silu_backward(grad_output: Tensor, x0: Tensor, x1: Tensor) -> Tensor:
     """The gradient of the input `x0`, given also the output `x1`."""
-    require_shape("x0", x0, *grad_output.shape)
-    require_shape("x1", x1, *grad_output.shape)
     gate = torch.sigmoid(widen(x0))
     return ((gate + x1 * (1 - gate)) * grad_output).to(grad_output.dtype)
 
 
-@operator("npu::npu_mish(Tensor self) -> Tensor", gradient=_gradient_by("npu_mish_backward"), deprecated=True)
+@operator(
+    "npu::npu_mish(Tensor self) -> Tensor",
+    gradient=lambda grads, self: {"self": npu.npu_mish_backward(grads[0], self)},
+    deprecated=True,
+)
 def npu_mish(self: Tensor) -> Tensor:
     """`x * tanh(softplus(x))`."""
     return functional.mish(self)
 
 
-@operator("npu::npu_mish_backward(Tensor grad, Tensor input) -> Tensor")
+@operator("npu::npu_mish_backward(Tensor grad, Tensor input) -> Tensor", shapes="input[*S] grad[*S]")
 def npu_mish_backward(grad: Tensor, input: Tensor) -> Tensor:
     """The gradient of the input."""
-    require_shape("grad", grad, *input.shape)
     return torch.ops.aten.mish_backward(widen(grad), widen(input)).to(input.dtype)

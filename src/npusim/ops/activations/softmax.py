@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, widen
-from npusim.numerics.preconditions import require_broadcast, require_rank, require_shape
+from npusim.numerics.preconditions import require_broadcast
 from npusim.ops.limits import limit
 from npusim.ops.registry import operator
 from npusim.target.chips import BEFORE_950
@@ -33,7 +33,6 @@ def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
 
 
 def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
-    require(x.dim() >= 2, f"the scores must have at least 2 dimensions, but have shape {list(x.shape)}")
     require_broadcast("mask", mask, x.shape)
     _TRIANGLE.check(not fixed_triu_mask, True)
     return x.new_ones(x.shape[-2:], dtype=torch.bool).triu(1) if fixed_triu_mask else mask.bool()
@@ -47,7 +46,7 @@ def _gradient(
 
 @operator(
     "npu::npu_scaled_masked_softmax(Tensor x, Tensor mask, Scalar scale=1, bool fixed_triu_mask=False) -> Tensor",
-    shape=lambda x: x,
+    shapes="x[...,_,_]",
     gradient=_gradient,
     unsaved=lambda: ("x",),
     dtypes={"x": FLOATS, "mask": (torch.bool,)},
@@ -62,13 +61,13 @@ def npu_scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float, fixed_triu_
 
 @operator(
     """npu::npu_scaled_masked_softmax_backward(Tensor y_grad, Tensor y, Tensor mask, Scalar scale,
-    bool fixed_triu_mask) -> Tensor"""
+    bool fixed_triu_mask) -> Tensor""",
+    shapes="y[*B,M,N] y_grad[*B,M,N]",
 )
 def npu_scaled_masked_softmax_backward(
     y_grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool
 ) -> Tensor:
     """The gradient of the scores."""
-    require_shape("y_grad", y_grad, *y.shape)
     hidden = _hidden(y, mask, fixed_triu_mask)
     return softmax_backward(y_grad, y).mul_(scale).masked_fill_(hidden, 0).to(y_grad.dtype)
 
@@ -76,7 +75,7 @@ def npu_scaled_masked_softmax_backward(
 @operator(
     """npu::npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, Tensor relative_pos_bias,
     float scale_value=1.0, int inner_precision_mode=0) -> Tensor""",
-    hints=("inner_precision_mode",),
+    shapes="x[_,_,M,N]|[_,_,_,M,N] atten_mask[_+,M|1,N|1]|[_+,_+,M|1,N|1]|[_+,_+,_+,M|1,N|1]",
 )
 def npu_masked_softmax_with_rel_pos_bias(
     x: Tensor, atten_mask: Tensor | None, relative_pos_bias: Tensor, scale_value: float
@@ -85,15 +84,12 @@ def npu_masked_softmax_with_rel_pos_bias(
 
     `x` is [B, W, N, S1, S2] or has B and W merged; the mask has one plane a window.
     """
-    require_rank("x", x, 4, 5)
     require_broadcast("relative_pos_bias", relative_pos_bias, (1, 1, *x.shape[-3:]))
     scores = widen(x) * scale_value
     if atten_mask is not None:
-        require_rank("atten_mask", atten_mask, 3, 4, 5)
-        require_broadcast("atten_mask", atten_mask, (*atten_mask.shape[:-2], *x.shape[-2:]))
         planes = atten_mask.flatten(0, -3)[:, None]
         count, windows = planes.shape[0], math.prod(x.shape[:-3])
-        require(count and windows % count == 0, f"atten_mask has {count} windows, which must divide x's {windows}")
+        require(windows % count == 0, f"atten_mask has {count} windows, which must divide x's {windows}")
         scores = scores.reshape(windows // count, count, *x.shape[-3:]) + planes
     return (scores + relative_pos_bias).softmax(-1).reshape(x.shape).to(x.dtype)
 
@@ -105,10 +101,12 @@ def npu_attn_softmax_(self: Tensor) -> Tensor:
 
 
 @operator(
-    "npu::npu_attn_softmax_backward_(Tensor(a!) self, Tensor grad_output, Tensor values) -> Tensor(a!)", in_place=True
+    "npu::npu_attn_softmax_backward_(Tensor(a!) self, Tensor grad_output, Tensor values) -> Tensor(a!)",
+    in_place=True,
+    shapes="self[*B,M,N] grad_output[*B,M,D] values[...,N,D]",
 )
 def npu_attn_softmax_backward_(self: Tensor, grad_output: Tensor, values: Tensor) -> Tensor:
     """Replace the probabilities in `self` by the gradient of the scores, given that of `self @ values`."""
+    require_broadcast("values", values, (*self.shape[:-2], *values.shape[-2:]))
     grad = (widen(grad_output) @ widen(values).mT).to(grad_output.dtype)
-    require_shape("grad_output @ values.mT", grad, *self.shape)
     return softmax_backward(grad, self).to(self.dtype)

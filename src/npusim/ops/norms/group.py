@@ -7,7 +7,6 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, widen
-from npusim.numerics.preconditions import require_shape
 from npusim.ops.activations.pointwise import swish, swish_slope
 from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.registry import Tensors, operator
@@ -22,22 +21,15 @@ _GROUP_WIDTH = limit(
 )
 
 
-def _sizes(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None) -> tuple[int, int, int]:
-    """Batch, channels and the number of positions."""
-    require(x.dim() >= 2, f"input must have at least 2 dimensions, but has {list(x.shape)}")
-    batch, channels = x.shape[:2]
-    require(groups > 0 and channels % groups == 0, f"{channels} channels cannot be split into {groups} groups")
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None:
-            require_shape(name, tensor, channels)
-    return batch, channels, math.prod(x.shape[2:])
+def _group_width(name: str, groups: int, x: Tensor) -> int:
+    require(groups > 0 and x.shape[1] % groups == 0, f"{name} must divide the {x.shape[1]} channels, but is {groups}")
+    return x.shape[1] // groups
 
 
 def _group_norm_swish(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, scale: float, dtype: torch.dtype
 ) -> Tensors:
-    sizes = _sizes(x, groups, weight, bias)
-    wide = widen(x).contiguous()
+    wide, sizes = widen(x).contiguous(), (x.shape[0], x.shape[1], math.prod(x.shape[2:]))
     gamma = wide.new_ones(sizes[1]) if weight is None else weight.to(wide.dtype).contiguous()
     beta = wide.new_zeros(sizes[1]) if bias is None else bias.to(wide.dtype).contiguous()
     result, mean, rstd = torch.native_group_norm(wide, gamma, beta, *sizes, groups, eps)
@@ -48,13 +40,15 @@ def _group_norm_swish(
     """npu::npu_group_norm_silu(Tensor input, Tensor? weight, Tensor? bias, int group, float eps=0.00001)
     -> (Tensor, Tensor, Tensor)""",
     dtypes={"input": FLOATS, "weight": FLOATS, "bias": FLOATS},
+    shapes="input[_,C+,...] weight[C] bias[C]",
 )
 def npu_group_norm_silu(input: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float) -> Tensors:
     """Group normalisation and a SiLU, with each group's mean and reciprocal deviation."""
+    _group_width("group", group, input)
     check_same_dtype(_SILU_DTYPES, weight, bias)
     affine = bias if weight is None else weight
     dtype = (
-        torch.result_type(input, affine) if affine is not None and machine.chip().family is Family.A5 else input.dtype
+        input.dtype if affine is None or machine.chip().family is not Family.A5 else torch.result_type(input, affine)
     )
     return _group_norm_swish(input, group, weight, bias, eps, 1.0, dtype)
 
@@ -74,11 +68,13 @@ def _gradient(
     unsaved=lambda: (0,),
     dtypes={"input": FLOATS, "weight": FLOATS},
     chips=FROM_A2,
+    shapes="input[_,C+,...] weight[C] bias[C]",
 )
 def npu_group_norm_swish(
     input: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float | None, swish_scale: float | None
 ) -> Tensors:
     """Group normalisation and a swish, with each group's mean and reciprocal deviation."""
+    _group_width("num_groups", num_groups, input)
     check_same_dtype(_SWISH_DTYPES, weight, bias)
     scale = 1.0 if swish_scale is None else swish_scale
     return _group_norm_swish(input, num_groups, weight, bias, 1e-5 if eps is None else eps, scale, weight.dtype)
@@ -88,6 +84,8 @@ def npu_group_norm_swish(
     """npu::npu_group_norm_swish_grad(Tensor grad, Tensor input, int num_groups, Tensor weight, Tensor bias,
     Tensor mean, Tensor rstd, bool[3] grad_input_mask, float? swish_scale=1.0) -> (Tensor, Tensor, Tensor)""",
     hints=("grad_input_mask",),
+    shapes="input[B,C,*S] grad[B,C,*S] weight[C] bias[C] mean[B,num_groups] rstd[B,num_groups]",
+    limits="All three gradients are computed; `grad_input_mask` only lets the chip skip some.",
 )
 def npu_group_norm_swish_grad(
     grad: Tensor,
@@ -100,13 +98,9 @@ def npu_group_norm_swish_grad(
     swish_scale: float | None,
 ) -> Tensors:
     """The gradients of the input, the weight and the bias."""
-    batch, channels, positions = _sizes(input, num_groups, weight, bias)
-    width = channels // num_groups
+    width, positions = _group_width("num_groups", num_groups, input), math.prod(input.shape[2:])
     _GROUP_WIDTH.check(width <= 4000, width)
-    require_shape("grad", grad, *input.shape)
-    require_shape("mean", mean, batch, num_groups)
-    require_shape("rstd", rstd, batch, num_groups)
-    x, dy = (widen(tensor).reshape(batch, num_groups, width, positions) for tensor in (input, grad))
+    x, dy = (widen(tensor).reshape(*mean.shape, width, positions) for tensor in (input, grad))
     gamma, beta = (widen(tensor).reshape(num_groups, width, 1) for tensor in (weight, bias))
     scale = widen(rstd)[..., None, None]
     unit = (x - widen(mean)[..., None, None]) * scale

@@ -1,14 +1,11 @@
 """Layer normalisation and its fusions with a residual sum."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_shape
-from npusim.ops.norms.rms import normalised_dims
+from npusim.ops.norms.rms import normalised_dims, statistic
 from npusim.ops.registry import Tensors, operator
 from npusim.target.errors import require
 
@@ -16,32 +13,25 @@ from npusim.target.errors import require
 def _layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """The result, mean and reciprocal deviation of a widened tensor."""
     normalised_dims(x, gamma)
-    require_shape("beta", beta, *gamma.shape)
     return torch.native_layer_norm(x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype), epsilon)
 
 
 def _layer_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor) -> Tensors:
     """The gradients of a widened tensor, of gamma and of beta."""
-    require_shape("the gradient", dy, *x.shape)
-    leading = x.shape[: normalised_dims(x, gamma)[0]]
-    require(
-        mean.numel() == rstd.numel() == math.prod(leading),
-        f"the statistics must hold a value for each of {list(leading)}, but have {list(mean.shape)} and "
-        f"{list(rstd.shape)}",
-    )
-    mean, rstd = (part.to(x.dtype).reshape(*leading, *[1] * gamma.dim()).contiguous() for part in (mean, rstd))
+    leading = normalised_dims(x, gamma)[0]
+    mean, rstd = statistic("mean", mean, x, leading), statistic("rstd", rstd, x, leading)
     weight = gamma.to(x.dtype)
     backward = torch.ops.aten.native_layer_norm_backward
     return backward(dy.to(x.dtype), x, gamma.shape, mean, rstd, weight, weight, [True] * 3)
 
 
-def _affine(x: Tensor, shape: list[int], tensor: Tensor | None, neutral: float) -> Tensor:
+def _affine(x: Tensor, shape: list[int], name: str, tensor: Tensor | None, neutral: float) -> Tensor:
     """A weight or bias in the normalised shape. The chip takes one of any shape that has as many elements."""
     trailing = x.shape[max(x.dim() - len(shape), 0) :]
-    require(list(trailing) == list(shape), f"normalized_shape is {shape}, but the input has shape {list(x.shape)}")
+    require(shape and list(trailing) == list(shape), f"normalized_shape is {shape} for an input of {list(x.shape)}")
     if tensor is None:
         return x.new_full(trailing, neutral)
-    require(tensor.numel() == trailing.numel(), f"weight and bias must have shape {shape}, not {list(tensor.shape)}")
+    require(tensor.numel() == trailing.numel(), f"{name} must have shape {shape}, but has {list(tensor.shape)}")
     return tensor.reshape(trailing)
 
 
@@ -54,7 +44,10 @@ def npu_layer_norm_eval(
     input: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     """Layer normalisation that keeps nothing for a backward pass."""
-    gamma, beta = _affine(input, normalized_shape, weight, 1), _affine(input, normalized_shape, bias, 0)
+    gamma, beta = (
+        _affine(input, normalized_shape, "weight", weight, 1),
+        _affine(input, normalized_shape, "bias", bias, 0),
+    )
     return _layer_norm(widen(input), gamma, beta, eps)[0].to(input.dtype)
 
 
@@ -63,12 +56,13 @@ def npu_layer_norm_eval(
     Tensor? weight, Tensor? bias) -> (Tensor, Tensor, Tensor)""",
     hints=("bias",),
     limits="`rstd` holds the variance, as upstream's callers pass it; epsilon is taken to be 1e-5.",
+    shapes="input[*S] grad_out[*S]",
 )
 def npu_layernorm_grad(
     grad_out: Tensor, input: Tensor, normalized_shape: list[int], mean: Tensor, rstd: Tensor, weight: Tensor | None
 ) -> Tensors:
     """The gradients of layer normalisation's input, weight and bias."""
-    gamma = _affine(input, normalized_shape, weight, 1)
+    gamma = _affine(input, normalized_shape, "weight", weight, 1)
     dx, dgamma, dbeta = _layer_norm_backward(grad_out, widen(input), gamma, mean, (widen(rstd) + 1e-5).rsqrt())
     return dx.to(input.dtype), dgamma.to(gamma.dtype), dbeta.to(gamma.dtype)
 
@@ -86,10 +80,10 @@ def _add_gradient(grads: Tensors, outputs: Tensors, x1: Tensor, x2: Tensor, gamm
     non_differentiable=(1, 2),
     hints=("additional_output",),
     limits="The sum is always returned; the chip leaves it unwritten unless `additional_output` is set.",
+    shapes="x1[*S] x2[*S] gamma[*G] beta[*G]",
 )
 def npu_add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensors:
     """Layer normalisation of `x1 + x2`, with its mean, its reciprocal deviation and the sum."""
-    require_shape("x2", x2, *x1.shape)
     dtype = x1.dtype if x1.dtype == x2.dtype else torch.float32
     total = widen(x1) + widen(x2)
     result, mean, rstd = _layer_norm(total, gamma, beta, epsilon)
@@ -98,17 +92,16 @@ def npu_add_layer_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsi
 
 @operator(
     """npu::npu_add_layer_norm_backward(Tensor? dy_opt, Tensor x1, Tensor x2, Tensor rstd, Tensor mean, Tensor gamma,
-    Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)"""
+    Tensor? dsum_opt) -> (Tensor, Tensor, Tensor, Tensor)""",
+    shapes="x1[*S] x2[*S] dy_opt[*S] dsum_opt[*S]",
 )
 def npu_add_layer_norm_backward(
     dy_opt: Tensor | None, x1: Tensor, x2: Tensor, rstd: Tensor, mean: Tensor, gamma: Tensor, dsum_opt: Tensor | None
 ) -> Tensors:
     """The gradients of both addends, of gamma and of beta."""
-    require_shape("x2", x2, *x1.shape)
     dy = torch.zeros_like(x1) if dy_opt is None else dy_opt
     dx, dgamma, dbeta = _layer_norm_backward(dy, widen(x1) + widen(x2), gamma, mean, rstd)
     if dsum_opt is not None:
-        require_shape("dsum_opt", dsum_opt, *x1.shape)
         dx += dsum_opt
     return dx.to(x1.dtype), dx.to(x1.dtype, copy=True), dgamma, dbeta
 
@@ -118,31 +111,28 @@ def _deep_gradient(grads: Tensors, outputs: Tensors, x: Tensor, gx: Tensor, gamm
     return dict(zip(("x", "gx", "beta", "gamma"), found))
 
 
-def _deep_sum(x: Tensor, gx: Tensor, alpha: float) -> Tensor:
-    require_shape("gx", gx, *x.shape)
-    return torch.add(widen(gx), widen(x), alpha=alpha)
-
-
 @operator(
     """npu::npu_deep_norm(Tensor x, Tensor gx, Tensor beta, Tensor gamma, float alpha=0.3, float epsilon=1e-06)
     -> (Tensor, Tensor, Tensor)""",
     gradient=_deep_gradient,
     unsaved=lambda: (2,),
     non_differentiable=(0, 1),
+    shapes="x[*S] gx[*S] gamma[*G] beta[*G]",
 )
 def npu_deep_norm(x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float, epsilon: float) -> Tensors:
     """The mean, the reciprocal deviation and the layer normalisation of `alpha * x + gx`."""
-    result, mean, rstd = _layer_norm(_deep_sum(x, gx, alpha), gamma, beta, epsilon)
+    result, mean, rstd = _layer_norm(widen(gx).add(widen(x), alpha=alpha), gamma, beta, epsilon)
     return mean, rstd, result.to(x.dtype)
 
 
 @operator(
     """npu::npu_deep_norm_backward(Tensor dy, Tensor x, Tensor gx, Tensor gamma, Tensor mean, Tensor rstd,
-    float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)"""
+    float alpha=0.3) -> (Tensor, Tensor, Tensor, Tensor)""",
+    shapes="x[*S] gx[*S] dy[*S]",
 )
 def npu_deep_norm_backward(
     dy: Tensor, x: Tensor, gx: Tensor, gamma: Tensor, mean: Tensor, rstd: Tensor, alpha: float
 ) -> Tensors:
     """The gradients of x, gx, beta and gamma."""
-    dsum, dgamma, dbeta = _layer_norm_backward(dy, _deep_sum(x, gx, alpha), gamma, mean, rstd)
+    dsum, dgamma, dbeta = _layer_norm_backward(dy, widen(gx).add(widen(x), alpha=alpha), gamma, mean, rstd)
     return (dsum * alpha).to(x.dtype), dsum.to(gx.dtype), dbeta, dgamma

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, HALVES, widen
-from npusim.numerics.preconditions import require_shape
+from npusim.numerics.preconditions import has_values, require_shape
 from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, page, same_dtype
-from npusim.ops.registry import operator
+from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import BEFORE_950, FROM_A2
 from npusim.target.errors import require
 
@@ -42,7 +42,14 @@ def rms_normalise(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Ten
     return scaled.mul_(widen(gamma)), rstd
 
 
-def _gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], self: Tensor, gamma: Tensor) -> Arguments:
+def statistic(name: str, saved: Tensor, x: Tensor, leading: int) -> Tensor:
+    """What forward kept for each position in the leading dimensions of `x`, shaped to broadcast to it."""
+    if saved.numel() != math.prod(rows := x.shape[:leading]):
+        require(False, f"{name} must hold one value for each of {list(rows)} rows, but has {list(saved.shape)}")
+    return saved.to(torch.promote_types(x.dtype, torch.float32)).reshape(*rows, *[1] * (x.dim() - leading)).contiguous()
+
+
+def _gradient(grads: Tensors, outputs: Tensors, self: Tensor, gamma: Tensor) -> Arguments:
     return dict(zip(("self", "gamma"), torch.ops.npu.npu_rms_norm_backward(grads[0], self, gamma, outputs[1])))
 
 
@@ -68,9 +75,10 @@ def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor)
     leading = normalised_dims(self, gamma)[0]
     require_shape("dy", dy, *self.shape)
     rows, width = math.prod(self.shape[:leading]), gamma.numel()
-    require(rstd.numel() == rows, f"rstd must hold one value for each of {rows} rows, but has {list(rstd.shape)}")
     x, grad = widen(self).reshape(rows, width), widen(dy).reshape(rows, width)
-    scale, weight = rstd.reshape(rows).to(x.dtype), gamma.reshape(width).to(x.dtype)
+    scale, weight = statistic("rstd", rstd, self, leading).flatten(), gamma.reshape(width).to(x.dtype)
+    if not has_values(x):
+        return self.new_empty(self.shape), x.new_empty(gamma.shape)
     product = grad * x
     dgamma = scale @ product
     pull = (product @ weight).mul_(scale.square()).div_(-width)

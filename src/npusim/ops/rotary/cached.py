@@ -5,10 +5,10 @@ from torch import Tensor
 
 from npusim.numerics import rotary as core
 from npusim.numerics.dtypes import FLOATS, INDICES
-from npusim.numerics.preconditions import require_rank, require_shape, require_within
+from npusim.numerics.preconditions import require_absent, require_rank, require_shape, require_within
 from npusim.ops.activations.gated import halves
 from npusim.ops.limits import check_same_dtype, limit, same_dtype
-from npusim.ops.registry import operator
+from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
@@ -22,42 +22,42 @@ _ALIGNMENT = limit(
 
 
 def _look_up(cache: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    require_rank("cos_sin_cache", cache, 2)
     require_within("positions", positions, 0, cache.shape[0])
-    return halves(cache[positions])
+    cos, sin = halves(cache, -1, "cos_sin_cache")
+    return cos[positions], sin[positions]
 
 
-def _rotate_heads(name: str, x: Tensor, head_size: int, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
-    """`x` holds whole heads for each token; `cos` and `sin` hold one value for each token and pair."""
+def _rotate_both(query: Tensor, key: Tensor, head_size: int, cos: Tensor, sin: Tensor, mode: str) -> Tensors:
+    """Both hold whole heads for each token; `cos` and `sin` hold one value for each token and pair."""
     tokens, pairs = cos.shape
     require(2 * pairs <= head_size, f"cos_sin_cache is {2 * pairs} wide, more than head_size, {head_size}")
-    if x.numel() == 0:
-        return x.clone()
-    require(
-        tokens * head_size > 0 and x.numel() % (tokens * head_size) == 0,
-        f"{name} must hold {tokens} tokens with heads of size {head_size}, but has shape {list(x.shape)}",
-    )
     cos, sin = (half.repeat(1, 2) if mode == "half" else half.repeat_interleave(2, 1) for half in (cos, sin))
-    return core.rotate_leading(x.reshape(tokens, -1, head_size), cos[:, None], sin[:, None], mode).reshape(x.shape)
+
+    def rotate(name: str, x: Tensor) -> Tensor:
+        if x.numel() == 0:
+            return x.clone()
+        whole = tokens * head_size > 0 and x.numel() % (tokens * head_size) == 0
+        require(whole, f"{name} must hold {tokens} tokens with a head_size of {head_size}, but has {list(x.shape)}")
+        return core.rotate_leading(x.reshape(tokens, -1, head_size), cos[:, None], sin[:, None], mode).reshape(x.shape)
+
+    return rotate("query", query), rotate("key", key)
 
 
-def _axis_of_each_pair(sections: list[int], pairs: int, cache_mode: str) -> Tensor:
+def _axis_of_each_pair(sections: list[int], pairs: int, cache_mode: str) -> list[int]:
     """Which row of the positions (time, height, width) turns each pair."""
-    require(
-        sum(sections) == pairs and min(sections) >= 0,
-        f"mrope_section must sum to half the width of cos_sin_cache, {pairs}, but is {sections}",
-    )
+    fits = sum(sections) == pairs and min(sections) >= 0
+    require(fits, f"mrope_section must sum to half the width of cos_sin_cache, {pairs}, but is {sections}")
     if cache_mode == "default":
-        return torch.repeat_interleave(torch.tensor(sections))
+        return [axis for axis, size in enumerate(sections) for _ in range(size)]
     require(len(sections) == 3, f"cache_mode 'interleave' needs 3 sections, but mrope_section is {sections}")
-    pair = torch.arange(pairs)
-    return torch.where(pair < 3 * sections[1], pair % 3, 0)  # the chip bounds height and width by the same section
+    bound = 3 * sections[1]  # the chip bounds height and width by the same section
+    return [pair % 3 if pair < bound else 0 for pair in range(sum(sections))]
 
 
 @operator(
     """npu::npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *,
     int[]? mrope_section=None, str? rotary_mode='half', str? cache_mode='default') -> (Tensor, Tensor)""",
-    shape=lambda query, key: (query, key),
+    shapes="positions[...,T] query[T,_] key[T,_] cos_sin_cache[_,_]",
     dtypes={"positions": INDICES, "query": FLOATS},
     chips=FROM_A2,
 )
@@ -70,7 +70,7 @@ def npu_mrope(
     mrope_section: list[int] | None,
     rotary_mode: str | None,
     cache_mode: str | None,
-) -> tuple[Tensor, Tensor]:
+) -> Tensors:
     """Rotate query and key by their positions, which may have an axis for each section of the features."""
     mode, order = "half" if rotary_mode is None else rotary_mode, "default" if cache_mode is None else cache_mode
     require(mode in ("half", "interleave"), f"rotary_mode only support half or interleave, not {mode!r}")
@@ -79,23 +79,20 @@ def npu_mrope(
     cos, sin = _look_up(cos_sin_cache, positions)
     if mrope_section and any(mrope_section):
         require_shape("positions", positions, len(mrope_section), None)
-        axis = _axis_of_each_pair(mrope_section, cos.shape[-1], order).expand(1, *cos.shape[1:])
-        cos, sin = cos.gather(0, axis)[0], sin.gather(0, axis)[0]
+        axes = cos.new_tensor(_axis_of_each_pair(mrope_section, cos.shape[-1], order), dtype=torch.int64)
+        cos, sin = (half.gather(0, axes.expand_as(half[:1]))[0] for half in (cos, sin))
     else:
         require_rank("positions, without mrope_section,", positions, 1)
-    require_shape("query", query, cos.shape[0], None)
-    require_shape("key", key, cos.shape[0], None)
+        require_absent("without mrope_section", cache_mode=order != "default")
     sizes = (head_size, cos_sin_cache.shape[1])
     _ALIGNMENT.check(all(size * query.itemsize % 64 == 0 for size in sizes), f"{sizes} in {query.dtype}")
-    return _rotate_heads("query", query, head_size, cos, sin, mode), _rotate_heads(
-        "key", key, head_size, cos, sin, mode
-    )
+    return _rotate_both(query, key, head_size, cos, sin, mode)
 
 
 @operator(
     """atb::_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size,
     Tensor cos_sin_cache, bool is_neox_style) -> ()""",
-    shape=lambda: None,
+    shapes="cos_sin_cache[_,_]",
     limits="Each call reads the table that it is given; upstream keeps the first table of the process for ever.",
 )
 def npu_rotary_embedding(
@@ -103,7 +100,6 @@ def npu_rotary_embedding(
 ) -> None:
     """Rotate query and key in place by their positions."""
     cos, sin = _look_up(cos_sin_cache, positions.flatten())
-    mode = "half" if is_neox_style else "interleave"
-    rotated = [_rotate_heads(name, x, head_size, cos, sin, mode) for name, x in (("query", query), ("key", key))]
+    rotated = _rotate_both(query, key, head_size, cos, sin, "half" if is_neox_style else "interleave")
     query.copy_(rotated[0])
     key.copy_(rotated[1])

@@ -4,17 +4,18 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from npusim.device.calls import Arguments
 from npusim.numerics import rotary as core
 from npusim.numerics.blocks import blockwise
 from npusim.numerics.dtypes import FLOATS, HALVES, widen
-from npusim.numerics.preconditions import require_broadcast, require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_broadcast, require_choice, require_rank
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2
-from npusim.target.errors import require
 
 _MODE = Rule(
     "npu_rotary_mul.mode",
@@ -64,14 +65,13 @@ def _check_mode(name: str, mode: str) -> None:
 
 def _turn_by(matrix: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     wide = widen(x)
-    return (wide @ matrix).mul_(sin).addcmul_(wide, cos)
+    return (wide @ matrix).mul_(sin).addcmul_(wide, cos) if has_values(x) else torch.empty_like(wide)
 
 
 def _gradient(grads: tuple[Tensor], self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Arguments:
     if r1.requires_grad or r2.requires_grad:
-        return dict(
-            zip(("self", "r1", "r2"), torch.ops.npu.npu_rotary_mul_backward(grads[0], self, r1, r2, rotary_mode))
-        )
+        found = torch.ops.npu.npu_rotary_mul_backward(grads[0], self, r1, r2, rotary_mode)
+        return dict(zip(("self", "r1", "r2"), found))
     return {"self": torch.ops.npusim.rotary_input_gradient(grads[0], r1, r2, rotary_mode)}
 
 
@@ -80,6 +80,7 @@ def _gradient(grads: tuple[Tensor], self: Tensor, r1: Tensor, r2: Tensor, rotary
     gradient=_gradient,
     dtypes={"self": FLOATS},
     limits="As upstream, backward follows `rotary_mode` and ignores `rotate`.",
+    shapes="self[...,D] r1[...,D|1] r2[...,D|1] rotate[D,D]",
 )
 def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None) -> Tensor:
     """`x * r1 + turned(x) * r2`, where the mode or a matrix says which features turn together."""
@@ -88,7 +89,6 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotat
     if rotate is None:
         result = core.rotate_into(self.new_empty(self.shape), self, cos, sin, rotary_mode)
     else:
-        require_shape("rotate", rotate, *self.shape[-1:] * 2)
         require_broadcast("r1", r1, self.shape)
         require_broadcast("r2", r2, self.shape)
         matrix = rotate.to(widen(cos).dtype)
@@ -108,12 +108,12 @@ def rotary_input_gradient(grad: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str
 
 @operator(
     """npu::npu_rotary_mul_backward(Tensor grad, Tensor self, Tensor r1, Tensor r2, str rotary_mode='half')
-    -> (Tensor, Tensor, Tensor)"""
+    -> (Tensor, Tensor, Tensor)""",
+    shapes="self[*S,D] grad[*S,D] r1[*R,D] r2[*R,D]",
 )
 def npu_rotary_mul_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> tuple[Tensor, ...]:
     """The gradients of the input and of both tables."""
     _check_mode("npu_rotary_mul_backward", rotary_mode)
-    require_shape("grad", grad, *self.shape)
     grad = grad.to(self.dtype)
     dx = rotary_input_gradient(grad, r1, r2, rotary_mode)
     dcos, dsin = core.table_gradients(grad, self, r1.shape, rotary_mode)
@@ -123,7 +123,6 @@ def npu_rotary_mul_backward(grad: Tensor, self: Tensor, r1: Tensor, r2: Tensor, 
 @operator(
     """npu::npu_apply_rotary_pos_emb(Tensor query, Tensor key, Tensor cos, Tensor sin, str layout='BSND',
     str rotary_mode='half') -> (Tensor, Tensor)""",
-    shape=lambda query, key: (torch.empty_like(query), torch.empty_like(key)),
     gradient="error",
     writes=("query", "key"),
     dtypes={"query": FLOATS},
@@ -135,24 +134,22 @@ def npu_apply_rotary_pos_emb(
     """Rotate query and key in place, and return them."""
     require_choice("rotary_mode", rotary_mode, "half", "quarter", "interleave")
     axes = layout if layout in ("BNSD", "SBND", "TND") else "BSND"  # upstream reads any other name as BSND
-    require(query.dim() == len(axes), f"query must be {axes}, but has shape {list(query.shape)}")
-    heads = axes.index("N")
-    require_shape("key", key, *query.shape[:heads], None, *query.shape[heads + 1 :])
-    require_shape("cos", cos, *[None] * len(axes))
+    dims = ",".join(axes).replace("N", "_")
+    require_shapes(f"query[{dims}] key[{dims}]", query=query, key=key)
+    require_rank("cos", cos, len(axes))
     check_same_dtype(_APPLY_DTYPES, query, key, cos, sin)
     _APPLY_FORM.check(rotary_mode == "half" and axes in ("BSND", "TND"), f"{rotary_mode} and {layout}")
     per_token = cos.shape[:-1] == (*query.shape[:-2], 1)
-    _APPLY_SHAPE.check(per_token and {query.shape[-1], cos.shape[-1]} <= {64, 128}, (query.shape, cos.shape))
+    _APPLY_SHAPE.check(per_token and all(x.shape[-1] in (64, 128) for x in (query, cos)), (query.shape, cos.shape))
     queries, keys = (x[..., : cos.shape[-1]] for x in (query, key))
     rotated = core.rotate_into(keys.new_empty(keys.shape), keys, cos, sin, rotary_mode)  # key may overlap query
     core.rotate_into(queries, queries, cos, sin, rotary_mode)
     keys.copy_(rotated)
-    return query, key
+    return (query.detach(), key.detach()) if is_fake(query) else (query, key)  # the schema declares no alias
 
 
 @operator(
     "npu::npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
-    shape=lambda x: x,
     gradient="error",
     dtypes={"x": HALVES},
     chips=FROM_A2,
