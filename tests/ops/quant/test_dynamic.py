@@ -140,7 +140,7 @@ class TestMicroscaling:
         ("options", "message"),
         [
             ({"axis": 2}, "axis"),
-            ({"block_size": 48}, "divisible by 32.*is 48"),
+            ({"block_size": 48}, "divisible by 32.*got 48"),
             ({"scale_alg": 1}, r"scale_alg must be one of \[0, 2\]"),
             ({"dst_type": torch.int8}, "dst_type must be one of.*but is int8"),
             ({"dst_type": E4M3, "round_mode": "floor"}, r"round_mode must be one of \['rint'\]"),

@@ -6,8 +6,8 @@ Scales come in pairs: values of shape `[..., n, ...]` in blocks of 32 have scale
 import math
 
 import torch
-import torch.nn.functional as F
 
+from npusim.numerics.preconditions import has_values, require_absent
 from npusim.numerics.quant.number_formats import E2M1, E8M0, FLOAT4, FLOAT8, NumberFormat, encode, values_of
 from npusim.numerics.quant.products import spread
 from npusim.numerics.sizes import ceil_div
@@ -22,12 +22,15 @@ def _in_blocks(values: torch.Tensor, block: int, dim: int) -> torch.Tensor:
     """`dim` moved to the end as `[count, block]`, padded with zeros."""
     rows = values.movedim(dim, -1)
     count = ceil_div(rows.shape[-1], block)
-    missing = count * block - rows.shape[-1]
-    return (F.pad(rows, (0, missing)) if missing else rows).unflatten(-1, (count, block))
+    if missing := count * block - rows.shape[-1]:  # `pad` takes no symbolic size
+        rows = torch.cat((rows, rows.new_zeros(*rows.shape[:-1], missing)), -1)
+    return rows.unflatten(-1, (count, block))
 
 
 def block_maxima(sizes: torch.Tensor, block: int, dim: int = -1) -> torch.Tensor:
     """The largest of each `block` magnitudes along `dim`; the last block may be short."""
+    if has_values(sizes) and 0 < sizes.shape[dim] < block:  # padding to a huge block would cost memory
+        block = sizes.shape[dim]
     return _in_blocks(sizes, block, dim).amax(-1).movedim(-1, dim)
 
 
@@ -41,11 +44,12 @@ def shared_exponents(
     """
     algorithms = [0, 1] if kind in FLOAT8 else [0, 2] if kind is E2M1 else [0]
     require(scale_alg in algorithms, f"scale_alg must be one of {algorithms} for {kind}, but is {scale_alg}")
+    require_absent("unless scale_alg is 2", dst_type_max=highest != 0 and scale_alg != 2)
     require(highest == 0 or 6 <= highest <= 12, f"dst_type_max must be 0 or from 6 to 12, but is {highest}")
     if scale_alg == 0:
         codes = (maxima.view(torch.int32) >> 23) - math.floor(math.log2(kind.highest))
     else:
-        bits = (maxima / (highest if scale_alg == 2 and highest else kind.highest)).view(torch.int32)
+        bits = (maxima / (highest or kind.highest)).view(torch.int32)
         codes = (bits >> 23) + (bits & _MANTISSA > torch.where(bits > _MANTISSA, 0, 1 << 22))
     return codes.clamp(0, 254).masked_fill(~maxima.isfinite(), 255).to(torch.uint8)
 

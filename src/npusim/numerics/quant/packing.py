@@ -13,10 +13,8 @@ PACKED_SCALES = (torch.int64, torch.uint64)
 def pack_nibbles(codes: torch.Tensor, storage: torch.dtype = torch.uint8) -> torch.Tensor:
     """Join the low four bits of neighbours along the last dimension, the first one lowest."""
     count = 2 * storage.itemsize
-    require(
-        codes.dim() > 0 and codes.shape[-1] % count == 0,
-        f"the last dimension must be divisible by {count} for four-bit values, but the shape is {list(codes.shape)}",
-    )
+    if codes.dim() == 0 or codes.shape[-1] % count:
+        require(False, f"four-bit results need an input whose width is divisible by {count}, not {list(codes.shape)}")
     nibbles = codes.to(torch.uint8) & 15
     packed = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
     return packed.flatten().view(storage).view(*codes.shape[:-1], codes.shape[-1] // count)

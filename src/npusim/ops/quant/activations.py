@@ -7,14 +7,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
-from npusim.numerics.preconditions import require_choice
+from npusim.numerics.preconditions import given, require_absent, require_choice
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT4, INT4, INT8
 from npusim.numerics.quant.packing import pack_int4
 from npusim.numerics.quant.products import dequantize
 from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.activations.gated import clipped_swiglu, halves
-from npusim.ops.limits import limit
-from npusim.ops.quant.arguments import NO_HYBRID, along, as_rows, cann_page, plus, require_matrices, times
+from npusim.ops.limits import limit, warn_unread
+from npusim.ops.quant.arguments import NO_HYBRID, along, as_rows, cann_page, plus, times
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
 from npusim.ops.registry import operator
@@ -44,7 +45,7 @@ _IGNORED = Rule(
 
 
 def swiglu(x: Tensor, left: bool, dim: int = -1) -> Tensor:
-    first, second = halves(x.float(), dim)
+    first, second = halves(x.float(), dim, "x")
     return functional.silu(first) * second if left else functional.silu(second) * first
 
 
@@ -54,13 +55,14 @@ def swiglu_variant(x: Tensor, left: bool, dim: int, mode: int, alpha: float, cla
     require(math.isfinite(alpha), f"glu_alpha should be finite, but is {alpha}")
     require(math.isfinite(bias), f"glu_bias should be finite, but is {bias}")
     if mode == 0:
+        warn_unread("when swiglu_mode is 0", clamp_limit=clamp_limit != 7, glu_alpha=alpha != 1.702, glu_bias=bias != 1)
         return swiglu(x, left, dim)
-    first, second = halves(x.float(), dim)
+    first, second = halves(x.float(), dim, "x")
     if mode == 1:
         require_choice("activate_dim with swiglu_mode=1", dim, -1, x.dim() - 1)
-        gate, linear = x[..., 0::2].float(), x[..., 1::2].float()
-    else:
-        gate, linear = (first, second) if left else (second, first)
+        warn_unread("when swiglu_mode is 1", activate_left=left)
+        first, second, left = x[..., 0::2].float(), x[..., 1::2].float(), True
+    gate, linear = (first, second) if left else (second, first)
     return clipped_swiglu(gate, linear, alpha, clamp_limit, bias)
 
 
@@ -85,7 +87,9 @@ def npu_gelu_quant(
     require_choice("approximate", approximate, "none", "tanh")
     kind = number_format(dst_type, BYTE_FORMATS)
     values = times(functional.gelu(self.float(), approximate=approximate), along("input_scale", input_scale, self, -1))
-    if quant_mode == "dynamic":  # it has no offset
+    if quant_mode == "dynamic":
+        warn_unread("when quant_mode is 'dynamic'", input_offset=input_offset)
+        require_shapes("input[...,_+]", input=self)
         return quantize_dynamic(values, kind, rounding=round_mode)
     require(input_scale is not None, "input_scale cannot be None when quant_mode is 'static'")
     return quantize(values, None, along("input_offset", input_offset, self, -1), kind, rounding=round_mode), None
@@ -98,6 +102,7 @@ def npu_gelu_quant(
     dtypes={"x": FLOATS, "smooth_scales": (torch.float32,), "offsets": (torch.float32,), "group_index": (torch.int32,)},
     chips=FROM_A2,
     limits=f"{ZERO_PAST_GROUPS} `offsets` has no effect in the dynamic mode.",
+    shapes="x[...,_,_+]",
 )
 def npu_swiglu_quant(
     x: Tensor,
@@ -114,7 +119,6 @@ def npu_swiglu_quant(
     """
     require_choice("quant_mode", quant_mode, 0, 1)
     require_choice("group_list_type", group_list_type, 0, 1)
-    require_matrices("x", x)
     kind = number_format(dst_type, (INT8, INT4))
     _SWIGLU_WIDTH.check(x.shape[-1] <= 8192, list(x.shape))
     values = swiglu(as_rows(x), activate_left)
@@ -125,6 +129,7 @@ def npu_swiglu_quant(
         require(shapes[0] == shapes[1], f"smooth_scales and offsets should have the same shape, but have {shapes}")
         values, factor = plus(values, groups.table("offsets", offsets, width)), values.new_zeros(values.shape[0], 1)
     else:
+        warn_unread("when quant_mode is 1", offsets=offsets)
         factor = kind.highest / values.abs().amax(1, keepdim=True)
         values = values * factor
     codes = quantize(groups.cleared(values).clamp(kind.lowest, kind.highest))
@@ -145,7 +150,9 @@ def npu_swiglu_quant(
         "group_index": INDICES,
     },
     chips=FROM_A2,
-    limits=f"{ZERO_PAST_GROUPS} `weight_scale` is read only for int32, and `quant_offset` only in the static mode.",
+    limits=f"{ZERO_PAST_GROUPS} `weight_scale` is read only for int32, and `quant_offset` only in the static mode. "
+    "`swiglu_mode=0` does not read the clamp's arguments, nor 1 `activate_left`.",
+    shapes="x[...,_,_+]",
 )
 def npu_dequant_swiglu_quant(
     x: Tensor,
@@ -168,7 +175,6 @@ def npu_dequant_swiglu_quant(
     """Dequantise `x` if it is int32, apply a SwiGLU, and quantise.
     Static quantisation divides by `quant_scale`; dynamic quantisation first multiplies by it.
     """
-    require_matrices("x", x)
     require_choice("quant_mode", quant_mode, 0, 1)
     require_choice("swiglu_mode", swiglu_mode, 0, 1, 2)
     require_choice("round_mode", round_mode, None, *range(len(_ROUND_MODES)))
@@ -185,24 +191,21 @@ def npu_dequant_swiglu_quant(
     rows = as_rows(x)
     groups, width = RowGroups(group_index, rows.shape[0], counts=True), x.shape[-1]
     if x.dtype == torch.int32:
-        require(weight_scale is not None, "weight_scale must be given when x is int32, but is None")
+        by_column = groups.table("weight_scale", given("weight_scale", weight_scale, "when x is int32"), width)
         by_row = along("activation_scale", activation_scale, rows, 0)
-        rows = dequantize(
-            rows, groups.table("weight_scale", weight_scale, width), by_row, groups.table("bias", bias, width)
-        )
-    else:  # `weight_scale` is allowed here, and unused
-        require(
-            activation_scale is None and bias is None, f"activation_scale and bias need int32 x, but it is {x.dtype}"
-        )
+        rows = dequantize(rows, by_column, by_row, groups.table("bias", bias, width))
+    else:
+        require_absent("unless x is int32", activation_scale=activation_scale, bias=bias)
+        warn_unread("unless x is int32", weight_scale=weight_scale)
     activated = swiglu_variant(rows.reshape(x.shape), activate_left, dim, swiglu_mode, glu_alpha, clamp_limit, glu_bias)
 
     values, shape = as_rows(activated), activated.shape[:-1]
     factor = groups.table("quant_scale", quant_scale, values.shape[1])
     if quant_mode == 1:
+        warn_unread("when quant_mode is 1", quant_offset=quant_offset)
         codes, scale = quantize_dynamic(groups.cleared(times(values, factor)), kind, rounding=rounding)
     else:
-        values = plus(
-            values if factor is None else values / factor, groups.table("quant_offset", quant_offset, values.shape[1])
-        )
+        offset = groups.table("quant_offset", quant_offset, values.shape[1])
+        values = plus(values if factor is None else values / factor, offset)
         codes, scale = quantize(groups.cleared(values), kind=kind, rounding=rounding), values.new_zeros(shape)
     return codes.unflatten(0, shape), scale.reshape(shape)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from npusim.device.calls import Arguments
-from npusim.numerics.preconditions import require_shape
 from npusim.numerics.quant.number_formats import E8M0, INT4, TypeCode, encode, named_type
 from npusim.numerics.quant.packing import pack_nibbles
 from npusim.ops.quant.chip_formats import decode, find_format
@@ -16,6 +15,13 @@ def _gradient(grads: tuple[Tensor, ...], self: Tensor) -> Arguments:
     """As upstream, the result joins the graph under `create_graph` even if the incoming gradient is a constant."""
     grad = grads[0] if grads[0].requires_grad else grads[0].detach().requires_grad_()
     return {"self": torch.ops.npu.npu_dtype_cast(grad, self.dtype)}
+
+
+def _torch_dtype(name: str, code: TypeCode) -> torch.dtype:
+    found = named_type(code)
+    require(isinstance(found, torch.dtype), f"{name} must name a torch or torch_npu dtype, but is {code}")
+    assert isinstance(found, torch.dtype)
+    return found
 
 
 _OPTIONS: Arguments = {"gradient": _gradient, "unsaved": lambda: ("self", 0)}
@@ -31,16 +37,19 @@ def npu_dtype_cast(self: Tensor, dtype: TypeCode, input_dtype: TypeCode | None =
     """
     source, target = find_format(self.dtype if input_dtype is None else input_dtype), find_format(dtype)
     require(source is not INT4, "input_dtype must not be int4; unpack it with npu_anti_quant")
-    values = decode(self, source) if source and not source.is_integer else self
+    values = self
+    if source and not source.is_integer:
+        values = decode(self, source)
+    elif input_dtype is not None:
+        held = _torch_dtype("input_dtype", input_dtype)
+        require(held.itemsize == self.itemsize, f"input_dtype must be as wide as {self.dtype}, but is {held}")
+        values = self.view(held)
     if target is INT4:
         return pack_nibbles(values.int())
     if target and not target.is_integer:
         codes = encode(values, target, saturate=False)
         return codes.view(torch.float8_e8m0fnu) if target is E8M0 else codes
-    plain = named_type(dtype)
-    require(isinstance(plain, torch.dtype), f"dtype must name a torch or torch_npu dtype, but is {dtype}")
-    assert isinstance(plain, torch.dtype)
-    return values.to(plain, copy=True)
+    return values.to(_torch_dtype("dtype", dtype), copy=True)
 
 
 @operator("npu::_npu_dtype_cast_backward(Tensor grad, ScalarType dtype) -> Tensor")
@@ -55,8 +64,7 @@ def npu_dtype_cast_backward(
     return npu_dtype_cast(grad, dtype if input_dtype is None else input_dtype, grad_dtype)
 
 
-@operator("npu::npu_dtype_cast_(Tensor(a!) self, Tensor src) -> Tensor(a!)")
+@operator("npu::npu_dtype_cast_(Tensor(a!) self, Tensor src) -> Tensor(a!)", shapes="self[*S] src[*S]")
 def npu_dtype_cast_(self: Tensor, src: Tensor) -> Tensor:
     """Cast `src` into `self`. Like upstream, it copies nothing when the dtypes are already equal."""
-    require_shape("src", src, *self.shape)
     return self if self.dtype == src.dtype else self.copy_(npu_dtype_cast(src, self.dtype))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, HALVES
-from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import require_absent, require_range, require_shape
 from npusim.numerics.quant.microscaling import (
     MX_BLOCK,
     MX_FORMATS,
@@ -17,8 +17,9 @@ from npusim.numerics.quant.microscaling import (
 from npusim.numerics.quant.number_formats import E2M1, E8M0, NumberFormat, encode
 from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import divide_by_scale
+from npusim.numerics.sizes import ceil_div
 from npusim.ops.limits import limit
-from npusim.ops.quant.arguments import cann_page, plain_dtype, require_matrices
+from npusim.ops.quant.arguments import cann_page, plain_dtype
 from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
@@ -33,6 +34,18 @@ _BLOCK_SIZE = limit(
     "Use block_size=32, or a half-precision input and another algorithm.",
     source=_MX_PAGE,
 )
+_BLOCK_MULTIPLE = limit(
+    "npu_dynamic_mx_quant.block_multiple",
+    "needs a `block_size` that is divisible by 32 and no greater than 1024",
+    "Use block_size=32.",
+    source="op-plugin:op_plugin/ops/opapi/DynamicMxQuantKernelNpuOpApi.cpp",
+)
+_GROUPED_BLOCK = limit(
+    "npu_grouped_dynamic_mx_quant.blocksize",
+    "takes only `blocksize=32`",
+    "Leave blocksize out.",
+    source="op-plugin:op_plugin/ops/opapi/GroupedDynamicMxQuantKernelNpuOpApi.cpp",
+)
 
 
 def _require_axis(x: Tensor, axis: int) -> None:
@@ -40,13 +53,19 @@ def _require_axis(x: Tensor, axis: int) -> None:
 
 
 def mx_quantize_columns(
-    x: Tensor, groups: RowGroups, kind: NumberFormat, rounding: str, scale_alg: int, highest: float
+    x: Tensor,
+    groups: RowGroups,
+    kind: NumberFormat,
+    rounding: str,
+    scale_alg: int,
+    highest: float,
+    block: int = MX_BLOCK,
 ) -> tuple[Tensor, Tensor]:
     """`mx_quantize` along dimension -2, with blocks that restart at each group of rows."""
     if groups.ends is None:
-        return mx_quantize(x, kind, -2, rounding=rounding, scale_alg=scale_alg, highest=highest)
+        return mx_quantize(x, kind, -2, block=block, rounding=rounding, scale_alg=scale_alg, highest=highest)
     values = groups.cleared(x.float())
-    maxima, places = groups.block_maxima(values.abs(), MX_BLOCK, paired=True)
+    maxima, places = groups.block_maxima(values.abs(), block, paired=True)
     codes = shared_exponents(maxima, kind, scale_alg, highest)
     return encode(values / decode(codes, E8M0).index_select(-2, places), kind, rounding), pair_scales(codes, -2)
 
@@ -55,7 +74,6 @@ def mx_quantize_both(
     x: Tensor, group_index: Tensor | None, dst_type: int, rounding: str, scale_alg: int, highest: float
 ) -> tuple[Tensor, ...]:
     """Codes and scales along dimension -1, then along -2: training multiplies by a matrix and by its transpose."""
-    require_matrices("Input", x)
     kind, groups = number_format(dst_type, MX_FORMATS), RowGroups(group_index, x.shape[-2])
     by_row = mx_quantize(groups.cleared(x), kind, rounding=rounding, scale_alg=scale_alg, highest=highest)
     return *by_row, *mx_quantize_columns(x, groups, kind, rounding, scale_alg, highest)
@@ -80,25 +98,13 @@ def npu_dynamic_mx_quant(
 ) -> tuple[Tensor, Tensor]:
     """Float8 or float4 codes, and the power of two that each block along `axis` shares."""
     _require_axis(input, axis)
-    require(
-        0 < block_size <= 1024 and block_size % MX_BLOCK == 0,
-        f"Param (block_size) must be divisible by 32 and no greater than 1024, greater than 0, but is {block_size}",
-    )
-    require(
-        max_low_bound == 0 or (max_low_bound > 0 and scale_alg == 1),
-        f"max_low_bound must be 0, or positive with scale_alg=1, but is {max_low_bound} with scale_alg={scale_alg}",
-    )
+    require_range("block_size", block_size, 1)
+    require_range("max_low_bound", max_low_bound, 0)
+    require_absent("unless scale_alg is 1", max_low_bound=max_low_bound != 0 and scale_alg != 1)
+    _BLOCK_MULTIPLE.check(block_size <= 1024 and block_size % MX_BLOCK == 0, block_size)
     _BLOCK_SIZE.check(block_size == MX_BLOCK or (input.dtype != torch.float32 and scale_alg != 2), block_size)
-    return mx_quantize(
-        input,
-        number_format(dst_type, MX_FORMATS),
-        axis,
-        block=block_size,
-        rounding=round_mode,
-        scale_alg=scale_alg or 0,
-        highest=dst_type_max,
-        least_maximum=max_low_bound,
-    )
+    kind, limits = number_format(dst_type, MX_FORMATS), {"highest": dst_type_max, "least_maximum": max_low_bound}
+    return mx_quantize(input, kind, axis, block=block_size, rounding=round_mode, scale_alg=scale_alg or 0, **limits)
 
 
 @operator(
@@ -107,6 +113,7 @@ def npu_dynamic_mx_quant(
     dtypes={"input": FLOATS},
     chips=ONLY_950,
     source=cann_page("quant/dynamic_mx_quant_with_dual_axis", "DynamicMxQuantWithDualAxisV2"),
+    shapes="input[...,_,_]",
 )
 def npu_dynamic_mx_quant_with_dual_axis(
     input: Tensor, round_mode: str, dst_type: int, scale_alg: int, dst_type_max: float | None
@@ -122,6 +129,7 @@ def npu_dynamic_mx_quant_with_dual_axis(
     chips=ONLY_950,
     source=cann_page("quant/grouped_dynamic_mx_quant", "GroupedDynamicMxQuantV2"),
     limits="Scales that belong to no block are zero; the chip leaves them unwritten.",
+    shapes="x[_,_]",
 )
 def npu_grouped_dynamic_mx_quant(
     x: Tensor,
@@ -133,10 +141,10 @@ def npu_grouped_dynamic_mx_quant(
     dst_type_max: float | None,
 ) -> tuple[Tensor, Tensor]:
     """MX codes and scales along the first dimension, with blocks that restart at each group of rows."""
-    require_rank("x", x, 2)
-    require_choice("blocksize", blocksize, MX_BLOCK)
+    require_range("blocksize", blocksize, 1)
+    _GROUPED_BLOCK.check(blocksize == MX_BLOCK, blocksize)
     groups, kind = RowGroups(group_index, x.shape[0], complete=True), number_format(dst_type, MX_FORMATS)
-    return mx_quantize_columns(x, groups, kind, round_mode, scale_alg or 0, dst_type_max or 0.0)
+    return mx_quantize_columns(x, groups, kind, round_mode, scale_alg or 0, dst_type_max or 0.0, blocksize)
 
 
 @operator(
@@ -145,12 +153,12 @@ def npu_grouped_dynamic_mx_quant(
     dtypes={"input": HALVES},
     chips=ONLY_950,
     source=cann_page("quant/dynamic_block_mx_quant", "DynamicBlockMxQuant"),
+    shapes="input[...,_,_]",
 )
 def npu_dynamic_block_mx_quant(
     input: Tensor, round_mode: str, dst_type: int, scale_alg: int, dst_type_max: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One scale for each 32 by 32 tile, laid out both as row scales and as column scales."""
-    require_matrices("Input", input)
     kind, (rows, columns) = number_format(dst_type, MX_FORMATS), input.shape[-2:]
     maxima = block_maxima(block_maxima(input.abs(), MX_BLOCK), MX_BLOCK, -2).float()
     tiles = shared_exponents(maxima, kind, scale_alg, dst_type_max)
@@ -164,14 +172,13 @@ def npu_dynamic_block_mx_quant(
     str round_mode="rint") -> (Tensor, Tensor, Tensor)""",
     dtypes={"input": HALVES, "smooth_scale": HALVES},
     chips=ONLY_950,
+    shapes="input[...,H] smooth_scale[H]",
 )
 def npu_dynamic_dual_level_mx_quant(
     input: Tensor, smooth_scale: Tensor | None, round_mode: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A float32 scale for each 512 values, then MX float4 within them."""
-    _require_axis(input, -1)
     if smooth_scale is not None:
-        require_shape("smooth_scale", smooth_scale, input.shape[-1])
         input = (input * smooth_scale).to(input.dtype)
     outer = block_maxima(input.abs(), OUTER_BLOCK).float() / E2M1.highest
     inner = divide_by_scale(input.float(), spread(outer, OUTER_BLOCK, input.shape[-1])).to(input.dtype)
@@ -195,5 +202,6 @@ def npu_anti_mx_quant(
     require(x.dtype == kind.storage, f"x dtype must be {kind.storage} when src_type is {kind}, but is {x.dtype}")
     dtype = plain_dtype("dst_type", dst_type, (torch.bfloat16, torch.float16, torch.float32))
     values = decode(x, kind)
-    require_shape("mxscale", mxscale, *(None if dim == axis % x.dim() else n for dim, n in enumerate(values.shape)), 2)
+    sizes = (ceil_div(size, 2 * MX_BLOCK) if dim == axis % x.dim() else size for dim, size in enumerate(values.shape))
+    require_shape("mxscale", mxscale, *sizes, 2)
     return apply_mx_scales(values, mxscale, axis).to(dtype)

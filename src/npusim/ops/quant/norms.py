@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, HALVES
-from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.preconditions import require_absent, require_choice
 from npusim.numerics.quant.microscaling import MX_FORMATS, mx_quantize
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, HIFLOAT8, INT4, INT8, NumberFormat
 from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.norms.rms import npu_rms_norm_backward, rms_normalise
-from npusim.ops.quant.arguments import cann_page, plus, require_matrices, times, vector
+from npusim.ops.quant.arguments import cann_page, plus, times, vector
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.finishing import finished_on_device, statistic_if_training
 from npusim.ops.registry import operator
@@ -29,14 +29,12 @@ _BOTH_TRAIN = limit(
     "Detach both, or neither.",
     source="op-plugin:op_plugin/ops/opapi/AddRmsNormDynamicMxQuantKernelNpuOpApi.cpp",
 )
-_MX_OPTIONS = """Tensor gamma, *, Tensor? beta=None, float epsilon=1e-06, int scale_alg=0, str round_mode="rint",
-    int dst_type=296"""
-
-
-def _like(name: str, tensor: Tensor | None, gamma: Tensor) -> Tensor | None:
-    """A factor with one value, or one for each of gamma's."""
-    flat = vector(name, tensor, gamma.numel())
-    return flat if flat is None or flat.numel() == 1 else flat.reshape(gamma.shape)
+_AXIS = limit(
+    "npu_add_rms_norm_quant.axis",
+    "takes only `axis=-1`",
+    "Leave axis out.",
+    source="op-plugin:op_plugin/ops/opapi/AddRmsNormQuantKernelOpApi.cpp",
+)
 
 
 def _trimmed(gamma: Tensor) -> Tensor:
@@ -44,9 +42,15 @@ def _trimmed(gamma: Tensor) -> Tensor:
     return gamma[0] if gamma.dim() == 2 and gamma.shape[0] == 1 else gamma
 
 
+def _like(gamma: Tensor, name: str, tensor: Tensor | None) -> Tensor | None:
+    """A factor with one value, or one for each of gamma's."""
+    flat = vector(name, tensor, gamma.numel())
+    return flat if flat is None or flat.numel() == 1 else flat.reshape(_trimmed(gamma).shape)
+
+
 def _normalise(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
     values, rstd = rms_normalise(x, _trimmed(gamma), epsilon)
-    return plus(values, _like("beta", beta, _trimmed(gamma))), rstd
+    return plus(values, _like(gamma, "beta", beta)), rstd
 
 
 def _normalise_precisely(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -55,16 +59,10 @@ def _normalise_precisely(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon:
     return values.float(), rstd.float()
 
 
-def _quantize(
-    values: Tensor, gamma: Tensor, scale: Tensor, offset: Tensor | None, kind: NumberFormat, divide: bool
-) -> Tensor:
-    gamma = _trimmed(gamma)
-    return quantize(values, _like("scale", scale, gamma), _like("offset", offset, gamma), kind, divide=divide)
-
-
-def _sum(x1: Tensor, x2: Tensor) -> Tensor:
-    require_shape("x2", x2, *x1.shape)
-    return x1.float() + x2
+def _quantize(values: Tensor, gamma: Tensor, kind: NumberFormat, divide: bool, **factors: Tensor | None) -> Tensor:
+    """`factors` are the scale and then the offset, under the names that the schema gives them."""
+    scale, offset = (_like(gamma, *factor) for factor in factors.items())
+    return quantize(values, scale, offset, kind, divide=divide)
 
 
 @operator(
@@ -82,7 +80,7 @@ def npu_rms_norm_quant(
     kind = number_format(dst_dtype, (*BYTE_FORMATS, INT4), "dst_dtype")
     check_same_dtype(_PLAIN_DTYPES, x, gamma, beta)
     _INTEGER_OFFSET.check(offset.dtype == torch.int8, offset.dtype)
-    return _quantize(_normalise(x, gamma, beta, epsilon)[0], gamma, scale, offset, kind, divide=True)
+    return _quantize(_normalise(x, gamma, beta, epsilon)[0], gamma, kind, True, scale=scale, offset=offset)
 
 
 @operator(
@@ -91,7 +89,7 @@ def npu_rms_norm_quant(
 )
 def _npu_quant_rms_norm(self: Tensor, gamma: Tensor, beta: Tensor, scale: Tensor, offset: Tensor, eps: float) -> Tensor:
     """RMS normalisation plus `beta`, quantised into `output` as `npu_rms_norm_quant` does to int8."""
-    return _quantize(_normalise(self, gamma, beta, eps)[0], gamma, scale, offset, INT8, divide=True)
+    return _quantize(_normalise(self, gamma, beta, eps)[0], gamma, INT8, True, scale=scale, offset=offset)
 
 
 @finished_on_device(
@@ -115,7 +113,7 @@ def npu_rms_norm_quant_v2(
     """RMS normalisation quantised with a given scale and, when training, the reciprocal root."""
     kind = number_format(dst_dtype, (*BYTE_FORMATS, INT4), "dst_dtype")
     values, rstd = _normalise_precisely(x, gamma, beta, epsilon)
-    return _quantize(values, gamma, scale, offset, kind, div_mode), rstd
+    return _quantize(values, gamma, kind, div_mode, scale=scale, offset=offset), rstd
 
 
 @operator(
@@ -123,7 +121,8 @@ def npu_rms_norm_quant_v2(
     Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None, *, int axis=-1, float epsilon=1e-06,
     bool div_mode=True, int? dst_type=None) -> (Tensor, Tensor, Tensor)""",
     dtypes={"x1": FLOATS, "scales1": FLOATS},
-    limits="Without `scales2`, `zero_points2` is not read and the second result is zero; the chip leaves it unwritten.",
+    limits="Without `scales2`, `zero_points2` is refused and the second result is zero; the chip leaves it unwritten.",
+    shapes="x1[*S] x2[*S]",
 )
 def npu_add_rms_norm_quant(
     x1: Tensor,
@@ -140,15 +139,17 @@ def npu_add_rms_norm_quant(
     dst_type: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """RMS normalisation of `x1 + x2`, quantised with one or two given scales, and the sum."""
-    require(axis == -1, f"axis only support -1, but is {axis}")
+    _AXIS.check(axis == -1, axis)
+    require_choice("axis", axis, -1, x1.dim() - 1)
     kind = number_format(dst_type, BYTE_FORMATS)
     check_same_dtype(_ADD_DTYPES, x1, x2, gamma)
-    total = _sum(x1, x2)
+    total = x1.float() + x2
     values = _normalise(total, gamma, beta, epsilon)[0]
-    first = _quantize(values, gamma, scales1, zero_points1, kind, div_mode)
-    second = first.new_zeros(first.shape)
-    if scales2 is not None:
-        second = _quantize(values, gamma, scales2, zero_points2, kind, div_mode)
+    first = _quantize(values, gamma, kind, div_mode, scales1=scales1, zero_points1=zero_points1)
+    if scales2 is None:
+        require_absent("without scales2", zero_points2=zero_points2)
+        return first, first.new_zeros(first.shape), total.to(x1.dtype)
+    second = _quantize(values, gamma, kind, div_mode, scales2=scales2, zero_points2=zero_points2)
     return first, second, total.to(x1.dtype)
 
 
@@ -159,6 +160,7 @@ def npu_add_rms_norm_quant(
     dtypes={"x1": HALVES},
     chips=FROM_A2,
     limits="Results that are switched off are zero scalars; the chip leaves them unwritten.",
+    shapes="x1[*S,T,H+] x2[*S,T,H]",
 )
 def npu_add_rms_norm_dynamic_quant(
     x1: Tensor,
@@ -173,11 +175,10 @@ def npu_add_rms_norm_dynamic_quant(
 ) -> tuple[Tensor, ...]:
     """RMS normalisation of `x1 + x2`, smoothed and quantised by token once or twice, the sum, and the scales."""
     kind = number_format(y_dtype, (*BYTE_FORMATS, INT4), "y_dtype")
-    require_matrices("x1", x1)
     check_same_dtype(_ADD_DYNAMIC_DTYPES, x1, x2, gamma)
     wanted = output_mask or [True, smooth_scale1 is not None and smooth_scale2 is not None]
     require(len(wanted) == 2 and any(wanted), f"output_mask must ask for at least one of y1 and y2, but is {wanted}")
-    total = _sum(x1, x2)
+    total = x1.float() + x2
     values = _normalise(total, gamma, beta, epsilon)[0]
 
     def branch(number: int, smooth: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -193,7 +194,8 @@ def npu_add_rms_norm_dynamic_quant(
 
 @finished_on_device(
     statistic_if_training,
-    f"npu::npu_rms_norm_dynamic_mx_quant(Tensor x, {_MX_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    """npu::npu_rms_norm_dynamic_mx_quant(Tensor x, Tensor gamma, *, Tensor? beta=None, float epsilon=1e-06,
+    int scale_alg=0, str round_mode="rint", int dst_type=296) -> (Tensor, Tensor, Tensor)""",
     dtypes={"x": HALVES},
     chips=ONLY_950,
     source=cann_page("norm/rms_norm_dynamic_mx_quant", "RmsNormDynamicMxQuant"),
@@ -214,11 +216,13 @@ def _statistic_of_sum(results: tuple[Tensor, ...], x1: Tensor, x2: Tensor, *_: o
 
 @finished_on_device(
     _statistic_of_sum,
-    f"""npu::npu_add_rms_norm_dynamic_mx_quant(Tensor x1, Tensor x2, {_MX_OPTIONS})
+    """npu::npu_add_rms_norm_dynamic_mx_quant(Tensor x1, Tensor x2, Tensor gamma, *, Tensor? beta=None,
+    float epsilon=1e-06, int scale_alg=0, str round_mode="rint", int dst_type=296)
     -> (Tensor, Tensor, Tensor, Tensor)""",
     dtypes={"x1": HALVES, "x2": HALVES},
     chips=ONLY_950,
     source=cann_page("norm/add_rms_norm_dynamic_mx_quant", "AddRmsNormDynamicMxQuant"),
+    shapes="x1[*S] x2[*S]",
 )
 def npu_add_rms_norm_dynamic_mx_quant(
     x1: Tensor,
@@ -231,7 +235,7 @@ def npu_add_rms_norm_dynamic_mx_quant(
     dst_type: int,
 ) -> tuple[Tensor, ...]:
     """`npu_rms_norm_dynamic_mx_quant` of `x1 + x2`, with the sum as the second result."""
-    kind, total = number_format(dst_type, MX_FORMATS), _sum(x1, x2)
+    kind, total = number_format(dst_type, MX_FORMATS), x1.float() + x2
     values, rstd = _normalise_precisely(total, gamma, beta, epsilon)
     codes, scales = mx_quantize(values.to(x1.dtype), kind, rounding=round_mode, scale_alg=scale_alg)
     return codes, total.to(x1.dtype), scales, rstd

@@ -3,15 +3,10 @@
 import torch
 from torch import Tensor
 
-from npusim.numerics.preconditions import has_values, require_rank
+from npusim.numerics.preconditions import has_values, require_values
 from npusim.target.errors import require
 
 ZERO_PAST_GROUPS = "Rows beyond the groups are zero; the chip leaves them unwritten."
-
-
-def _group_of_rows(ends: Tensor, rows: int) -> Tensor:
-    """The group of each row, given each group's end. Rows past the last end get `len(ends)`."""
-    return torch.bucketize(torch.arange(rows, device=ends.device), ends.long().contiguous(), right=True)
 
 
 class RowGroups:
@@ -29,16 +24,15 @@ class RowGroups:
         self.rows, self.count, self.ends = rows, 1, index
         if index is None:
             return
-        require_rank(name, index, 1)
-        require(index.numel() > 0, f"{name} must list at least one group, but is empty")
+        require(index.dim() == 1 and index.numel() > 0, f"{name} must list the groups, but has {list(index.shape)}")
         self.count = index.shape[0]
-        self.ends = ends = index.cumsum(0) if counts else index.long()
+        self.ends = ends = index.long().cumsum(0) if counts else index.long()
         self.starts = torch.cat((ends.new_zeros(1), ends[:-1]))
-        self._of_row = _group_of_rows(ends, rows)
+        self._of_row = torch.bucketize(torch.arange(rows, device=ends.device), ends.contiguous(), right=True)
         self.of_row = self._of_row.clamp(max=self.count - 1)
         if has_values(index) and ((ends < self.starts).any() or ends[-1] > rows or (complete and ends[-1] < rows)):
             form = "hold counts that sum to" if counts else "rise from 0 and end at"
-            require(False, f"{name} must {form} {'' if complete else 'at most '}{rows}, but is {index.tolist()}")
+            require_values(False, f"{name} must {form} {'' if complete else 'at most '}{rows}, but is {index.tolist()}")
 
     def table(self, name: str, tensor: Tensor | None, width: int) -> Tensor | None:
         """Each row's entry of a table that has `width` values, or one, for each group or for all groups."""

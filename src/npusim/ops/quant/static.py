@@ -8,12 +8,18 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
-from npusim.numerics.preconditions import has_values, require_broadcast, require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import (
+    has_values,
+    require_broadcast,
+    require_choice,
+    require_range,
+    require_shape,
+)
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, INT8, INT32, UINT8
 from npusim.numerics.quant.packing import pack_scale
 from npusim.numerics.quant.products import dequantize
 from npusim.numerics.quant.quantiser import quantize
-from npusim.ops.limits import limit
+from npusim.ops.limits import limit, warn_unread
 from npusim.ops.quant.arguments import NO_HYBRID, along, cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.quant.finishing import finished_on_device, keep_tiles
@@ -36,6 +42,10 @@ _SCATTER_WIDTH = limit(
     "Pad the last dimension.",
     BEFORE_950,
 )
+_QUANTIZE_AXIS = limit("npu_quantize.axis", "with `div_mode=False` needs `axis` of at least -2", "Transpose the input.")
+_SCATTER_AXIS = limit(
+    "npu_quant_scatter.quant_axis", "needs `quant_axis` to be the last dimension", "Quantise with npu_quantize."
+)
 _ANTI_QUANT_RESULT = limit(
     "npu_anti_quant.dst_dtype", "gives only float16 or bfloat16", "Ask for one of these, then cast.", BEFORE_950
 )
@@ -56,7 +66,7 @@ def npu_quantize(
     else:  # another kernel, for which int32 means packed int4 and any axis but -2 means the last
         kind = number_format(dtype, (*BYTE_FORMATS, INT4, INT32), "dtype")
         kind, axis = INT4 if kind is INT32 else kind, min(axis, -1)
-        require(axis >= -2, f"axis must be at least -2 when div_mode is False, but is {axis}")
+        _QUANTIZE_AXIS.check(axis >= -2, axis)
         if zero_points is not None:
             _SCALE_DTYPE.check(zero_points.dtype == scales.dtype, f"{zero_points.dtype} and {scales.dtype}")
     scale, offset = along("scales", scales, self, axis), along("zero_points", zero_points, self, axis)
@@ -112,15 +122,14 @@ def npu_anti_quant(
     ScalarType? dst_dtype=None) -> Tensor""",
     dtypes={"x": FLOATS, "scale": FLOATS, "group_index": INDICES},
     chips=FROM_A2,
+    shapes="x[_,H] group_index[G] scale[G,H]",
 )
 def npu_group_quant(
     x: Tensor, scale: Tensor, group_index: Tensor, offset: Tensor | None, dst_dtype: torch.dtype | None
 ) -> Tensor:
     """`x * scale + offset` as int8 or int4, with a row of scales for each group of rows."""
-    require_rank("x", x, 2)
     kind = number_format(dst_dtype, (INT8, INT4), "dst_dtype")
     groups = RowGroups(group_index, x.shape[0], complete=True)
-    require_shape("scale", scale, groups.count, x.shape[1])
     return quantize(x, scale[groups.of_row], vector("offset", offset, 1), kind)
 
 
@@ -131,13 +140,13 @@ def npu_group_quant(
     chips=ONLY_950,
     source=cann_page("quant/grouped_quant_max", "GroupedQuantMax"),
     limits=NO_HYBRID,
+    shapes="x[_,...]",
 )
 def npu_quant_max(
     x: Tensor, scale: Tensor, round_mode: str, dst_dtype: int, group_list: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Quantise, and report the largest magnitude of each group of `x[i]`, from which to set the next scale."""
     kind = number_format(dst_dtype, (HIFLOAT8, *FLOAT8), "dst_dtype")
-    require(x.dim() > 0, "x must have at least one dimension, but is a scalar")
     rows = x.reshape(x.shape[0], math.prod(x.shape[1:]))
     index = group_list if group_list is not None and group_list.numel() > 1 else None
     groups = RowGroups(index, x.shape[0], complete=True, name="group_list")
@@ -156,6 +165,7 @@ def npu_quant_max(
         "bias": (*FLOATS, torch.int32),
     },
     source=cann_page("quant/dequant_bias", "DequantBias"),
+    shapes="x[_,_]",
 )
 def npu_dequant_bias(
     x: Tensor,
@@ -165,7 +175,6 @@ def npu_dequant_bias(
     output_dtype: torch.dtype | None,
 ) -> Tensor:
     """Int32 sums scaled by column and by row. An integer bias comes before the scales, and any other after."""
-    require_rank("x", x, 2)
     dtype = plain_dtype("output_dtype", output_dtype, HALVES)
     columns = vector("weight_scale", weight_scale, x.shape[1])
     rows = along("activation_scale", activation_scale, x, 0)
@@ -175,11 +184,11 @@ def npu_dequant_bias(
 @operator(
     "npu::npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor",
     dtypes={"scale": (torch.float32,), "offset": (torch.float32,)},
+    shapes="scale[_]|[_,_]",
 )
 def npu_trans_quant_param(scale: Tensor, offset: Tensor | None, round_mode: int | None) -> Tensor:
     """Pack each scale, cut to 19 bits, and its offset into the 64-bit word that the matrix unit reads."""
     require(round_mode in (None, 0, 1), f"round_mode must be 0 or 1. but now is {round_mode}")
-    require_rank("scale", scale, 1, 2)
     if offset is not None and not (scale.shape == (1,) and offset.dim() == 1):
         require_broadcast("offset", offset, scale.shape)
     return pack_scale(scale, offset, nearest=round_mode == 1)
@@ -214,22 +223,20 @@ def npu_quant_scatter_(
     require_choice("reduce", reduce, "update")
     rank = self.dim()
     require(0 < abs(axis) < rank and axis % rank != rank - 1, f"axis must be an inner one of {rank}, but is {axis}")
-    require_choice("quant_axis", quant_axis, -1, rank - 1)
+    require_range("quant_axis", quant_axis, -rank, rank - 1)
+    _SCATTER_AXIS.check(quant_axis % rank == rank - 1, quant_axis)
     axis %= rank
     require_shape("updates", updates, *(None if dim in (0, axis) else size for dim, size in enumerate(self.shape)))
     require_shape("indices", indices, updates.shape[0], *([2] if indices.dim() > 1 else []))
     _SCATTER_WIDTH.check(updates.shape[-1] * updates.itemsize % 32 == 0, list(updates.shape))
     if machine.chip().family is not Family.A5:  # the older kernel has neither argument
+        warn_unread("before the 950", dst_type=dst_type not in (None, 1), round_mode=round_mode not in (None, "rint"))
         dst_type = round_mode = None
     kind = number_format(dst_type, BYTE_FORMATS)
-    require(
-        self.itemsize == 1 and (kind is not INT8 or self.dtype == torch.int8),
-        f"self must hold {kind}, but is {self.dtype}",
-    )
-    scale, offset = (
-        along("quant_scales", quant_scales, updates, -1),
-        along("quant_zero_points", quant_zero_points, updates, -1),
-    )
+    holds = self.dtype == torch.int8 if kind is INT8 else self.itemsize == 1
+    require(holds, f"self must hold {kind}, but is {self.dtype}")
+    scale = along("quant_scales", quant_scales, updates, quant_axis)
+    offset = along("quant_zero_points", quant_zero_points, updates, quant_axis)
     codes = quantize(updates, scale, offset, kind, divide=True, rounding=round_mode)
     if has_values(self):
         scatter_update_(self.view(torch.uint8), indices, codes.view(torch.uint8), axis)

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from npusim.numerics.dtypes import FLOATS, HALVES
-from npusim.numerics.preconditions import given, require_choice, require_shape
+from npusim.numerics.dtypes import FLOAT8_E5M2, FLOATS, HALVES
+from npusim.numerics.preconditions import given, require_absent, require_choice, require_range
 from npusim.numerics.quant.microscaling import MX_FORMATS, mx_quantize
 from npusim.numerics.quant.number_formats import HIFLOAT8
 from npusim.numerics.quant.quantiser import quantize
 from npusim.ops.activations.gated import halves, npu_swiglu_backward
+from npusim.ops.limits import limit, warn_unread
 from npusim.ops.quant.activations import swiglu, swiglu_variant
-from npusim.ops.quant.arguments import along, as_rows, cann_page, require_matrices, times
+from npusim.ops.quant.arguments import along, as_rows, cann_page, times
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.mx import mx_quantize_both, mx_quantize_columns
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
@@ -21,6 +22,12 @@ from npusim.target.errors import require
 _MX_DTYPES = {"x": HALVES, "group_index": (torch.int64,)}
 _GROUP_DTYPES = {"x": FLOATS, "weight": (torch.float32,), "group_index": (torch.int64,)}
 _LEAST_MAXIMUM = 1e-8
+_BACKWARD_WIDTH = limit(
+    "_npu_swiglu_backward_mx_quant_with_dual_axis.width",
+    "needs the last dimension of `x` to be divisible by 64, and not 0",
+    "Pad the hidden size.",
+    source="op-plugin:op_plugin/ops/opapi/SwigluBackwardMxQuantWithDualAxisOpApi.cpp",
+)
 
 
 @operator(
@@ -30,7 +37,8 @@ _LEAST_MAXIMUM = 1e-8
     dtypes=_MX_DTYPES,
     chips=ONLY_950,
     source=cann_page("quant/swiglu_mx_quant", "SwigluMxQuant"),
-    limits=f"{ZERO_PAST_GROUPS} `max_dtype_value` is read only with `scale_alg=2`.",
+    limits=f"{ZERO_PAST_GROUPS} `max_dtype_value` is taken only with `scale_alg=2`.",
+    shapes="x[...,_,_]",
 )
 def npu_swiglu_mx_quant(
     x: Tensor,
@@ -49,18 +57,19 @@ def npu_swiglu_mx_quant(
     max_dtype_value: float,
 ) -> tuple[Tensor, Tensor]:
     """A plain or clipped SwiGLU, as MX codes and scales along one of the last two dimensions."""
-    require_matrices("x", x)
     require_choice("swiglu_mode", swiglu_mode, 0, 1)
     require_choice("group_mode", group_mode, 0, 1)
     require_choice("axis", axis, -1, -2, x.dim() - 1, x.dim() - 2)
-    kind, highest = number_format(dst_type, MX_FORMATS), max_dtype_value if scale_alg == 2 else 0.0
+    require_absent("unless scale_alg is 2", max_dtype_value=max_dtype_value != 0 and scale_alg != 2)
+    require_range("max_dtype_value", max_dtype_value or 6, 6, 12)
+    kind = number_format(dst_type, MX_FORMATS)
     values = swiglu_variant(x, activate_left, activate_dim, swiglu_mode, glu_alpha, clamp_limit, glu_bias).to(x.dtype)
     if axis % x.dim() == x.dim() - 2:
         groups = RowGroups(group_index, values.shape[-2], counts=group_mode == 0)
-        return mx_quantize_columns(values, groups, kind, round_mode, scale_alg, highest)
+        return mx_quantize_columns(values, groups, kind, round_mode, scale_alg, max_dtype_value)
     rows = as_rows(values)
     values = RowGroups(group_index, rows.shape[0], counts=group_mode == 0).cleared(rows).reshape(values.shape)
-    return mx_quantize(values, kind, rounding=round_mode, scale_alg=scale_alg, highest=highest)
+    return mx_quantize(values, kind, rounding=round_mode, scale_alg=scale_alg, highest=max_dtype_value)
 
 
 @operator(
@@ -71,6 +80,7 @@ def npu_swiglu_mx_quant(
     chips=ONLY_950,
     source=cann_page("quant/swiglu_mx_quant_with_dual_axis", "SwigluMxQuantWithDualAxis"),
     limits=ZERO_PAST_GROUPS,
+    shapes="x[...,_,_]",
 )
 def npu_swiglu_mx_quant_with_dual_axis(
     x: Tensor,
@@ -94,6 +104,7 @@ def npu_swiglu_mx_quant_with_dual_axis(
     chips=ONLY_950,
     source=cann_page("quant/swiglu_backward_mx_quant_with_dual_axis", "SwigluBackwardMxQuantWithDualAxis"),
     limits=ZERO_PAST_GROUPS,
+    shapes="x[*B,T,W] y_grad[*B,T,W//2]",
 )
 def _npu_swiglu_backward_mx_quant_with_dual_axis(
     x: Tensor,
@@ -106,8 +117,7 @@ def _npu_swiglu_backward_mx_quant_with_dual_axis(
     dst_type_max: float,
 ) -> tuple[Tensor, ...]:
     """The gradient of SwiGLU, as MX codes and scales along each of the last two dimensions."""
-    require_matrices("x", x)
-    require(x.shape[-1] % 64 == 0, f"The last dim of input must be divisible by 64, but the shape is {list(x.shape)}")
+    _BACKWARD_WIDTH.check(x.shape[-1] % 64 == 0 and x.shape[-1] > 0, list(x.shape))
 
     def gate_first(tensor: Tensor) -> Tensor:
         return tensor if activate_left else torch.cat(halves(tensor)[::-1], -1)
@@ -117,9 +127,9 @@ def _npu_swiglu_backward_mx_quant_with_dual_axis(
 
 
 def _clipped(rows: Tensor, clamp_limit: float) -> Tensor:
+    gate, linear = halves(rows, -1, "x")
     if clamp_limit <= 0:
         return rows
-    gate, linear = halves(rows)
     return torch.cat((gate.clamp(max=clamp_limit), linear.clamp(-clamp_limit, clamp_limit)), -1)
 
 
@@ -136,9 +146,9 @@ def _token_groups(group_index: Tensor | None, rows: int) -> RowGroups:
     dtypes=_GROUP_DTYPES,
     chips=ONLY_950,
     source=cann_page("activation/swiglu_group_quant", "SwigluGroupQuant"),
-    hints=("dst_type", "block_size", "round_scale"),
     limits="Only the HiFloat8 modes 2 and 3, for which upstream allocates results. Their bytes carry no gradient: "
-    "call `npu_swiglu_group_quant_backward`.",
+    "call `npu_swiglu_group_quant_backward`. Mode 2 reads `scale`, mode 3 `dst_type_max`, and neither `dst_type`.",
+    shapes="x[...,_,_]",
 )
 def npu_swiglu_group_quant(
     x: Tensor,
@@ -149,19 +159,21 @@ def npu_swiglu_group_quant(
     clamp_limit: float,
     dst_type_max: float,
     output_origin: bool,
+    dst_type: int = FLOAT8_E5M2,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A SwiGLU, weighted by token, as HiFloat8.
     Mode 2 multiplies each group of tokens by its `scale`, and mode 3 finds a scale for each.
     """
-    require_matrices("x", x)
     require_choice("quant_mode", quant_mode, 2, 3)
+    warn_unread("on these HiFloat8 results", dst_type=dst_type not in (FLOAT8_E5M2, HIFLOAT8.code))
     rows = as_rows(x).float()
     values = times(swiglu(_clipped(rows, clamp_limit), left=True), along("weight", weight, rows, 0))
     groups = _token_groups(group_index, rows.shape[0])
     if quant_mode == 2:
-        require(scale is not None, "scale must be given when quant_mode is 2, but is None")
-        factor, found = groups.table("scale", scale, 1), rows.new_empty(0)
+        require_absent("when quant_mode is 2", dst_type_max=dst_type_max not in (0, 15))
+        factor, found = groups.table("scale", given("scale", scale, "when quant_mode is 2"), 1), rows.new_empty(0)
     else:
+        warn_unread("when quant_mode is 3", scale=scale)
         require(dst_type_max > 0, f"dst_type_max must be positive, but is {dst_type_max}")
         found = groups.maxima(values.abs()).clamp(min=_LEAST_MAXIMUM) / dst_type_max
         factor = groups.table("scale", found, 1)
@@ -176,6 +188,7 @@ def npu_swiglu_group_quant(
     dtypes=_GROUP_DTYPES,
     chips=ONLY_950,
     source=cann_page("activation/swiglu_group_quant_grad", "SwigluGroupQuantGrad"),
+    shapes="x[*B,T,W] grad_y[*B,T,W//2] y_origin[*B,T,W//2]",
 )
 def npu_swiglu_group_quant_backward(
     grad_y: Tensor,
@@ -186,17 +199,16 @@ def npu_swiglu_group_quant_backward(
     clamp_limit: float,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and of the tokens' weights."""
-    require_matrices("x", x)
-    require_shape("grad_y", grad_y, *halves(x)[0].shape)
     rows, grad = as_rows(x).float(), as_rows(grad_y).float()
     groups = _token_groups(group_index, rows.shape[0])
     grad_x = npu_swiglu_backward(times(grad, along("weight", weight, rows, 0)), _clipped(rows, clamp_limit), -1)
     if clamp_limit > 0:
-        gate, linear = halves(rows)
+        gate, linear = halves(rows, -1, "x")
         grad_x = grad_x.masked_fill(torch.cat((gate, linear.abs()), -1) >= clamp_limit, 0)
-    grad_weight = rows.new_empty(0)
-    if weight is not None:
-        y_origin = given("y_origin", y_origin, "with weight")
-        require_shape("y_origin", y_origin, *grad_y.shape)
-        grad_weight = groups.cleared(grad * as_rows(y_origin)).sum(1).reshape(weight.shape)
+    if weight is None:
+        require_absent("without weight", y_origin=y_origin)
+        grad_weight = rows.new_empty(0)
+    else:
+        products = groups.cleared(grad * as_rows(given("y_origin", y_origin, "with weight")))
+        grad_weight = products.sum(1).sum_to_size(weight.numel()).reshape(weight.shape)
     return groups.cleared(grad_x).reshape(x.shape).to(x.dtype), grad_weight

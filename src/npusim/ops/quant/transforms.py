@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import require_absent, require_choice, require_shape
 from npusim.numerics.quant.microscaling import MX_BLOCK, block_maxima, mx_quantize
 from npusim.numerics.quant.number_formats import E2M1, FLOAT8, INT4, INT8, INT32
 from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import quantize_dynamic
-from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, same_dtype
+from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, same_dtype, warn_unread
 from npusim.ops.quant.arguments import vector
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.registry import operator
@@ -42,7 +42,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     dtypes={"x": HALVES},
     chips=FROM_A2,
     source=DOCSTRINGS,
-    limits="`clip_ratio` is read only for int4, and `dst_type_max` only for float4.",
+    limits="`clip_ratio` is taken only for int4, and `dst_type_max` is read only for float4.",
+    shapes="x[_,M+,_+] kronecker_p1[M,M]",
 )
 def npu_kronecker_quant(
     x: Tensor,
@@ -56,15 +57,15 @@ def npu_kronecker_quant(
     kind = number_format(dst_dtype, (INT32, INT4, E2M1), "dst_dtype", default=INT4)
     clip_ratio = 1.0 if clip_ratio is None else clip_ratio
     require(0 < clip_ratio <= 1, f"clip_ratio must lie in (0, 1], but is {clip_ratio}")
-    require_rank("x", x, 3)
     check_same_dtype(_KRONECKER_DTYPES, x, kronecker_p1, kronecker_p2)
-    require_shape("kronecker_p1", kronecker_p1, x.shape[1], x.shape[1])
     if kind is not E2M1 or kronecker_p2.numel():
         require_shape("kronecker_p2", kronecker_p2, x.shape[2], x.shape[2])
         x = _product(x, kronecker_p2)
     values = _product(kronecker_p1, x)
     if kind is not E2M1:
+        warn_unread("for int4", dst_type_max=bool(dst_type_max))
         return quantize_dynamic(values, INT4, (1, 2), highest=INT4.highest / clip_ratio)
+    require_absent("unless dst_dtype is int4", clip_ratio=clip_ratio != 1)
     codes, scales = mx_quantize(values.flatten(1), E2M1, scale_alg=2 if dst_type_max else 0, highest=dst_type_max or 0)
     return codes.view(torch.float4_e2m1fn_x2), scales.view(torch.float8_e8m0fnu)
 
@@ -74,6 +75,7 @@ def npu_kronecker_quant(
     str? round_mode="rint", int? scale_alg=0, float? dst_type_max=0.0, bool? transpose_y=False) -> (Tensor, Tensor)""",
     dtypes={"x": HALVES},
     chips=FROM_A2,
+    shapes="x[...,_+] rotation[K+,K]|[_,K+,K]",
 )
 def npu_rotate_quant(
     x: Tensor,
@@ -92,28 +94,17 @@ def npu_rotate_quant(
     kind = number_format(dst_dtype, (INT8, INT4, E2M1, *FLOAT8), "dst_dtype")
     require(not transpose_y, "the parameter transpose_y only supports False, but is True")
     require_choice("axis", axis, None, -1, x.dim() - 1)
-    require_rank("rotation", rotation, 2, 3)
-    size = rotation.shape[-1]
-    require(
-        x.dim() > 0 and size > 0 and x.shape[-1] % size == 0,
-        f"rotation's size {size} must divide x's last in {list(x.shape)}",
-    )
-    runs = x.shape[-1] // size
+    size, runs = rotation.shape[-1], x.shape[-1] // rotation.shape[-1]
+    require(x.shape[-1] % size == 0, f"rotation's size {size} must divide x's last in {list(x.shape)}")
     require_shape("rotation", rotation, *[runs] * (rotation.dim() - 2), size, size)
     check_same_dtype(_ROTATE_DTYPES, x, rotation)
     _ROTATE_RESULT.check(not kind.is_integer, kind)
     fits = x.dim() == rotation.dim() == 2 and 128 <= x.shape[-1] <= 16000 and 16 <= size <= 1024
     _ROTATE_SHAPES.check(fits, f"{list(x.shape)} and {list(rotation.shape)}")
-    values = (
-        _product(x.reshape(math.prod(x.shape[:-1]), runs, size).transpose(0, 1), rotation)
-        .transpose(0, 1)
-        .reshape(x.shape)
-    )
+    by_run = x.reshape(math.prod(x.shape[:-1]), runs, size).transpose(0, 1)
+    values = _product(by_run, rotation).transpose(0, 1).reshape(x.shape)
     if kind.is_integer:
-        require(
-            alpha is None and not scale_alg and not dst_type_max,
-            f"alpha, scale_alg and dst_type_max need an MX dst_dtype, but it is {kind}",
-        )
+        require_absent(f"for {kind}", alpha=alpha, scale_alg=bool(scale_alg), dst_type_max=bool(dst_type_max))
         return quantize_dynamic(values, kind, rounding=round_mode)
     if alpha is not None:
         vector("alpha", alpha, 1)
