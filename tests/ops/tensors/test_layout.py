@@ -33,7 +33,7 @@ def test_copies_match_numpy(name, arguments, expected):
     [
         ("npu_slice", ([1, 0, 2], [1, 2, 3]), "inside each dimension"),
         ("npu_reshape", ([-1, 6],), "every size"),
-        ("npu_pad", ([-1, 0],), "negative"),
+        ("npu_pad", ([-1, 0],), "paddings must be at least 0"),
         ("npu_stride_copy", ([100], [100], 0), "out of bounds"),
         ("npu_indexing", ([0], [1], [0]), "non-zero"),
     ],
@@ -70,3 +70,13 @@ def test_in_place_copies():
     assert_close(run_op("one_", X), torch.ones_like(X))
     assert_close(run_op("npu_view_copy", torch.zeros(4, 3, 2).permute(2, 1, 0), X, False), X)
     assert_close(run_op("copy_memory_", torch.zeros(6, 4), X), X.view(6, 4))
+
+
+def test_pad_warns_of_paddings_beyond_the_last_dimension():
+    with pytest.warns(UserWarning, match="paddings has no effect beyond the last dimension"):
+        assert run_op("npu_pad", torch.ones(1), [1, 2, 3, 0]).tolist() == [0, 1, 0, 0]
+
+
+def test_reshape_does_not_pass_over_can_refresh():
+    with pytest.raises(NotImplementedError, match="can_refresh"):
+        torch_npu.npu_reshape(X.npu(), [24], True)

@@ -26,7 +26,7 @@ def test_nd_update_writes_through_a_view():
     [
         (torch.tensor([[4]]), torch.ones(1, 2), r"must lie in \[0, 4\)"),
         (torch.tensor([[1]]), torch.ones(2, 2), "updates must have shape"),
-        (torch.tensor([[1]]), torch.ones(1, 2).half(), "updates must have dtype"),
+        (torch.tensor([[1]]), torch.ones(1, 2).half(), r"npu_scatter_nd_update\.same_dtype"),
         (torch.tensor([1]), torch.ones(2), r"npu_scatter_nd_update\.rank"),
         (torch.tensor([[1]]).short(), torch.ones(1, 2), "DT_INT16"),
     ],
@@ -90,3 +90,22 @@ def test_masked_fill_range_fills_each_row_in_order():
     start, end = torch.tensor([[0, 1], [1, 3]]).int(), torch.tensor([[2, 2], [3, 4]]).int()
     result = run_op("npu_masked_fill_range", torch.zeros(2, 4), start, end, torch.tensor([1.0, 2.0]))
     assert result.tolist() == [[1, 2, 2, 0], [0, 1, 0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "positions"),
+    [("npu_scatter_nd_update", [[[1]]]), ("npu_masked_fill_range", [[[1]], [[2]]])],
+)
+def test_values_of_another_dtype_break_a_rule(monkeypatch, name, positions):
+    arguments = torch.zeros(3), *(torch.tensor(each).int() for each in positions)
+    assert run_op(name, *arguments, torch.ones(1)).tolist() == [0, 1, 0]
+    with pytest.raises(RuntimeError, match=rf"\[{name}\.same_dtype\]"):
+        run_op(name, *arguments, torch.ones(1).half(), opcheck=())
+    monkeypatch.setenv("NPUSIM_RULES", "off")
+    assert run_op(name, *arguments, torch.ones(1).half()).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("index", [-1, 2])
+def test_scatter_refuses_an_index_outside_the_dimension(index):
+    with pytest.raises(RuntimeError, match=r"indices must lie in \[0, 2\)"):
+        run_op("npu_scatter", torch.zeros(2, 2), torch.tensor([1, index]), torch.ones(2), 0, opcheck=())

@@ -1,9 +1,12 @@
 """HANS, the lossless codec for activations."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS
+from npusim.numerics.preconditions import has_values
 from npusim.ops.limits import DOCSTRINGS, limit
 from npusim.ops.registry import operator
 from npusim.target import machine
@@ -23,9 +26,12 @@ _HANS_ROOM = limit(
     "Allocate larger buffers.",
     source=DOCSTRINGS,
 )
-_HANS_LIMITS = (
-    "The round trip and the buffer sizes are the chip's. The bytes in the buffers are not: nothing is compressed."
-)
+_HANS: dict[str, Any] = {
+    "chips": FROM_A2,
+    "source": DOCSTRINGS,
+    "limits": "The round trip and the buffer sizes are the chip's. The bytes in the buffers are not: "
+    "nothing is compressed.",
+}
 
 
 def _bytes(name: str, buffer: Tensor) -> Tensor:
@@ -34,38 +40,38 @@ def _bytes(name: str, buffer: Tensor) -> Tensor:
 
 
 def _hans_buffers(
-    plain: Tensor, mantissa: Tensor, fixed: Tensor, var: Tensor, pdf: Tensor, reshuff: bool
+    name: str, plain: Tensor, mantissa: Tensor, fixed: Tensor, var: Tensor, pdf: Tensor, reshuff: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Views of the bytes that hold each element's low bytes, the first top bytes, and the other top bytes."""
     count, low_bytes = plain.numel(), plain.element_size() - 1
-    _HANS_SIZE.check(count % 64 == 0 and count >= 32768, count)
+    _HANS_SIZE.check(count % 64 == 0 and count >= 32768, f"{count} in {name}")
     require(
         pdf.dtype == torch.int32 and pdf.numel() == 256,
         f"pdf must hold 256 int32 counts, but has shape {list(pdf.shape)} and dtype {pdf.dtype}",
     )
     low, head, tail = _bytes("mantissa", mantissa), _bytes("fixed", fixed), _bytes("var", var)
-    require(len(low) >= count * low_bytes, f"mantissa must hold {count * low_bytes} bytes, but holds {len(low)}")
-    room = len(head) + (0 if reshuff else len(tail))
+    held, first, needed = low.numel(), head.numel(), count * low_bytes
+    require(held >= needed, f"mantissa must hold {needed} bytes, but holds {held}")
+    room = first + (0 if reshuff else tail.numel())
     worst = count + count // 64 + 8448 * (machine.chip().vector_cores or 0)
-    _HANS_ROOM.check(len(head) >= 512 and room >= worst, f"{len(head)} and {room} bytes for a worst case of {worst}")
+    _HANS_ROOM.check(first >= 512 and room >= worst, f"{first} and {room} bytes for a worst case of {worst}")
     require(room >= count, f"fixed and var must hold {count} bytes, but hold {room}")
-    return low[: count * low_bytes].view(count, low_bytes), head[:count], tail[: max(count - len(head), 0)]
+    return low[:needed].view(count, low_bytes), head[:count], tail[: max(count - first, 0)]
 
 
 @operator(
     """npu::npu_hans_encode.out(Tensor input, bool statistic=False, bool reshuff=False, *, Tensor(a!) pdf,
     Tensor(b!) mantissa, Tensor(c!) fixed, Tensor(d!) var) -> (Tensor(a!), Tensor(b!), Tensor(c!), Tensor(d!))""",
-    shape=lambda pdf, mantissa, fixed, var: (pdf, mantissa, fixed, var),
     dtypes={"input": FLOATS},
-    chips=FROM_A2,
-    source=DOCSTRINGS,
-    limits=_HANS_LIMITS,
+    **_HANS,
 )
 def npu_hans_encode(
     input: Tensor, statistic: bool, reshuff: bool, pdf: Tensor, mantissa: Tensor, fixed: Tensor, var: Tensor
 ) -> tuple[Tensor, ...]:
     """Split floats without loss into their low bytes and their top bytes, which `statistic` counts in `pdf`."""
-    low, head, tail = _hans_buffers(input, mantissa, fixed, var, pdf, reshuff)
+    low, head, tail = _hans_buffers("input", input, mantissa, fixed, var, pdf, reshuff)
+    if not has_values(input):
+        return pdf, mantissa, fixed, var
     elements = _bytes("input", input.contiguous()).view(-1, input.element_size())
     exponents = elements[:, -1]
     if statistic:
@@ -79,14 +85,11 @@ def npu_hans_encode(
 @operator(
     """npu::npu_hans_decode.out(Tensor mantissa, Tensor fixed, Tensor var, Tensor pdf, bool reshuff=False, *,
     Tensor(a!) out) -> Tensor(a!)""",
-    shape=lambda out: out,
     dtypes={"out": FLOATS},
-    chips=FROM_A2,
-    source=DOCSTRINGS,
-    limits=_HANS_LIMITS,
+    **_HANS,
 )
 def npu_hans_decode(mantissa: Tensor, fixed: Tensor, var: Tensor, pdf: Tensor, reshuff: bool, out: Tensor) -> Tensor:
     """The floats that `npu_hans_encode` was given."""
-    low, head, tail = _hans_buffers(out, mantissa, fixed, var, pdf, reshuff)
+    low, head, tail = _hans_buffers("out", out, mantissa, fixed, var, pdf, reshuff)
     elements = torch.cat([low, torch.cat([head, tail])[:, None]], 1)
     return out.copy_(elements.view(out.dtype).view(out.shape))
