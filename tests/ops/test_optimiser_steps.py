@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from formulas import assert_near, refused
@@ -64,7 +66,22 @@ def test_bad_steps():
         torch_npu.npu_bert_apply_adam(LR, B1, B2, EPS, grad, 1.0, 4.0, DECAY)
     with refused("max_grad_norm input must be entered"):
         torch_npu.npu_apply_adam_w(*settings, True, False, out=(var, m, v))
-    with refused("m must have shape [6]"):
+    with refused("m must have shape [*S], where S is [6] as in var, but has [5]"):
         torch_npu.npu_apply_adam_w(*settings, False, False, out=(var, m[1:], v))
     with refused("[npu_apply_adam_w.same_dtype]"):
         torch_npu.npu_apply_adam_w(*settings, False, False, out=(var.half(), m, v))
+
+
+def test_arguments_of_another_mode_warn_and_change_nothing():
+    grad, state, *_ = start()
+    adam_w, bert = (1.0, 1.0, LR, DECAY, B1, B2, EPS, grad), (LR, B1, B2, EPS, grad, 1.0, 4.0, DECAY)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has no effect")
+        expected = (
+            run_op("npu_apply_adam_w.out", *adam_w, None, False, False, **state),
+            run_op("npu_bert_apply_adam.out", *bert, **state),
+        )
+    with pytest.warns(UserWarning, match="max_grad_norm has no effect without amsgrad"):
+        assert_near(run_op("npu_apply_adam_w.out", *adam_w, torch.full([6], 9.0), False, False, **state), expected[0])
+    with pytest.warns(UserWarning, match="step_size has no effect with adam_mode 0"):
+        assert_near(run_op("npu_bert_apply_adam.out", *bert, 0.5, **state), expected[1])

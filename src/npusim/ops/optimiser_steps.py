@@ -1,18 +1,20 @@
 """One step of an Adam optimiser, applied in place to a parameter and its two moments."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, widen
-from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_choice
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import naming
-from npusim.ops.limits import limit, page
-from npusim.ops.registry import Body, Tensors, first_paragraph, operator
+from npusim.ops.limits import check_same_dtype, limit, page, warn_unread
+from npusim.ops.registry import Tensors, operator
 from npusim.target.errors import require
 
 _ADAM_W_PAGE = "hicann/ops-nn:optim/apply_adam_w/README.md"
@@ -22,23 +24,29 @@ _ONE_DTYPE = limit(
     "Cast the gradient to the dtype of the parameter.",
     source=_ADAM_W_PAGE,
 )
+_STEP: dict[str, Any] = {"shapes": "var[*S] m[*S] v[*S] grad[*S]", "dtypes": {"var": FLOATS}}
+_SETTINGS = """beta1_power beta2_power lr weight_decay beta1 beta2 epsilon grad max_grad_norm global_grad_norm amsgrad
+    maximize use_locking use_nesterov step_size adam_mode"""
 
 
-def _step(name: str, arguments: str, results: str = "Tensor, Tensor, Tensor", **options: Any) -> Callable[[Body], Body]:
-    """Declare the `out` overload, and the plain one, which is given no parameter to update and so always raises."""
-
-    def refuse(**_: Any) -> None:
-        require(False, f"{name} is not implemented for Tensor: pass out=(var, m, v)")
-
-    def declare(body: Body) -> Body:
-        plain = naming([argument.split()[1].partition("=")[0] for argument in arguments.split(",")], refuse)
-        limits = "Without `out` it raises, as on the chip."
-        operator(f"npu::{name}({arguments}) -> ({results})", summary=first_paragraph(body), limits=limits)(plain)
-        outs = "Tensor(a!) var, Tensor(b!) m, Tensor(c!) v"
-        schema = f"npu::{name}.out({arguments}, *, {outs}) -> (Tensor(a!), Tensor(b!), Tensor(c!))"
-        return operator(schema, shape=lambda var, m, v: (var, m, v), dtypes={"var": FLOATS}, **options)(body)
-
-    return declare
+@operator(
+    """npu::npu_apply_adam_w(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1,
+    Scalar beta2, Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, bool? maximize)
+    -> (Tensor, Tensor, Tensor)"""
+)
+@operator(
+    """npu::npu_apply_adam(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2,
+    Scalar epsilon, Tensor grad, bool? use_locking, bool? use_nesterov) -> (Tensor, Tensor, Tensor)"""
+)
+@operator(
+    """npu::npu_bert_apply_adam(Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad,
+    Scalar max_grad_norm, Scalar global_grad_norm, Scalar weight_decay, Scalar? step_size=None, int adam_mode=0)
+    -> (Tensor var, Tensor m, Tensor v)"""
+)
+@functools.partial(naming, _SETTINGS.split())
+def _without_out(**_: Any) -> None:
+    """A step of Adam. This form is given no parameter to update, so it raises, as on the chip."""
+    require(False, "An Adam step is not implemented for Tensor: pass out=(var, m, v)")
 
 
 def _as_stored(var: Tensor, *settings: float) -> list[float]:
@@ -54,8 +62,6 @@ def _ratio(numerator: float, denominator: float) -> float:
 @contextlib.contextmanager
 def _updating(var: Tensor, m: Tensor, v: Tensor, grad: Tensor, beta1: float, beta2: float) -> Iterator[Tensors]:
     """Gives the parameter and the advanced moments in float32, and stores them when the step is done."""
-    for name, tensor in (("m", m), ("v", v), ("grad", grad)):
-        require_shape(name, tensor, *var.shape)
     weights, mean, square = map(widen, (var, m, v))
     grad = grad.to(mean.dtype)
     yield weights, mean.lerp_(grad, 1 - beta1), square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
@@ -63,16 +69,13 @@ def _updating(var: Tensor, m: Tensor, v: Tensor, grad: Tensor, beta1: float, bet
         stored.copy_(wide)
 
 
-def _check_dtypes(*tensors: Tensor) -> None:
-    dtypes = [tensor.dtype for tensor in tensors]
-    _ONE_DTYPE.check(len(set(dtypes)) == 1, dtypes)
-
-
-@_step(
-    "npu_apply_adam_w",
-    """Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1, Scalar beta2,
-    Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, bool? maximize""",
+@operator(
+    """npu::npu_apply_adam_w.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1,
+    Scalar beta2, Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, bool? maximize, *, Tensor(a!) var,
+    Tensor(b!) m, Tensor(c!) v) -> (Tensor(a!), Tensor(b!), Tensor(c!))""",
     source=_ADAM_W_PAGE,
+    limits="`max_grad_norm` is read only with `amsgrad`.",
+    **_STEP,
 )
 def npu_apply_adam_w(
     beta1_power: float,
@@ -92,10 +95,12 @@ def npu_apply_adam_w(
 ) -> Tensors:
     """AdamW. The powers are those of the step before; `max_grad_norm` is AMSGrad's maximum, and is only read."""
     require(not amsgrad or max_grad_norm is not None, "if amsgrad is true, max_grad_norm input must be entered")
-    _check_dtypes(var, m, v, grad)
-    floor = max_grad_norm if amsgrad else None
-    if floor is not None:
-        require_shape("max_grad_norm", floor, *var.shape)
+    floor, unread = (max_grad_norm, None) if amsgrad else (None, max_grad_norm)
+    require_shapes("var[*S] max_grad_norm[*S]", var=var, max_grad_norm=floor)
+    warn_unread("without amsgrad", max_grad_norm=unread)
+    check_same_dtype(_ONE_DTYPE, var, m, v, grad)
+    if not has_values(var):
+        return var, m, v
     beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = _as_stored(
         var, beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon
     )
@@ -106,13 +111,14 @@ def npu_apply_adam_w(
     return var, m, v
 
 
-@_step(
-    "npu_apply_adam",
-    """Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad,
-    bool? use_locking, bool? use_nesterov""",
+@operator(
+    """npu::npu_apply_adam.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2,
+    Scalar epsilon, Tensor grad, bool? use_locking, bool? use_nesterov, *, Tensor(a!) var, Tensor(b!) m, Tensor(c!) v)
+    -> (Tensor(a!), Tensor(b!), Tensor(c!))""",
     source="hicann/ops-nn:optim/apply_adam/README.md",
     hints=("use_locking",),
     deprecated=True,
+    **_STEP,
 )
 def npu_apply_adam(
     beta1_power: float,
@@ -129,7 +135,9 @@ def npu_apply_adam(
 ) -> Tensors:
     """TensorFlow's Adam: the powers are those of this step, and `epsilon` joins the uncorrected root."""
     require(beta2_power <= 1, f"beta2_power must be at most 1, but is {beta2_power}")
-    _check_dtypes(var, m, v, grad)
+    check_same_dtype(_ONE_DTYPE, var, m, v, grad)
+    if not has_values(var):
+        return var, m, v
     beta1_power, beta2_power, lr, beta1, beta2, epsilon = _as_stored(
         var, beta1_power, beta2_power, lr, beta1, beta2, epsilon
     )
@@ -140,13 +148,14 @@ def npu_apply_adam(
     return var, m, v
 
 
-@_step(
-    "npu_bert_apply_adam",
-    """Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, Scalar max_grad_norm,
-    Scalar global_grad_norm, Scalar weight_decay, Scalar? step_size=None, int adam_mode=0""",
-    "Tensor var, Tensor m, Tensor v",
+@operator(
+    """npu::npu_bert_apply_adam.out(Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad,
+    Scalar max_grad_norm, Scalar global_grad_norm, Scalar weight_decay, Scalar? step_size=None, int adam_mode=0, *,
+    Tensor(a!) var, Tensor(b!) m, Tensor(c!) v) -> (Tensor(a!), Tensor(b!), Tensor(c!))""",
     source=page("npu_bert_apply_adam", beta=True),
+    limits="Mode 0 does not read `step_size`, nor mode 1 the two norms.",
     deprecated=True,
+    **_STEP,
 )
 def npu_bert_apply_adam(
     lr: float,
@@ -166,7 +175,10 @@ def npu_bert_apply_adam(
     """Adam without bias correction. Mode 0 clips to norm 1 if `max_grad_norm` is positive; 1 steps by `step_size`."""
     require_choice("adam_mode", adam_mode, 0, 1)
     require(adam_mode == 0 or step_size is not None, "adam_mode 1 needs step_size")
-    _check_dtypes(var, m, v, grad)
+    warn_unread("with adam_mode 0", step_size=adam_mode == 0 and step_size is not None)
+    check_same_dtype(_ONE_DTYPE, var, m, v, grad)
+    if not has_values(var):
+        return var, m, v
     lr, rate, beta1, beta2, epsilon, norm, weight_decay = _as_stored(
         var, lr, (step_size or 0) if adam_mode else lr, beta1, beta2, epsilon, global_grad_norm, weight_decay
     )

@@ -86,3 +86,21 @@ def test_slopes_of_aten_losses(reduction):
         ),
     ):
         assert_near(run_op(name, grad, x, target, *extras, reduction), slope * grad / (6 if reduction == 1 else 1))
+
+
+@pytest.mark.parametrize("log_target", [False, True])
+def test_kl_div_slopes_follow_autograd_through_a_broadcast(log_target):
+    x, target, grad = torch.randn(2, 3), torch.rand(3), torch.tensor(1.5)
+    expected = torch.func.vjp(lambda x, y: torch.kl_div(x, y, 1, log_target=log_target), x, target)[1](grad)
+    for name, slope in zip(("kl_div_backward", "kl_div_target_backward"), expected):
+        assert_near(run_op(name, grad, x, target, 1, log_target=log_target), slope)
+
+
+def test_statistics_beside_a_softmax_warn_and_change_nothing():
+    name, softmax = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward", torch.rand(2, 128)
+    arguments = torch.rand(2), half(2, 8), half(128, 8), torch.zeros(1, dtype=torch.uint8), torch.tensor([3, 4])
+    expected = run_op(name, *arguments, softmax=softmax)
+    with pytest.warns(UserWarning, match="logits_max has no effect when softmax is given"):
+        assert_near(run_op(name, *arguments, logits_max=torch.rand(2), softmax=softmax), expected)
+    with refused("sum_exp_logits must be given without softmax"):
+        call(name, *arguments, logits_max=torch.rand(2))

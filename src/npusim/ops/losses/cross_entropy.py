@@ -6,7 +6,7 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, INDICES, widen
-from npusim.numerics.preconditions import has_values, require_choice, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import has_values, require_choice, require_range, require_within
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import FROM_A2
@@ -18,36 +18,23 @@ _BATCH = limit("npu_cross_entropy_loss.batch", "takes from 1 to 200000 rows", "S
 _SOFT_DTYPES = same_dtype("npu_softmax_cross_entropy_with_logits", "self", "labels", source=_SOFT_PAGE)
 
 
-def _check(logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignored: int, smooth: float) -> None:
-    require_rank("input", logits, 2)
-    rows, classes = logits.shape
-    require_shape("target", target, rows)
+def _check(target: Tensor, classes: int, reduction: str, ignored: int, label_smoothing: float) -> None:
     require_choice("reduction", reduction, "mean", "sum", "none")
-    require(0 <= smooth <= 1, f"label_smoothing must lie in [0, 1], but is {smooth}")
-    if weight is not None:
-        require_shape("weight", weight, classes)
+    require_range("label_smoothing", label_smoothing, 0, 1)
     if has_values(target):
         require_within("target, apart from ignore_index,", target[target != ignored], 0, classes)
 
 
-def _gradient(
-    grads: Tensors,
-    outputs: Tensors,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: str,
-    ignore_index: int,
-    label_smoothing: float,
-) -> Arguments:
-    settings = (reduction, ignore_index, label_smoothing)
-    backward = torch.ops.npu.npu_cross_entropy_loss_backward
-    return {"input": backward(grads[0], outputs[1], target, weight, None, None, *settings)}
+def _gradient(grads: Tensors, outputs: Tensors, target: Tensor, arguments: Arguments) -> Arguments:
+    settings = {name: arguments[name] for name in ("weight", "reduction", "ignore_index", "label_smoothing")}
+    return {"input": torch.ops.npu.npu_cross_entropy_loss_backward(grads[0], outputs[1], target, **settings)}
 
 
 @operator(
     """npu::npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean',
     int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0, bool return_zloss=False)
     -> (Tensor, Tensor, Tensor, Tensor)""",
+    shapes="input[N,C+] target[N] weight[C]",
     gradient=_gradient,
     non_differentiable=(1, 2, 3),
     unsaved=lambda: ("input", 0),
@@ -59,8 +46,8 @@ def npu_cross_entropy_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignore_index: int, label_smoothing: float
 ) -> Tensors:
     """The loss, of shape [1] when reduced, and the log-probabilities. The chip has no z-loss either."""
-    _check(input, target, weight, reduction, ignore_index, label_smoothing)
-    _BATCH.check(0 < input.shape[0] <= 200_000, input.shape[0])
+    _check(target, input.shape[1], reduction, ignore_index, label_smoothing)
+    _BATCH.check(0 < input.shape[0] <= 200_000, f"{input.shape[0]} in input")
     log_prob, target = input.log_softmax(1, torch.float32), target.long()
     weight = None if weight is None else weight.float()
     if label_smoothing:
@@ -73,7 +60,8 @@ def npu_cross_entropy_loss(
 @operator(
     """npu::npu_cross_entropy_loss_backward(Tensor grad_loss, Tensor log_prob, Tensor target, Tensor? weight=None,
     Tensor? grad_zloss=None, Tensor? lse_for_zloss=None, str reduction='mean', int ignore_index=-100,
-    float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0) -> Tensor"""
+    float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0) -> Tensor""",
+    shapes="log_prob[N,C+] target[N] weight[C]",
 )
 def npu_cross_entropy_loss_backward(
     grad_loss: Tensor,
@@ -85,10 +73,12 @@ def npu_cross_entropy_loss_backward(
     label_smoothing: float,
 ) -> Tensor:
     """The gradient of the logits, from their log-probabilities."""
-    _check(log_prob, target, weight, reduction, ignore_index, label_smoothing)
     rows, classes = log_prob.shape
+    _check(target, classes, reduction, ignore_index, label_smoothing)
     count = rows if reduction == "none" else 1
     require(grad_loss.numel() == count, f"grad_loss must have {count} elements, but has shape {list(grad_loss.shape)}")
+    if not has_values(log_prob):
+        return grad_loss.new_empty(log_prob.shape)
     weight = log_prob.new_ones(classes, dtype=torch.float32) if weight is None else weight.float()
     counted = (target != ignore_index)[:, None]
     labels = target.long()[:, None] * counted
@@ -107,6 +97,7 @@ def _soft_gradient(grads: Tensors, self: Tensor, labels: Tensor) -> Arguments:
 
 @operator(
     "npu::npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor",
+    shapes="self[N,C] labels[N,C]",
     gradient=_soft_gradient,
     unsaved=lambda: (0,),
     dtypes={"self": FLOATS},
@@ -115,16 +106,14 @@ def _soft_gradient(grads: Tensors, self: Tensor, labels: Tensor) -> Arguments:
 )
 def npu_softmax_cross_entropy_with_logits(self: Tensor, labels: Tensor) -> Tensor:
     """Each row's cross entropy with a distribution of labels."""
-    require_rank("self", self, 2)
-    require_shape("labels", labels, *self.shape)
     check_same_dtype(_SOFT_DTYPES, self, labels)
     return -(widen(self).log_softmax(1) * labels).sum(1).to(self.dtype)
 
 
-@operator("npu::npu_softmax_cross_entropy_with_logits_backward(Tensor grad, Tensor self, Tensor labels) -> Tensor")
+@operator(
+    "npu::npu_softmax_cross_entropy_with_logits_backward(Tensor grad, Tensor self, Tensor labels) -> Tensor",
+    shapes="self[N,C] labels[N,C] grad[N]",
+)
 def npu_softmax_cross_entropy_with_logits_backward(grad: Tensor, self: Tensor, labels: Tensor) -> Tensor:
     """`(softmax(self) - labels) * grad`, as on the chip: the gradient if each row of `labels` adds up to 1."""
-    require_rank("self", self, 2)
-    require_shape("labels", labels, *self.shape)
-    require_shape("grad", grad, self.shape[0])
     return ((widen(self).softmax(1) - labels) * grad[:, None]).to(self.dtype)

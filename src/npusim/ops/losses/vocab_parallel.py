@@ -1,12 +1,12 @@
 """Cross entropy when each card holds a part of the vocabulary. The caller all-reduces between the steps."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from npusim.numerics.bits import pack_bits, unpack_bits
 from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
-from npusim.numerics.preconditions import require_rank, require_shape, require_within
-from npusim.ops.limits import check_same_dtype, limit, same_dtype
+from npusim.numerics.preconditions import given, require_range, require_within
+from npusim.ops.limits import check_same_dtype, limit, same_dtype, warn_unread
 from npusim.ops.matmul.experts import float_product
 from npusim.ops.registry import operator
 from npusim.target.errors import require
@@ -18,39 +18,24 @@ _DEPTH = limit("npu_fused_linear_online_max_sum.hidden_size", "takes a hidden si
 _VOCABULARY = limit(f"{_BACKWARD}.vocabulary", "needs at least 128 rows in `weight`", "Pad the vocabulary.")
 
 
-def _bit_places(like: Tensor) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=like.device)
-
-
-def _check_layer(input: Tensor, weight: Tensor) -> None:
-    require_rank("input", input, 2)
-    require_shape("weight", weight, None, input.shape[1])
-    check_same_dtype(_DTYPES, input, weight)
-
-
 def _softmax(logits: Tensor, logits_max: Tensor, sum_exp_logits: Tensor) -> Tensor:
-    require_shape("logits_max", logits_max, logits.shape[0])
-    require_shape("sum_exp_logits", sum_exp_logits, logits.shape[0])
     return (logits.float() - logits_max[:, None]).exp_().div_(sum_exp_logits[:, None])
 
 
 @operator(
     """npu::npu_fused_linear_online_max_sum(Tensor input, Tensor weight, Tensor target, int vocab_start_index,
     int vocab_end_index, bool return_logits=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    shapes="input[N,H] weight[_+,H] target[N]",
     dtypes={"input": HALVES, "target": INDICES},
 )
 def npu_fused_linear_online_max_sum(
     input: Tensor, weight: Tensor, target: Tensor, vocab_start_index: int, vocab_end_index: int, return_logits: bool
 ) -> tuple[Tensor | None, ...]:
     """This card's logits, reduced to each row's maximum, sum of exponentials and shifted logit of the target."""
-    _check_layer(input, weight)
-    _DEPTH.check(input.shape[1] <= 65534, input.shape[1])
-    require_shape("target", target, input.shape[0])
-    require(
-        0 <= vocab_start_index <= vocab_end_index <= vocab_start_index + weight.shape[0],
-        f"vocab_start_index and vocab_end_index must span at most the {weight.shape[0]} rows of weight, "
-        f"but are {vocab_start_index} and {vocab_end_index}",
-    )
+    check_same_dtype(_DTYPES, input, weight)
+    _DEPTH.check(input.shape[1] <= 65534, f"{input.shape[1]} in input")
+    require_range("vocab_start_index", vocab_start_index, 0)
+    require_range("vocab_end_index", vocab_end_index, vocab_start_index, vocab_start_index + weight.shape[0])
     logits = float_product(input, weight.T).to(input.dtype)
     largest = logits.amax(1).float()
     shifted = logits - largest[:, None]
@@ -58,8 +43,7 @@ def npu_fused_linear_online_max_sum(
     elsewhere = (target < vocab_start_index) | (target >= vocab_end_index)
     local = (target - vocab_start_index).masked_fill(elsewhere, 0)
     predicted = shifted.gather(1, local.long()[:, None])[:, 0].masked_fill(elsewhere, 0)
-    bits = F.pad(elsewhere.to(torch.uint8), (0, -target.shape[0] % 8), value=1).view(-1, 8)
-    mask = (bits << _bit_places(bits)).sum(1, dtype=torch.uint8)
+    mask = pack_bits(torch.cat([elsewhere, elsewhere.new_ones(-target.shape[0] % 8)]))
     return largest, shifted.exp_().sum(1), predicted, mask, local, logits if return_logits else None
 
 
@@ -67,6 +51,7 @@ def npu_fused_linear_online_max_sum(
     """npu::npu_fused_cross_entropy_loss_with_max_sum(Tensor logits_max, Tensor sum_exp_logits, Tensor predicted_logits,
     *, float? label_smoothing=0.0, Tensor? input=None, Tensor? weight=None, Tensor? vocab_parallel_logits=None)
     -> (Tensor, Tensor)""",
+    shapes="logits_max[N] sum_exp_logits[N] predicted_logits[N] vocab_parallel_logits[N,_]",
     dtypes={
         **dict.fromkeys(("logits_max", "sum_exp_logits", "predicted_logits"), _FLOAT32),
         "vocab_parallel_logits": FLOATS,
@@ -76,20 +61,15 @@ def npu_fused_cross_entropy_loss_with_max_sum(
     logits_max: Tensor, sum_exp_logits: Tensor, predicted_logits: Tensor, vocab_parallel_logits: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The loss from the reduced statistics, and this card's part of the softmax if it is given the logits."""
-    require_rank("logits_max", logits_max, 1)
-    require_shape("sum_exp_logits", sum_exp_logits, *logits_max.shape)
-    require_shape("predicted_logits", predicted_logits, *logits_max.shape)
-    loss = sum_exp_logits.log() - predicted_logits
-    if vocab_parallel_logits is None:
-        return loss, None
-    require_rank("vocab_parallel_logits", vocab_parallel_logits, 2)
-    return loss, _softmax(vocab_parallel_logits, logits_max, sum_exp_logits)
+    softmax = None if vocab_parallel_logits is None else _softmax(vocab_parallel_logits, logits_max, sum_exp_logits)
+    return sum_exp_logits.log() - predicted_logits, softmax
 
 
 @operator(
     """npu::npu_fused_linear_cross_entropy_loss_with_max_sum_backward(Tensor grad, Tensor input, Tensor weight,
     Tensor target_mask, Tensor masked_target, float label_smoothing=0.0, Tensor? logits_max=None,
     Tensor? sum_exp_logits=None, Tensor? softmax=None) -> (Tensor, Tensor)""",
+    shapes="input[N,H] weight[V,H] grad[N] masked_target[N] logits_max[N] sum_exp_logits[N] softmax[N,V]",
     dtypes={"grad": _FLOAT32, "input": HALVES, "masked_target": INDICES, "softmax": _FLOAT32},
 )
 def npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
@@ -102,22 +82,21 @@ def npu_fused_linear_cross_entropy_loss_with_max_sum_backward(
     sum_exp_logits: Tensor | None,
     softmax: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `input` and of this card's `weight`, from the softmax or from its statistics."""
-    _check_layer(input, weight)
+    """The gradients of `input` and of this card's `weight`, from `softmax` or, without it, from its statistics."""
+    check_same_dtype(_DTYPES, input, weight)
     rows, classes = input.shape[0], weight.shape[0]
     _VOCABULARY.check(classes >= 128, classes)
-    require_shape("grad", grad, rows)
-    require_shape("masked_target", masked_target, rows)
     require(
         target_mask.dtype == torch.uint8 and target_mask.dim() == 1 and target_mask.shape[0] * 8 >= rows,
         f"target_mask must hold {rows} bits as uint8, but is {target_mask.dtype} of shape {list(target_mask.shape)}",
     )
     require_within("masked_target", masked_target, 0, classes)
     if softmax is None:
-        require(logits_max is not None and sum_exp_logits is not None, "pass softmax, or logits_max and sum_exp_logits")
-        assert logits_max is not None and sum_exp_logits is not None
-        softmax = _softmax(float_product(input, weight.T).to(input.dtype), logits_max, sum_exp_logits)
-    require_shape("softmax", softmax, rows, classes)
-    elsewhere = (target_mask[:, None] >> _bit_places(target_mask) & 1).view(-1, 1)[:rows]
+        largest = given("logits_max", logits_max, "without softmax")
+        total = given("sum_exp_logits", sum_exp_logits, "without softmax")
+        softmax = _softmax(float_product(input, weight.T).to(input.dtype), largest, total)
+    else:
+        warn_unread("when softmax is given", logits_max=logits_max, sum_exp_logits=sum_exp_logits)
+    elsewhere = unpack_bits(target_mask, rows)[:, None]
     slopes = softmax.float().scatter_add(1, masked_target.long()[:, None], elsewhere.float() - 1).mul_(grad[:, None])
     return float_product(slopes, weight).to(input.dtype), float_product(slopes.T, input).to(input.dtype)
