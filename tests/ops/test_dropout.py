@@ -67,3 +67,14 @@ def test_dropout_with_add_softmax():
     assert_close((probabilities, result, leaf.grad), (expected, dropped, scores.grad), check_device=False)
     with pytest.raises(RuntimeError, match="prob below 1"):
         torch_npu.npu_dropout_with_add_softmax(leaf, leaf, 1, 1.0, -1)
+
+
+def test_each_replay_of_a_graph_draws_a_new_mask():
+    graph, masks = torch.npu.NPUGraph(), []
+    with torch.npu.graph(graph):
+        mask = torch_npu.npu_dropout_gen_mask([4096], 0.25, device="npu")
+    for _ in range(2):
+        graph.replay()
+        masks.append(bits(mask))
+    assert not torch.equal(*masks)
+    assert masks[1].float().mean() == pytest.approx(0.75, abs=0.05)
