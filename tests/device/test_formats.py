@@ -143,3 +143,76 @@ def test_weights_get_formats_only_in_the_non_default_modes(internal_formats):
     assert get_npu_format(torch.nn.Conv2d(2, 2, 1).npu().weight) == Format.NCHW
     torch.npu.set_compile_mode(jit_compile=True)
     assert get_npu_format(torch.nn.Conv2d(2, 2, 1).to("npu").weight) == Format.FRACTAL_Z
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda x: npu_format_cast(x, Format.ND),
+        lambda x: npu_format_cast(x, Format.NCHW),
+        lambda x: npu_format_cast(x, x),
+        lambda x: torch.ops.npu._npu_format_cast(x, 2),
+        lambda x: npu_format_cast(x, Format.ND, customize_dtype=torch.int32),
+    ],
+)
+def test_a_cast_that_moves_nothing_is_its_input_to_autograd(cast):
+    leaf = torch.ones(2, 2, device="npu", requires_grad=True)
+    x = leaf * 3
+    assert cast(x) is x
+    cast(x).mul_(2)
+    x.sum().backward()
+    assert leaf.grad.tolist() == [[6, 6]] * 2
+
+
+def test_a_cast_that_moves_values_can_be_written_under_autograd(internal_formats):
+    leaf = torch.ones(2, 2, device="npu", requires_grad=True)
+    npu_format_cast(leaf, 29).mul_(2).sum().backward()
+    assert leaf.grad.tolist() == [[2, 2]] * 2 and leaf.tolist() == [[1, 1]] * 2
+
+
+def test_a_compiled_cast_takes_the_format_that_dst_has_when_it_runs(internal_formats):
+    compiled = torch.compile(lambda x, dst: npu_format_cast(x * 2, dst), backend="aot_eager", fullgraph=True)
+    x = numbered(3, 3).npu().requires_grad_()
+    result = compiled(x, npu_format_cast(x.detach(), 29))
+    result.sum().backward()
+    assert get_npu_format(result) == Format.FRACTAL_NZ and x.grad.tolist() == [[2] * 3] * 3
+
+
+@pytest.mark.parametrize(
+    ("rule", "start", "options"), [("dtype_arguments", 0, {"input_dtype": torch.float16}), ("family", 3, {})]
+)
+def test_a_cast_that_the_chip_lacks_is_done_with_its_rule_off(internal_formats, monkeypatch, rule, start, options):
+    values = numbered(2, 2, 2, 2)
+    assert get_npu_format(npu_format_cast(values.npu(), 29)) == Format.FRACTAL_NZ
+    x = npu_format_cast(values.npu(), start)
+    with pytest.raises(RuntimeError, match=rf"\[npu_format_cast\.{rule}\]"):
+        npu_format_cast(x, 29, **options)
+    monkeypatch.setenv("NPUSIM_RULES", "off")
+    cast = npu_format_cast(x, 29, **options)
+    assert get_npu_format(cast) == Format.FRACTAL_NZ and torch.equal(cast.cpu(), values)
+
+
+def test_unsafe_empty_keeps_a_forbidden_format_only_when_told_to():
+    unsafe_empty = torch.ops.npu.unsafe_empty_with_format
+    assert get_npu_format(unsafe_empty([3, 3], device="npu", acl_format=29, keep_format=True)) == Format.FRACTAL_NZ
+    with pytest.warns(UserWarning, match="allow_internal_format=False"):
+        assert get_npu_format(unsafe_empty([3, 3], device="npu", acl_format=29)) == Format.ND
+
+
+def test_empty_with_format_aligns_its_address():
+    made = [torch_npu.empty_with_format([3, 3], device="npu", acl_format=29, base_addr_aligned_kb=64) for _ in range(3)]
+    assert [each.data_ptr() % 65536 for each in made] == [0] * 3
+    assert get_storage_size(made[0]) == 256 and made[0].fill_(2).sum() == 18
+    with pytest.raises(RuntimeError, match="base_addr_aligned_kb must be at least 1"):
+        torch_npu.empty_with_format([3], device="npu", base_addr_aligned_kb=0)
+
+
+def test_change_data_ptr_needs_one_dtype(monkeypatch):
+    src, same, other = torch.arange(4.0).npu(), torch.empty(2).npu(), torch.empty(2).int().npu()
+    torch_npu.npu_change_data_ptr(same, src, 1)
+    assert same.tolist() == [1, 2]
+    with pytest.raises(RuntimeError, match=r"\[npu_change_data_ptr\.same_dtype\]"):
+        torch_npu.npu_change_data_ptr(other, src, 1)
+    monkeypatch.setenv("NPUSIM_RULES", "off")
+    torch_npu.npu_change_data_ptr(other, src, 1)
+    assert other.view(torch.float32).tolist() == [1, 2]

@@ -11,6 +11,7 @@ import torch
 from npusim.device import options
 from npusim.device.core import native
 from npusim.rules.notices import warn_once
+from npusim.rules.rule import Rule
 from npusim.target.dtype_numbers import DTYPE_NAMES
 from npusim.target.errors import Code, suffix
 
@@ -52,6 +53,13 @@ _FAMILIES = {
     **dict.fromkeys((Format.FRACTAL_NZ, *_NZ_WIDTHS), Format.ND),
     **dict.fromkeys((Format.NDHWC, Format.NDC1HWC0, Format.FRACTAL_Z_3D), Format.NCDHW),
 }
+_SAME_FAMILY = Rule(
+    "npu_format_cast.family",
+    "`npu_format_cast` cannot go straight between the internal formats of images, volumes and matrices",
+    "Cast to a base format first.",
+    "pytorch:torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp",
+    code=(Code.NOT_SUPPORT, "PTA"),
+)
 
 
 class Tag(NamedTuple):
@@ -73,7 +81,7 @@ class Tag(NamedTuple):
 def parse(value: int) -> Format:
     if value not in _FAMILIES:
         known = ", ".join(f"{member.name} ({member.value})" for member in sorted(_FAMILIES))
-        raise RuntimeError(f"unknown format type: {value}. Choose one of {known}." + suffix(Code.VALUE))
+        raise RuntimeError(f"unknown format type: {value}. acl_format must be one of {known}." + suffix(Code.VALUE))
     return Format(value)
 
 
@@ -203,10 +211,7 @@ def cast(tensor: torch.Tensor, format: Format) -> torch.Tensor:
         native.set_format_tag(tensor, *tag._replace(format=format))
         return tensor
     if is_internal(tag.format) and is_internal(format) and _FAMILIES[tag.format] != _FAMILIES[format]:
-        raise RuntimeError(
-            f"unsupported cast from {tag.format} to {format}. Cast to {_FAMILIES[tag.format]} first."
-            + suffix(Code.NOT_SUPPORT)
-        )
+        _SAME_FAMILY.broken(f"unsupported cast from {tag.format} to {format}, the acl_format asked for")
     return _converted(tensor, permitted(format))
 
 
