@@ -2,15 +2,16 @@
 
 import collections
 import os
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npusim.device.calls import mapped
+from npusim.device import dry_runs
+from npusim.device.calls import mapped, tensors_in
 from npusim.device.core import native
-from npusim.device.streams import current_stream
 from npusim.graphs import capture
 from npusim.graphs.tasks import Action
 from npusim.ops.registry import operator
@@ -25,11 +26,13 @@ def _host_copy(tensor: Tensor) -> Tensor:
     return (tensor if tensor.is_cpu else native.to_host(tensor)).detach().clone(memory_format=torch.contiguous_format)
 
 
-def _in_stream_order(action: Action, device: torch.device) -> None:
-    if device.type == "cpu":
-        action.function()
+def _in_stream_order(name: str, work: Callable[[], object], tensors: list[Tensor]) -> None:
+    if tensors[0].is_cpu:
+        work()
+    elif run := dry_runs.of_call(tensors):
+        run.postponed(name, work, tensors)
     else:
-        capture.submit(action, current_stream(device.index))
+        capture.submit(Action(name, work), dry_runs.stream_of(tensors))
 
 
 @operator("npu::print_npugraph_tensor(Tensor input, *, str? tensor_name=None) -> ()", **_HOST_CODE)
@@ -40,14 +43,13 @@ def print_npugraph_tensor(input: Tensor, tensor_name: str | None) -> None:
         label = "" if tensor_name is None else f"{tensor_name}="
         print(f"{label}{_host_copy(input)!r}, shape={tuple(input.shape)}, dtype={input.dtype}", flush=True)
 
-    _in_stream_order(Action("print tensor", show), input.device)
+    _in_stream_order("print tensor", show, [input])
 
 
 def _file_name(save_path: str | None, device: torch.device, overwrite: bool) -> str:
     """`x.pt` becomes `x_device_0_N.pt`, where N counts this process's calls, or with `overwrite` `x_device_0.pt`."""
     stem, extension = os.path.splitext(f"tensor_{datetime.now():%Y%m%d_%H%M%S_%f}" if save_path is None else save_path)
-    if not os.path.basename(stem):
-        raise ValueError(f"save_path must include a file name, but is {save_path!r}.")
+    require(os.path.basename(stem), f"save_path must include a file name, but is {save_path!r}.", error=ValueError)
     stem, extension = stem if device.type == "cpu" else f"{stem}_device_{device.index}", extension or ".pt"
     if overwrite:
         return stem + extension
@@ -64,12 +66,11 @@ def save_npugraph_tensor(input: Tensor | list[Tensor], save_path: str | None, ov
     """Save tensors to a file when their stream gets there.
     The file is named when the call is issued, so every replay of a graph writes the same one.
     """
-    devices = {tensor.device for tensor in ([input] if isinstance(input, Tensor) else input)}
-    if len(devices) != 1:
-        raise ValueError(f"The tensors to save must be on the same device, but are on {sorted(map(str, devices))}.")
-    (device,) = devices
-    path = _file_name(save_path, device, overwrite)
-    _in_stream_order(Action("save tensor", lambda: torch.save(mapped(_host_copy, Tensor, input), path)), device)
+    tensors = tensors_in(input)
+    devices = sorted({str(tensor.device) for tensor in tensors})
+    require(len(devices) == 1, f"input must be on the same device, but is on {devices}.", error=ValueError)
+    path = _file_name(save_path, tensors[0].device, overwrite)
+    _in_stream_order("save tensor", lambda: torch.save(mapped(_host_copy, Tensor, input), path), tensors)
 
 
 @operator("npu::super_kernel_scope_begin(str? scope_name=None) -> ()", limits=_MARKS, **_HOST_CODE)
