@@ -62,8 +62,8 @@ def repeat_interleave_backward(grad: Tensor, self: Tensor, repeats: Tensor | int
     dim = dim or 0
     require_dim(dim, len(shape))
     total, count = widen(grad.new_zeros(shape)), shape[dim]
-    shape[dim] = None if isinstance(repeats, Tensor) else count * repeats
-    require_shape("grad, as the repeats of self,", grad, *shape)
+    length = None if isinstance(repeats, Tensor) else count * repeats
+    require_shape("grad, as the repeats of self,", grad, *shape[:dim], length, *shape[dim:][1:])
     if isinstance(repeats, Tensor):
         require_shapes("repeats[]|[1|count]", repeats=repeats, count=count)
         require_within("repeats", repeats, 0, grad.shape[dim] + 1)

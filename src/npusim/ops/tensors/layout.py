@@ -34,7 +34,7 @@ def _reshaped(x: Tensor, shape: list[int]) -> Tensor:
     return x.reshape(shape)
 
 
-def _picked(name: str, x: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+def _picked(name: str, x: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int | torch.SymInt) -> Tensor:
     """A view of any elements of the storage of `x`."""
     held = x.untyped_storage().nbytes() // x.itemsize
     last = offset + sum((size - 1) * step for size, step in zip(shape, stride))
