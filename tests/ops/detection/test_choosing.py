@@ -1,4 +1,5 @@
 import torch
+from formulas import call, refused
 from support import run_op
 
 # Each of the first three overlaps the next by 3/7, and the last stands alone.
@@ -62,3 +63,34 @@ def test_random_choice_with_mask():
     assert x[chosen[:, 0], chosen[:, 1]].all() and valid.all() and len(chosen.unique(dim=0)) == 4
     assert torch.equal(run_op("npu_random_choice_with_mask", x, 4, 1, 2)[0], chosen)
     assert run_op("npu_random_choice_with_mask", x, 8)[1].tolist() == [True] * 6 + [False] * 2
+
+
+def test_grid_assign_positive_refuses_a_missing_true_box():
+    def assign(box, count=1):
+        ones, first = torch.ones(1), torch.zeros(1).int()
+        return call(
+            "npu_grid_assign_positive", ones, ones[None], ones, ones, first + box, ones, first, count, 0, 2, True
+        )
+
+    assert assign(0).tolist() == [1]
+    with refused("argmax_overlaps must lie in [0, 1)"):
+        assign(1)
+    with refused("num_gts must be at least 0"):
+        assign(0, count=-1)
+
+
+NO_BOXES = torch.empty(1, 0, 1, 4), torch.empty(1, 0, 2), 0.1, 0.4, 2, 4
+SIX_DIMENSIONS = torch.ones([1] * 6, dtype=torch.bool)
+
+
+def test_the_chip_limits_ranks_and_empty_batches():
+    assert call("npu_random_choice_with_mask", SIX_DIMENSIONS[0], 1)[0].tolist() == [[0] * 5]
+    with refused("npu_random_choice_with_mask.rank"):
+        call("npu_random_choice_with_mask", SIX_DIMENSIONS, 1)
+    with refused("npu_batch_nms.empty"):
+        call("npu_batch_nms", *NO_BOXES)
+
+
+def test_those_calls_are_computed_without_rules(rules_off):
+    assert call("npu_random_choice_with_mask", SIX_DIMENSIONS, 1)[0].tolist() == [[0] * 6]
+    assert call("npu_batch_nms", *NO_BOXES)[3].tolist() == [0]

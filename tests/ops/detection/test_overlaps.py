@@ -83,3 +83,11 @@ def test_rotated_iou_takes_at_most_1600_queries():
     assert torch_npu.npu_rotated_iou(boxes[:, :1], boxes[:, 1:]).sum().item() == pytest.approx(1600)
     with pytest.raises(RuntimeError, match="at most 1600"):
         torch_npu.npu_rotated_iou(boxes[:, :1], boxes)
+
+
+@pytest.mark.parametrize("name", ["v_threshold", "e_threshold"])
+def test_rotated_iou_does_not_drop_a_tolerance(name):
+    boxes = torch.ones(1, 1, 5).npu()
+    assert torch_npu.npu_rotated_iou(boxes, boxes, **{name: 0.0}).item() == pytest.approx(1)
+    with pytest.raises(NotImplementedError, match=name):
+        torch_npu.npu_rotated_iou(boxes, boxes, **{name: 0.5})

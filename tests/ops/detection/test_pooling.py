@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from formulas import call, refused
 from support import assert_same_gradients, run_op
 from torch.nn import functional
 from torch.testing import assert_close
@@ -34,7 +35,7 @@ def test_roi_align(mode):
 
 
 def test_roi_align_refuses_a_missing_image():
-    with pytest.raises(RuntimeError, match="is in image 1, but the batch has 1"):
+    with pytest.raises(RuntimeError, match=r"rois must lie in \[0, 1\), but spans 0 to 1"):
         torch_npu.npu_roi_align(torch.ones(1, 1, 6, 7).npu(), ROIS.npu(), 0.5, 2, 2, 2, 0)
 
 
@@ -58,3 +59,24 @@ def test_position_sensitive_pooling_takes_fewer_than_128_bins():
     assert pool(127).eq(1).all()
     with pytest.raises(RuntimeError, match="below 128"):
         pool(128)
+
+
+def test_roi_align_names_misshapen_rois():
+    images = torch.ones(2, 1, 6, 7)
+    assert call("npu_roi_align", images, ROIS[:0], 0.5, 2, 2, 2, 0).shape == (0, 1, 2, 2)
+    with refused("rois must have shape [_, 5], but has []"):
+        call("npu_roi_align", images, torch.tensor(1.0), 0.5, 2, 2, 2, 0)
+    with refused("spans 2 to 2"):  # although the region lies outside any image
+        call("npu_roi_align", images, torch.tensor([[2.0, 90, 90, 99, 99]]), 0.5, 2, 2, 2, 0)
+
+
+def test_position_sensitive_pooling_warns_of_a_missing_image_that_it_does_not_read(recwarn):
+    def pool(image, corner):
+        rois = torch.tensor([image, *[corner] * 4]).view(1, 5, 1)
+        return call("npu_ps_roi_pooling", torch.ones(1, 1, 2, 2), rois, 1.0, 1, 1).item()
+
+    assert pool(0, 9.0) == 0 and not any("npu_ps_roi_pooling.image" in str(each.message) for each in recwarn)
+    with pytest.warns(UserWarning, match="npu_ps_roi_pooling.image"):
+        assert pool(1, 9.0) == 0
+    with refused("is in image 1, but the batch has 1"):
+        pool(1, 0.0)

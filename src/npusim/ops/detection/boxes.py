@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+LARGEST_SIZE = torch.iinfo(torch.int32).max
 
 
 class Boxes(NamedTuple):

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_shape
-from npusim.ops.bodies import like_self
 from npusim.ops.detection.boxes import NARROW_INTEGERS, Boxes, half_precision
 from npusim.ops.limits import limit
 from npusim.ops.registry import operator
@@ -20,11 +18,6 @@ _YOLO_SIZE = limit("npu_yolo_boxes_encode.size", "takes at most 20480 boxes", "S
 _YOLO_EPSILON = 1e-6
 
 
-def _require_rows(name: str, boxes: Tensor, other_name: str, others: Tensor) -> None:
-    require_shape(name, boxes, None, 4)
-    require_shape(other_name, others, *boxes.shape)
-
-
 def _apply(deltas: Tensor, centres: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
     """The centres and sides that deltas describe."""
     return centres + sides * deltas[..., :2], sides * deltas[..., 2:4].exp()
@@ -33,7 +26,7 @@ def _apply(deltas: Tensor, centres: Tensor, sides: Tensor) -> tuple[Tensor, Tens
 @operator(
     """npu::npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, float means0, float means1,
     float means2, float means3, float stds0, float stds1, float stds2, float stds3) -> Tensor""",
-    shape=lambda anchor_box: anchor_box,
+    shapes="anchor_box[N,4] ground_truth_box[N,4]",
     limits="Before the 950 the result has float16's precision whatever its dtype, as in upstream's recorded outputs.",
     deprecated=True,
 )
@@ -52,7 +45,6 @@ def npu_bounding_box_encode(
     """The normalised shifts and logarithms of growth that lead from anchors to true boxes.
     Corners are pixel indices, so a side is one more than their difference.
     """
-    _require_rows("anchor_box", anchor_box, "ground_truth_box", ground_truth_box)
     anchors, truths = Boxes.from_corners(widen(anchor_box)), Boxes.from_corners(widen(ground_truth_box))
     family = machine.chip().family
     growth = (truths.sides + 1) / (anchors.sides + 1)
@@ -68,6 +60,7 @@ def npu_bounding_box_encode(
 @operator(
     """npu::npu_bounding_box_decode(Tensor rois, Tensor deltas, float means0, float means1, float means2, float means3,
     float stds0, float stds1, float stds2, float stds3, int[1] max_shape, float wh_ratio_clip) -> Tensor""",
+    shapes="rois[N,4] deltas[N,4]",
     deprecated=True,
 )
 def npu_bounding_box_decode(
@@ -85,13 +78,11 @@ def npu_bounding_box_decode(
     wh_ratio_clip: float,
 ) -> Tensor:
     """The boxes that `deltas` describe relative to `rois`, clipped to the image."""
-    _require_rows("rois", rois, "deltas", deltas)
     require(len(max_shape) >= 2, f"max_shape must be a height and a width, but is {max_shape}")
     require(wh_ratio_clip > 0, f"wh_ratio_clip must be positive, but is {wh_ratio_clip}")
     anchors, deltas = Boxes.from_corners(widen(rois)), widen(deltas)
-    deltas = deltas * deltas.new_tensor([stds0, stds1, stds2, stds3]) + deltas.new_tensor(
-        [means0, means1, means2, means3]
-    )
+    means, stds = deltas.new_tensor([[means0, means1, means2, means3], [stds0, stds1, stds2, stds3]])
+    deltas = deltas * stds + means
     reach = abs(math.log(wh_ratio_clip))
     deltas[:, 2:].clamp_(-reach, reach)
     centres, sides = _apply(deltas, anchors.centres, anchors.sides + 1)
@@ -101,6 +92,7 @@ def npu_bounding_box_decode(
 
 @operator(
     "npu::npu_yolo_boxes_encode(Tensor self, Tensor gt_bboxes, Tensor stride, bool performance_mode=False) -> Tensor",
+    shapes="self[N,4] gt_bboxes[N,4] stride[N]",
     dtypes={"stride": NARROW_INTEGERS},
     source=_YOLO_SOURCE,
     hints=("performance_mode",),
@@ -108,8 +100,6 @@ def npu_bounding_box_decode(
 )
 def npu_yolo_boxes_encode(self: Tensor, gt_bboxes: Tensor, stride: Tensor) -> Tensor:
     """YOLO's targets: each true centre's place in its anchor's cell, and the logarithms of growth."""
-    _require_rows("self", self, "gt_bboxes", gt_bboxes)
-    require_shape("stride", stride, self.shape[0])
     _YOLO_SIZE.check(self.shape[0] <= 20480, self.shape[0])
     anchors, truths = Boxes.from_corners(widen(self)), Boxes.from_corners(widen(gt_bboxes))
     within_cell = ((truths.centres - anchors.centres) / stride[:, None] + 0.5).clamp(_YOLO_EPSILON, 1 - _YOLO_EPSILON)
@@ -125,35 +115,27 @@ def _rotated_parts(boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return upright.low + sides / 2, sides, rows[..., 4:].deg2rad().tan()
 
 
-def _require_columns(self: Tensor, name: str, other: Tensor, weight: Tensor) -> None:
-    require_shape("self", self, None, 5, None)
-    require_shape(name, other, *self.shape)
-    require_shape("weight", weight, 5)
-
-
 @operator(
     "npu::npu_rotated_box_encode(Tensor self, Tensor gt_bboxes, Tensor weight) -> Tensor",
-    shape=like_self,
+    shapes="self[B,5,N] gt_bboxes[B,5,N] weight[5]",
     on_host=("weight",),
 )
 def npu_rotated_box_encode(self: Tensor, gt_bboxes: Tensor, weight: Tensor) -> Tensor:
     """The weighted shifts, logarithms of growth and changes of slope from rotated anchors to true boxes."""
-    _require_columns(self, "gt_bboxes", gt_bboxes, weight)
     centres, sides, slopes = _rotated_parts(self)
     true_centres, true_sides, true_slopes = _rotated_parts(gt_bboxes)
     deltas = torch.cat([(true_centres - centres) / sides, (true_sides / sides).log(), true_slopes - slopes], -1)
-    return (deltas * weight).mT.to(self.dtype)
+    return (deltas * weight.to(deltas.device)).mT.to(self.dtype)
 
 
 @operator(
     "npu::npu_rotated_box_decode(Tensor self, Tensor deltas, Tensor weight) -> Tensor",
-    shape=like_self,
+    shapes="self[B,5,N] deltas[B,5,N] weight[5]",
     on_host=("weight",),
 )
 def npu_rotated_box_decode(self: Tensor, deltas: Tensor, weight: Tensor) -> Tensor:
     """The rotated boxes that `deltas` describe: the inverse of `npu_rotated_box_encode`."""
-    _require_columns(self, "deltas", deltas, weight)
     centres, sides, slopes = _rotated_parts(self)
-    deltas = widen(deltas).mT / weight
+    deltas = widen(deltas).mT / weight.to(deltas.device)
     corners = Boxes.from_centres(*_apply(deltas, centres, sides))
     return torch.cat([*corners, (slopes + deltas[..., 4:]).atan().rad2deg()], -1).mT.to(self.dtype)

@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_choice
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.detection.boxes import Boxes, area, half_precision
 from npusim.ops.gradients import pull_back
 from npusim.ops.limits import limit, page
@@ -17,36 +19,23 @@ from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950, ONLY_950, Family
+from npusim.target.errors import require
 
 _SIDE_MARGIN = 0.01  # what npu_iou adds to each side, so that no area is zero
 _EPSILON = 1e-9
+_PAIRWISE: dict[str, Any] = {
+    "shapes": "bboxes[_,4] gtboxes[_,4]",
+    "limits": "Before the 950 it has float16's precision, as on the chip, but large areas do not overflow.",
+    "deprecated": True,
+}
 
 
-def _pairwise_shape(bboxes: Tensor, gtboxes: Tensor) -> Tensor:
-    return bboxes.new_empty(gtboxes.shape[0], bboxes.shape[0])
-
-
-_PAIRWISE_LIMITS = "Before the 950 it has float16's precision, as on the chip, but large areas do not overflow."
-
-
-@operator(
-    "npu::npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor",
-    shape=_pairwise_shape,
-    limits=_PAIRWISE_LIMITS,
-    deprecated=True,
-)
-@operator(
-    "npu::npu_iou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor",
-    shape=_pairwise_shape,
-    limits=_PAIRWISE_LIMITS,
-    deprecated=True,
-)
+@operator("npu::npu_ptiou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor", **_PAIRWISE)
+@operator("npu::npu_iou(Tensor bboxes, Tensor gtboxes, int mode=0) -> Tensor", **_PAIRWISE)
 def npu_iou(bboxes: Tensor, gtboxes: Tensor, mode: int) -> Tensor:
     """The intersection over union of every pair of boxes.
     One row for each of `gtboxes`. Mode 1 divides by that box's area instead of the union.
     """
-    require_shape("bboxes", bboxes, None, 4)
-    require_shape("gtboxes", gtboxes, None, 4)
     require_choice("mode", mode, 0, 1)
     if machine.chip().family is Family.A5:
         boxes, truths = Boxes.from_corners(widen(bboxes)), Boxes.from_corners(widen(gtboxes)[:, None])
@@ -86,24 +75,21 @@ def _distance_and_aspect(boxes: Boxes, truths: Boxes, iou: Tensor, union: Tensor
 
 def _pair(bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool) -> tuple[Boxes, Boxes]:
     """Boxes come as columns: (x, y, w, h) if `trans`, else (x1, y1, x2, y2)."""
-    require_shape("the boxes", bboxes, 4, None)
-    require_shape("gtboxes", gtboxes, 4, None if is_cross else bboxes.shape[1])
     rows = widen(bboxes).T[None], widen(gtboxes).T.unsqueeze(1 if is_cross else 0)
     boxes, truths = (Boxes.from_centres(*row.split(2, -1)) if trans else Boxes.from_corners(row) for row in rows)
     return boxes, truths
 
 
-def _result_dtype(bboxes: Tensor, gtboxes: Tensor) -> torch.dtype:
-    return torch.float16 if gtboxes.dtype == torch.float16 else bboxes.dtype
-
-
 def _score(penalty: Penalty, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int) -> Tensor:
     require_choice("mode", mode, 0, 1)
+    require_shapes("self[4,N] gtboxes[4,_]" if is_cross else "self[4,N] gtboxes[4,N]", self=bboxes, gtboxes=gtboxes)
     boxes, truths = _pair(bboxes, gtboxes, trans, is_cross)
     shared = area(boxes.shared_sides(truths).clamp(min=0))
     union = area(boxes.sides) + area(truths.sides) - shared + _EPSILON
     iou = shared / (area(truths.sides) + _EPSILON if mode else union)
-    return (iou - penalty(boxes, truths, iou, union)).to(_result_dtype(bboxes, gtboxes))
+    return (iou - penalty(boxes, truths, iou, union)).to(
+        torch.float16 if gtboxes.dtype == torch.float16 else bboxes.dtype
+    )
 
 
 _PLAIN_SETTINGS = "takes only `trans=True`, `is_cross=False` and `mode=0`"
@@ -131,13 +117,14 @@ def _backward(
     penalty: Penalty, grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, ...]:
     _BACKWARD_SETTINGS[penalty].check(trans and not is_cross and not mode, f"{trans=}, {is_cross=}, {mode=}")
+    require_shapes("bboxes[4,N] gtboxes[4,_]", bboxes=bboxes, gtboxes=gtboxes)
     score = functools.partial(_score, penalty, trans=trans, is_cross=is_cross, mode=mode)
-    found = pull_back(score, [widen(bboxes), widen(gtboxes)], [widen(grad).reshape(-1, bboxes.shape[1])])
-    return tuple(gradient.to(_result_dtype(bboxes, gtboxes)) for gradient in found)
-
-
-def _backward_shape(bboxes: Tensor, gtboxes: Tensor) -> tuple[Tensor, ...]:
-    return tuple(boxes.to(_result_dtype(bboxes, gtboxes)) for boxes in (bboxes, gtboxes))
+    scores, found = score(bboxes, gtboxes), [widen(bboxes), widen(gtboxes)]
+    require(grad.numel() == scores.numel(), f"grad must have {scores.numel()} elements, but has {list(grad.shape)}")
+    if has_values(grad):
+        with torch.inference_mode(False):  # graphs are replayed in that mode, where autograd records nothing
+            found = pull_back(score, [each.clone() for each in found], [widen(grad).reshape(scores.shape)])
+    return tuple(gradient.to(scores.dtype) for gradient in found)
 
 
 def _gradient_by(name: str, *atan_sub: None) -> Callable[..., Arguments]:
@@ -161,16 +148,13 @@ def npu_giou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: i
     return _score(_empty_hull, self, gtboxes, trans, is_cross, mode).T
 
 
-@operator(
-    """npu::npu_giou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False,
-    int mode=0) -> (Tensor, Tensor)""",
-    shape=_backward_shape,
-)
+@operator("""npu::npu_giou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False,
+    int mode=0) -> (Tensor, Tensor)""")
 def npu_giou_backward(
     grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, ...]:
     """The gradients of both sets of boxes."""
-    return _backward(_empty_hull, grad.t(), bboxes, gtboxes, trans, is_cross, mode)
+    return _backward(_empty_hull, grad.transpose(0, -1), bboxes, gtboxes, trans, is_cross, mode)
 
 
 @operator(
@@ -183,11 +167,8 @@ def npu_diou(self: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: i
     return _score(_distance, self, gtboxes, trans, is_cross, mode)
 
 
-@operator(
-    """npu::npu_diou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False,
-    int mode=0) -> (Tensor, Tensor)""",
-    shape=_backward_shape,
-)
+@operator("""npu::npu_diou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, bool trans=False, bool is_cross=False,
+    int mode=0) -> (Tensor, Tensor)""")
 def npu_diou_backward(
     grad: Tensor, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cross: bool, mode: int
 ) -> tuple[Tensor, ...]:
@@ -231,7 +212,7 @@ def ciou_with_aspect_gap(
 @operator(
     """npu::npu_ciou_backward(Tensor grad, Tensor bboxes, Tensor gtboxes, Tensor? atan_sub, bool trans=False,
     bool is_cross=True, int mode=0) -> (Tensor, Tensor)""",
-    shape=_backward_shape,
+    shapes="bboxes[4,N] atan_sub[_,N]",
     chips=BEFORE_950,
     source=page("npu_ciou", beta=True),
     hints=("atan_sub",),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_choice
 from npusim.ops.detection.boxes import Boxes, area
 from npusim.ops.limits import limit, page
 from npusim.ops.registry import operator
@@ -57,22 +57,18 @@ def overlap_ratio(first: Tensor, second: Tensor, shared: Tensor, over_first: boo
     return torch.where(shared == 0, 0, shared / (own if over_first else own + other - shared))
 
 
-def _pairs_shape(self: Tensor, query_boxes: Tensor) -> Tensor:
-    require_shape("self", self, None, None, 5)
-    require_shape("query_boxes", query_boxes, self.shape[0], None, 5)
-    return self.new_empty(*self.shape[:2], query_boxes.shape[1])
-
-
 def _all_pairs(self: Tensor, query_boxes: Tensor, trans: bool) -> tuple[Tensor, Tensor, Tensor]:
-    batch, _, queries = _pairs_shape(self, query_boxes).shape
+    (batch, count, _), queries = self.shape, query_boxes.shape[1]
     first, second = centre_form(self, trans)[:, :, None], centre_form(query_boxes, trans)[:, None]
+    if not has_values(self):
+        return first, second, first.new_empty(batch, count, queries)
     parts = first.split(1 + _PAIRS_AT_ONCE // max(batch * queries, 1), 1)
     return first, second, torch.cat([shared_area(part, second) for part in parts], 1)
 
 
 @operator(
     "npu::npu_rotated_overlaps(Tensor self, Tensor query_boxes, bool trans=False) -> Tensor",
-    shape=_pairs_shape,
+    shapes="self[B,_,5] query_boxes[B,_,5]",
     deprecated=True,
 )
 def npu_rotated_overlaps(self: Tensor, query_boxes: Tensor, trans: bool) -> Tensor:
@@ -83,14 +79,12 @@ def npu_rotated_overlaps(self: Tensor, query_boxes: Tensor, trans: bool) -> Tens
 @operator(
     """npu::npu_rotated_iou(Tensor self, Tensor query_boxes, bool trans=False, int mode=0, bool is_cross=True,
     float v_threshold=0.0, float e_threshold=0.0) -> Tensor""",
-    shape=_pairs_shape,
-    hints=("v_threshold", "e_threshold"),
-    limits="The intersection is exact, so the two tolerances have no effect.",
+    shapes="self[B,_,5] query_boxes[B,_,5]",
     deprecated=True,
 )
 def npu_rotated_iou(self: Tensor, query_boxes: Tensor, trans: bool, mode: int) -> Tensor:
     """The IoU of every pair of rotated boxes. Mode 1 divides by the area of the box from `self`, not the union."""
     require_choice("mode", mode, 0, 1)
-    first, second, shared = _all_pairs(self, query_boxes, trans)
     _QUERY_COUNT.check(query_boxes.shape[1] <= 1600, query_boxes.shape[1])
+    first, second, shared = _all_pairs(self, query_boxes, trans)
     return overlap_ratio(first, second, shared, over_first=mode == 1).to(self.dtype)

@@ -5,12 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from npusim.device.dry_runs import is_outlining
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import has_values, require_choice, require_range
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.detection.boxes import Boxes, area
 from npusim.ops.detection.rotated import centre_form, overlap_ratio, shared_area
+from npusim.ops.limits import limit
 from npusim.ops.registry import operator
-from npusim.target.errors import require
+
+_SOURCE = "op-plugin:op_plugin/ops/aclops/BatchNMSKernelNpu.cpp"
+_SOME_BOXES = limit("npu_batch_nms.empty", "takes no empty `self`", "Skip the call.", source=_SOURCE)
 
 
 def _upright_iou(box: Tensor, others: Tensor) -> Tensor:
@@ -41,15 +46,10 @@ def _suppress(
     return torch.tensor(kept, dtype=torch.int32)
 
 
-def _nms_v4_results(self: Tensor, max_output_size: int) -> tuple[Tensor, Tensor]:
-    require(max_output_size >= 0, f"max_output_size must not be negative, but is {max_output_size}")
-    return self.new_zeros(int(max_output_size), dtype=torch.int32), self.new_zeros((), dtype=torch.int32)
-
-
 @operator(
     """npu::npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, Tensor iou_threshold,
     Tensor scores_threshold, bool pad_to_max_output_size=False) -> (Tensor, Tensor)""",
-    shape=_nms_v4_results,
+    shapes="self[N,4] scores[N] iou_threshold[]|[1] scores_threshold[]|[1]",
     hints=("pad_to_max_output_size",),
     limits="The indices always have `max_output_size` entries, as upstream allocates them, and are padded with zeros.",
     deprecated=True,
@@ -60,74 +60,57 @@ def npu_nms_v4(
     """The indices of the boxes that survive non-maximum suppression, and their number.
     A box may be given by either pair of opposite corners.
     """
-    require_shape("self", self, None, 4)
-    require_shape("scores", scores, self.shape[0])
-    indices, count = _nms_v4_results(self, max_output_size)
+    require_range("max_output_size", max_output_size, 0)
+    indices, count = self.new_zeros(int(max_output_size), dtype=torch.int32), self.new_zeros((), dtype=torch.int32)
+    if not has_values(self):
+        return indices, count
     boxes = torch.cat(widen(self).unflatten(1, (2, 2)).aminmax(dim=1), 1)
     kept = _suppress(boxes, _ranking(scores, float(scores_threshold)), float(iou_threshold), len(indices))
     indices[: len(kept)] = kept
     return indices, count.fill_(len(kept))
 
 
-def _masked_results(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    require_rank("input", input, 2)
-    require_choice("the number of columns of input", input.shape[1], 5, 8)
-    positions = torch.arange(input.shape[0], dtype=torch.int32, device=input.device)
-    return input[:, :5].clone(), positions, torch.zeros_like(positions, dtype=torch.uint8)
-
-
 @operator(
     "npu::npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)",
-    shape=_masked_results,
+    shapes="input[_,5|8]",
     deprecated=True,
 )
 def npu_nms_with_mask(input: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor, Tensor]:
     """Non-maximum suppression as a mask.
     Rows are a box and its score, already sorted by score. They all come back, with a mask of those to keep.
     """
-    boxes, positions, mask = _masked_results(input)
-    mask[_suppress(widen(boxes), positions, iou_threshold, len(boxes))] = 1
+    boxes, positions = input[:, :5].clone(), torch.arange(input.shape[0], dtype=torch.int32, device=input.device)
+    mask = torch.zeros_like(positions, dtype=torch.uint8)
+    if has_values(input):
+        mask[_suppress(widen(boxes), positions, iou_threshold, len(boxes))] = 1
     return boxes, positions, mask
-
-
-def _rotated_shape(self: Tensor) -> tuple[Tensor, Tensor]:
-    count = torch.library.get_ctx().new_dynamic_size()
-    return self.new_empty(count, dtype=torch.int32), self.new_empty(1, dtype=torch.int32)
 
 
 @operator(
     """npu::npu_nms_rotated(Tensor self, Tensor scores, float iou_threshold, float scores_threshold=0,
     int max_output_size=-1, int mode=0) -> (Tensor, Tensor)""",
-    shape=_rotated_shape,
+    shapes="self[N,5] scores[N]",
+    dynamic_shape="There is an index for each box that survives. A call without values gives as many as could.",
     deprecated=True,
 )
 def npu_nms_rotated(
     self: Tensor, scores: Tensor, iou_threshold: float, scores_threshold: float, max_output_size: int, mode: int
 ) -> tuple[Tensor, Tensor]:
     """The indices of the rotated boxes that survive non-maximum suppression, and their number."""
-    require_shape("self", self, None, 5)
-    require_shape("scores", scores, self.shape[0])
     require_choice("mode", mode, 0, 1)
-    most = len(self) if max_output_size < 0 else max_output_size
-    kept = _suppress(
-        centre_form(self, mode == 1), _ranking(scores, scores_threshold), iou_threshold, most, _rotated_iou
-    )
+    most = self.shape[0] if max_output_size < 0 else torch.sym_min(self.shape[0], max_output_size)
+    if not has_values(self):
+        count = most if is_outlining() else torch.library.get_ctx().new_dynamic_size()
+        return self.new_empty(count, dtype=torch.int32), self.new_empty(1, dtype=torch.int32)
+    boxes = centre_form(self, mode == 1)
+    kept = _suppress(boxes, _ranking(scores, scores_threshold), iou_threshold, most, _rotated_iou)
     return kept, kept.new_tensor([len(kept)])
-
-
-def _batch_results(self: Tensor, max_total_size: int) -> tuple[Tensor, ...]:
-    require_rank("self", self, 4)
-    require(max_total_size > 0, f"max_total_size must be positive, but is {max_total_size}")
-    slots = self.shape[0], max_total_size
-    counts = self.new_zeros(self.shape[0], dtype=torch.int32)
-    return self.new_zeros(*slots, 4), self.new_zeros(slots), self.new_zeros(slots), counts
 
 
 @operator(
     """npu::npu_batch_nms(Tensor self, Tensor scores, float score_threshold, float iou_threshold,
     int max_size_per_class, int max_total_size, bool change_coordinate_frame=False, bool transpose_box=False)
     -> (Tensor, Tensor, Tensor, Tensor)""",
-    shape=_batch_results,
     deprecated=True,
 )
 def npu_batch_nms(
@@ -140,13 +123,15 @@ def npu_batch_nms(
     transpose_box: bool,
 ) -> tuple[Tensor, ...]:
     """Suppress within each class of each image, then keep the image's best. Classes may share one set of boxes."""
-    require(self.numel() > 0, "The input tensor [self] is an empty tensor.")
-    results = best_boxes, best_scores, best_classes, counts = _batch_results(self, max_total_size)
-    boxes = widen(self.permute(0, 3, 1, 2) if transpose_box else self)
-    require_shape("the boxes", boxes, None, None, None, 4)
-    require_shape("scores", scores, *boxes.shape[:2], None)
-    require(scores.shape[2] > 0, "scores must have at least one class")
-    require_choice("the number of boxes for each anchor", boxes.shape[2], 1, scores.shape[2])
+    _SOME_BOXES.require(self.numel() > 0, "The input tensor [self] is an empty tensor.")
+    require_shapes(f"scores[B,N,C+] self[{'B,4,N,1|C' if transpose_box else 'B,N,1|C,4'}]", scores=scores, self=self)
+    require_range("max_size_per_class", max_size_per_class, 0)
+    require_range("max_total_size", max_total_size, 1)
+    slots, counts = (self.shape[0], max_total_size), self.new_zeros(self.shape[0], dtype=torch.int32)
+    best_boxes, best_scores, best_classes = self.new_zeros(*slots, 4), self.new_zeros(slots), self.new_zeros(slots)
+    if not has_values(self):
+        return best_boxes, best_scores, best_classes, counts
+    boxes = widen(self.movedim(1, 3) if transpose_box else self)
     for image, (candidates, table) in enumerate(zip(boxes.expand(*scores.shape, 4), scores)):
         survivors = [
             _suppress(candidates[:, label], _ranking(column, score_threshold), iou_threshold, max_size_per_class)
@@ -159,4 +144,4 @@ def npu_batch_nms(
         best_boxes[image, :found] = candidates[anchors[best], labels[best]]
         best_scores[image, :found] = table[anchors[best], labels[best]]
         best_classes[image, :found] = labels[best]
-    return results
+    return best_boxes, best_scores, best_classes, counts
