@@ -44,3 +44,13 @@ def test_kernel_size_limit_and_offset_shape():
         plain(2049, 4098)
     with pytest.raises(RuntimeError, match="offset must have shape"):
         plain(2, 6)
+
+
+def test_backward_refuses_an_empty_gradient_unless_the_batch_is_empty():
+    def backward(batch, grad_batch):
+        shapes = (batch, 4, 5, 5), (grad_batch, 3, 3, 3), (batch, 4, 6, 9), (3, 4, 2, 3), (batch, 36, 3, 3)
+        return run_op("npu_deformable_conv2dbk", *map(torch.ones, shapes), *SETTINGS, opcheck=())
+
+    assert_close(backward(0, 0)[1], torch.zeros(3, 4, 2, 3))
+    with pytest.raises(RuntimeError, match="grad_output must have shape"):
+        backward(1, 0)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from formulas import call, refused
 from support import assert_same_gradients, run_op
 from torch.nn import functional
 from torch.testing import assert_close
@@ -72,3 +73,24 @@ def test_aten_style_backward_operators(name, plain, shape, extra, count):
 def test_too_few_strides_are_refused():
     with pytest.raises(RuntimeError, match="stride must have 2 entries"):
         run_op("npu_conv2d", *case(2, False)[0], [1], [0, 0], [1, 1], 2, opcheck=())
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"])
+def test_backward_refuses_an_empty_gradient_unless_the_batch_is_empty(name):
+    (x, weight, bias), settings, plain = case(int(name[-2]), "transpose" in name)
+    rest = plain(x, weight, bias)[:0], weight, *settings, [True] * 3
+    assert_close(call(f"npu_{name}_backward", x[:0], *rest)[1], torch.zeros_like(weight))
+    with refused("grad_output (or grad) must have shape [2, "):
+        call(f"npu_{name}_backward", x, *rest)
+
+
+def test_a_mask_with_more_entries_than_results_is_refused():
+    x, window = torch.ones(1, 2, 3, 3), ([1, 1], [1, 1], [0, 0], [1, 1])
+    with refused("output_mask must have shape [2], but has [3]"):
+        call("_conv_depthwise2d_backward", x, x, torch.ones(2, 1, 1, 1), *window, [True] * 3)
+
+
+def test_conv2d_takes_no_volumes():
+    operands, settings, _ = case(3, False)
+    with refused("input must have shape [_, _, _, _],"):
+        call("npu_conv2d", *operands, *settings)

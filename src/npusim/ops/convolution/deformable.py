@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npusim.device.calls import Arguments
-from npusim.numerics.preconditions import require_rank, require_shape
+from npusim.numerics.preconditions import has_values, require_shape
 from npusim.ops.convolution.plain import convolve, convolve_backward
 from npusim.ops.gradients import pull_back
 from npusim.ops.limits import limit, page
@@ -21,6 +21,7 @@ _KERNEL_SIZE = limit(
     "Use a smaller kernel or more groups.",
     source=page("npu_deformable_conv2d", beta=True),
 )
+_SHAPES = "input[N,C+,_+,_+] weight[O+,_+,KH+,KW+] offset[N,_,H+,W+] kernel_size[2] stride[4] padding[4] dilation[4]"
 
 
 @dataclass
@@ -34,34 +35,34 @@ class _Sampler:
     groups: int
     modulated: bool
 
-    def check(self, input: Tensor, weight: Tensor) -> None:
-        require_rank("input", input, 4)
-        require_shape("weight", weight, None, None, *self.kernel_size)
-        require(len(self.padding) == 4, f"padding must have 4 entries, but is {self.padding}")
+    def check(self, input: Tensor, weight: Tensor, offset: Tensor) -> None:
+        require_shape("weight, for this kernel_size,", weight, None, None, *self.kernel_size)
         for name, steps in (("stride", self.stride), ("dilation", self.dilation)):
-            require(
-                len(steps) == 4 and steps[:2] == [1, 1] and min(steps) > 0,
-                f"{name} must be [1, 1, height, width], all positive, but is {steps}",
-            )
-        require(
-            self.groups > 0 and input.shape[1] % self.groups == 0,
-            f"deformable_groups must divide the {input.shape[1]} channels, but is {self.groups}",
-        )
+            is_valid = steps[:2] == [1, 1] and min(steps) > 0
+            require(is_valid, f"{name} must be [1, 1, height, width], all positive, but is {steps}")
+        divides = self.groups > 0 and input.shape[1] % self.groups == 0
+        require(divides, f"deformable_groups must divide the {input.shape[1]} channels of input, but is {self.groups}")
         taps = weight.shape[2] * weight.shape[3]
         _KERNEL_SIZE.check(taps <= 2048 and taps * weight.shape[1] <= 65535, f"a weight of {list(weight.shape)}")
+        counts = []
+        for axis in (2, 3):
+            reach = (weight.shape[axis] - 1) * self.dilation[axis] - sum(self.padding[2 * axis - 4 : 2 * axis - 2])
+            counts.append((input.shape[axis] - 1 - reach) // self.stride[axis] + 1)
+        require_shape("offset", offset, None, (2 + self.modulated) * self.groups * taps, *counts)
 
-    def regular_taps(self, axis: int, size: int) -> Tensor:
+    def regular_taps(self, axis: int, count: int) -> Tensor:
         """Where each tap of each output would be without an offset."""
-        before, after = self.padding[2 * axis : 2 * axis + 2]
-        taps = torch.arange(self.kernel_size[axis]) * self.dilation[2 + axis]
-        return torch.arange(-before, max(size + after - int(taps[-1]), -before), self.stride[2 + axis])[:, None] + taps
+        taps = torch.arange(self.kernel_size[axis]) * self.dilation[2 + axis] - self.padding[2 * axis]
+        return torch.arange(count)[:, None] * self.stride[2 + axis] + taps
 
     def __call__(self, input: Tensor, offset: Tensor) -> Tensor:
         """The channels of `offset` are every x shift, then every y shift, then every modulation."""
         batch, channels, height, width = input.shape
-        rows, columns = self.regular_taps(0, height), self.regular_taps(1, width)
-        planes = 3 if self.modulated else 2, self.groups, *self.kernel_size
-        require_shape("offset", offset, batch, torch.Size(planes).numel(), len(rows), len(columns))
+        shape = batch, channels, *(count * taps for count, taps in zip(offset.shape[2:], self.kernel_size))
+        if not has_values(input):
+            return input.new_empty(shape)
+        rows, columns = self.regular_taps(0, offset.shape[2]), self.regular_taps(1, offset.shape[3])
+        planes = 2 + self.modulated, self.groups, *self.kernel_size
         # Each plane becomes (batch, group, output row, tap row, output column, tap column).
         x, y, *modulation = offset.unflatten(1, planes).permute(1, 0, 2, 5, 3, 6, 4)
         x, y = x + columns, y + rows[:, :, None, None]
@@ -81,44 +82,20 @@ class _Sampler:
         # lerp's gradient subtracts neighbours before the sum over channels, where the other order would cancel.
         upper, lower = (corner(row, left).lerp(corner(row, left + 1), spread(x - left)) for row in (top, top + 1))
         samples = upper.lerp(lower, spread(y - top)) * spread(gain)
-        return samples.reshape(batch, channels, rows.numel(), columns.numel())
+        return samples.reshape(shape)
 
 
-def _result_dtype(input: Tensor) -> torch.dtype:
-    return input.dtype if machine.chip().family is Family.A5 else torch.float32
-
-
-def _shape(input: Tensor, weight: Tensor, offset: Tensor, kernel_size: list[int]) -> tuple[Tensor, Tensor]:
-    batch, _, height, width = offset.shape
-    shapes = (weight.shape[0], height, width), (input.shape[1], height * kernel_size[0], width * kernel_size[1])
-    result, samples = (input.new_empty(batch, *shape, dtype=_result_dtype(input)) for shape in shapes)
-    return result, samples
-
-
-def _gradient(
-    grads: tuple[Tensor, ...],
-    outputs: tuple[Tensor, ...],
-    input: Tensor,
-    weight: Tensor,
-    offset: Tensor,
-    kernel_size: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-    deformable_groups: int,
-    modulated: bool,
-) -> Arguments:
-    settings = kernel_size, stride, padding, dilation, groups, deformable_groups, modulated
+def _gradient(grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], arguments: Arguments) -> Arguments:
+    input, weight, offset, _, *settings = arguments.values()
     found = torch.ops.npu.npu_deformable_conv2dbk(input, grads[0], outputs[1], weight, offset, *settings)
-    return dict(zip(("input", "weight", "offset", "bias"), found))
+    return dict(zip(arguments, found))
 
 
 @operator(
     """npu::npu_deformable_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor? bias, int[2] kernel_size,
     int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1, int deformable_groups=1, bool modulated=True)
     -> (Tensor, Tensor)""",
-    shape=_shape,
+    shapes=_SHAPES,
     gradient=_gradient,
     non_differentiable=(1,),
 )
@@ -137,19 +114,18 @@ def npu_deformable_conv2d(
 ) -> tuple[Tensor, Tensor]:
     """A convolution of the input sampled at taps that `offset` shifts, and those samples."""
     sampler = _Sampler(kernel_size, stride, padding, dilation, deformable_groups, modulated)
-    sampler.check(input, weight)
-    samples = sampler(input.float(), offset.float())
-    result = convolve(
-        samples, weight.float(), None if bias is None else bias.float(), kernel_size, (0, 0), (1, 1), groups
-    )
-    return result.to(_result_dtype(input)), samples.to(_result_dtype(input))
+    sampler.check(input, weight, offset)
+    samples, bias = sampler(input.float(), offset.float()), None if bias is None else bias.float()
+    result = convolve(samples, weight.float(), bias, kernel_size, (0, 0), (1, 1), groups)
+    dtype = input.dtype if machine.chip().family is Family.A5 else torch.float32
+    return result.to(dtype), samples.to(dtype)
 
 
 @operator(
     """npu::npu_deformable_conv2dbk(Tensor input, Tensor grad_output, Tensor offset_out, Tensor weight, Tensor offset,
     int[2] kernel_size, int[] stride, int[] padding, int[4] dilation=[1,1,1,1], int groups=1, int deformable_groups=1,
     bool modulated=True) -> (Tensor, Tensor, Tensor, Tensor)""",
-    shape=lambda input, weight, offset: tuple(each.float() for each in (input, weight, offset, weight[:, 0, 0, 0])),
+    shapes=f"{_SHAPES} grad_output[N,O,H,W] offset_out[N,C,H*KH,W*KW]",
 )
 def npu_deformable_conv2dbk(
     input: Tensor,
@@ -167,9 +143,11 @@ def npu_deformable_conv2dbk(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the input, the weight, the offsets and the bias, in float32."""
     sampler = _Sampler(kernel_size, stride, padding, dilation, deformable_groups, modulated)
-    sampler.check(input, weight)
+    sampler.check(input, weight, offset)
     grad_samples, grad_weight, grad_bias = convolve_backward(
         offset_out.float(), grad_output.float(), weight.float(), kernel_size, (0, 0), (1, 1), groups, [True] * 3
     )
-    grad_input, grad_offset = pull_back(sampler, [input.float(), offset.float()], [grad_samples])
+    with torch.inference_mode(False):  # graphs are replayed in that mode, where autograd records nothing
+        sampled = [each.to(torch.float32, copy=True) for each in (input, offset)]
+        grad_input, grad_offset = pull_back(sampler, sampled, [grad_samples]) if has_values(input) else sampled
     return grad_input, grad_weight, grad_offset, grad_bias

@@ -7,42 +7,106 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.device.calls import Arguments
+from npusim.device.calls import Arguments, parameters
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_rank
+from npusim.numerics.preconditions import require_range, require_rank, require_shape
+from npusim.ops.bodies import naming
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
 Gradients = tuple[Tensor | None, ...]
 
-_FORWARD = "int[] stride, int[] padding, int[] dilation, int groups"
-_TRANSPOSED = "int[] padding, int[] output_padding, int[] stride, int[] dilation, int groups"
-_OPERANDS = "Tensor input, Tensor weight, Tensor? bias"
-_THREE = "(Tensor, Tensor, Tensor)"
+_FORWARD: dict[str, Any] = {"deprecated": True, "summary": "A convolution."}
+_TRANSPOSED: dict[str, Any] = {"deprecated": True, "summary": "A transposed convolution."}
+_IMAGES, _VOLUMES = "input[_,_,_,_]", "input[_,_,_,_,_]"
+
+
+def _entries(name: str, entries: Sequence[int], count: int, least: int) -> list[int]:
+    """Upstream reads only as many entries as there are dimensions."""
+    require(len(entries) >= count, f"{name} must have {count} entries, but is {entries}")
+    require_range(name, entries[:count], least, torch.iinfo(torch.int32).max)
+    return list(entries[:count])
 
 
 def _geometry(
     input: Tensor,
+    weight: Tensor,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
+    groups: int,
     output_padding: Sequence[int] | None,
-) -> tuple[Any, ...]:
-    """ATen's arguments from stride to output_padding. Upstream reads only as many entries as there are dimensions."""
+) -> tuple[tuple[Any, ...], list[int]]:
+    """ATen's arguments from stride to groups, and the result's shape. The CPU's kernels crash on what is unchecked."""
     require_rank("input", input, 4, 5)
-    count, transposed = input.dim() - 2, output_padding is not None
-    lists = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "output_padding": output_padding or [0] * count,
-    }
-    for name, entries in lists.items():
-        require(len(entries) >= count, f"{name} must have {count} entries, but is {entries}")
-    *window, extra = (list(entries[:count]) for entries in lists.values())
-    return *window, transposed, extra
+    require_rank("weight", weight, input.dim())
+    (batch, channels, *sizes), (rows, columns, *taps) = input.shape, weight.shape
+    operands = f"input is {list(input.shape)} and weight is {list(weight.shape)}"
+    require(all(size > 0 for size in (*sizes, *weight.shape)), f"only the batch may be empty, but {operands}")
+    count, transposed = len(sizes), output_padding is not None
+    fits = groups > 0 and rows % groups == 0 and channels == (rows if transposed else columns * groups)
+    require(fits, f"the channels do not fit {groups=}: {operands}")
+    stride, dilation = _entries("stride", stride, count, 1), _entries("dilation", dilation, count, 1)
+    padding = _entries("padding", padding, count, 0)
+    extra = [0] * count if output_padding is None else _entries("output_padding", output_padding, count, 0)
+    shape = [batch, columns * groups if transposed else rows]
+    for size, tap, step, gap, pad, more in zip(sizes, taps, stride, dilation, padding, extra):
+        require(more < max(step, gap), f"output_padding must be less than stride or dilation, but is {extra}")
+        reach = (tap - 1) * gap - 2 * pad
+        shape.append(1 + ((size - 1) * step + reach + more if transposed else (size - 1 - reach) // step))
+        require(shape[-1] > 0, f"the result would be empty with {padding=} and {dilation=}: {operands}")
+    return (stride, padding, dilation, transposed, extra, groups), shape
 
 
+def _gradient(grads: tuple[Tensor], arguments: Arguments) -> Arguments:
+    input, weight, bias, *settings = arguments.values()
+    name = "npu_convolution_transpose_backward" if "output_padding" in arguments else "npu_convolution_backward"
+    wanted = [each is not None and each.requires_grad for each in (input, weight, bias)]
+    return dict(zip(arguments, getattr(torch.ops.npu, name)(input, grads[0], weight, *settings, wanted)))
+
+
+@operator(
+    """npu::npu_conv2d(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,
+    int groups) -> Tensor""",
+    shapes=_IMAGES,
+    **_FORWARD,
+)
+@operator(
+    """npu::npu_conv2d.out(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,
+    int groups, *, Tensor(a!) out) -> Tensor(a!)""",
+    shapes=_IMAGES,
+    **_FORWARD,
+)
+@operator(
+    """npu::npu_conv3d(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,
+    int groups) -> Tensor""",
+    shapes=_VOLUMES,
+    **_FORWARD,
+)
+@operator(
+    """npu::npu_conv3d.out(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,
+    int groups, *, Tensor(a!) out) -> Tensor(a!)""",
+    shapes=_VOLUMES,
+    **_FORWARD,
+)
+@operator(
+    """npu::npu_convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation,
+    int groups) -> Tensor""",
+    gradient=_gradient,
+    **_FORWARD,
+)
+@operator(
+    """npu::npu_conv_transpose2d(Tensor input, Tensor weight, Tensor? bias, int[] padding, int[] output_padding,
+    int[] stride, int[] dilation, int groups) -> Tensor""",
+    shapes=_IMAGES,
+    **_TRANSPOSED,
+)
+@operator(
+    """npu::npu_convolution_transpose(Tensor input, Tensor weight, Tensor? bias, int[] padding, int[] output_padding,
+    int[] stride, int[] dilation, int groups) -> Tensor""",
+    gradient=_gradient,
+    **_TRANSPOSED,
+)
 def convolve(
     input: Tensor,
     weight: Tensor,
@@ -54,11 +118,32 @@ def convolve(
     output_padding: Sequence[int] | None = None,
 ) -> Tensor:
     """A convolution, transposed if there is an `output_padding`."""
-    geometry = _geometry(input, stride, padding, dilation, output_padding)
-    wide_bias = None if bias is None else widen(bias)
-    return torch.ops.aten.convolution(widen(input), widen(weight), wide_bias, *geometry, groups).to(input.dtype)
+    geometry, shape = _geometry(input, weight, stride, padding, dilation, groups, output_padding)
+    if bias is not None:
+        require_shape("bias", bias, shape[1])
+        bias = widen(bias)
+    return torch.ops.aten.convolution(widen(input), widen(weight), bias, *geometry).to(input.dtype)
 
 
+@operator(
+    """npu::npu_conv2d_backward(Tensor input, Tensor grad_output, Tensor weight, int[] stride, int[] padding,
+    int[] dilation, int groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)""",
+    shapes=_IMAGES,
+)
+@operator("""npu::npu_convolution_backward(Tensor input, Tensor grad_output, Tensor weight, int[] stride,
+    int[] padding, int[] dilation, int groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)""")
+@operator(
+    """npu::npu_conv_transpose2d_backward(Tensor input, Tensor grad_output, Tensor weight, int[] padding,
+    int[] output_padding, int[] stride, int[] dilation, int groups, bool[3] output_mask)
+    -> (Tensor, Tensor, Tensor)""",
+    shapes=_IMAGES,
+)
+@operator(
+    """npu::npu_conv_transpose3d_backward(Tensor input, Tensor grad_output, Tensor weight, int[] padding,
+    int[] output_padding, int[] stride, int[] dilation, int groups, bool[3] output_mask)
+    -> (Tensor, Tensor, Tensor)""",
+    shapes=_VOLUMES,
+)
 def convolve_backward(
     input: Tensor,
     grad_output: Tensor,
@@ -71,89 +156,46 @@ def convolve_backward(
     output_padding: Sequence[int] | None = None,
 ) -> Gradients:
     """The gradients of a convolution's input, weight and bias, each if the mask asks for it."""
-    geometry = _geometry(input, stride, padding, dilation, output_padding)
-    found = torch.ops.aten.convolution_backward(
-        widen(grad_output), widen(input), widen(weight), [grad_output.shape[1]], *geometry, groups, output_mask
-    )
+    geometry, shape = _geometry(input, weight, stride, padding, dilation, groups, output_padding)
+    require_shape("grad_output (or grad)", grad_output, *shape)
+    require(len(output_mask) == 3, f"output_mask (or grad_input_mask) must have 3 entries, but is {output_mask}")
+    operands = map(widen, (grad_output, input, weight))
+    found = torch.ops.aten.convolution_backward(*operands, shape[1:2], *geometry, output_mask)
     dtypes = input.dtype, weight.dtype, grad_output.dtype
     return tuple(each.to(dtype) if wanted else None for each, dtype, wanted in zip(found, dtypes, output_mask))
 
 
-def _gradient(
-    grads: tuple[Tensor],
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-    output_padding: list[int] | None = None,
-) -> Arguments:
-    wanted = [each is not None and each.requires_grad for each in (input, weight, bias)]
-    if output_padding is None:
-        backward, geometry = torch.ops.npu.npu_convolution_backward, [stride, padding]
-    else:
-        backward, geometry = torch.ops.npu.npu_convolution_transpose_backward, [padding, output_padding, stride]
-    return dict(
-        zip(("input", "weight", "bias"), backward(input, grads[0], weight, *geometry, dilation, groups, wanted))
-    )
-
-
-def _backward_of_grad(
-    input: Tensor,
-    grad: Tensor,
-    weight: Tensor,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-    output_mask: Sequence[bool] = (),
-    grad_input_mask: Sequence[bool] = (),
-    output_padding: list[int] | None = None,
-) -> Gradients:
-    """The gradients of a convolution's input, weight and bias, each if the mask asks for it.
-
-    Two schemas have other names for the arguments of `convolve_backward`.
-    """
-    wanted = output_mask or grad_input_mask
-    return convolve_backward(input, grad, weight, stride, padding, dilation, groups, wanted, output_padding)
-
-
-_declare = functools.partial(operator, deprecated=True, summary="A convolution.")
-_declare_transposed = functools.partial(operator, deprecated=True, summary="A transposed convolution.")
-for _name in ("npu_conv2d", "npu_conv3d"):
-    _declare(f"npu::{_name}({_OPERANDS}, {_FORWARD}) -> Tensor")(convolve)
-    _declare(f"npu::{_name}.out({_OPERANDS}, {_FORWARD}, *, Tensor(a!) out) -> Tensor(a!)")(convolve)
-_declare(f"npu::npu_convolution({_OPERANDS}, {_FORWARD}) -> Tensor", gradient=_gradient)(convolve)
-_declare_transposed(f"npu::npu_conv_transpose2d({_OPERANDS}, {_TRANSPOSED}) -> Tensor")(convolve)
-_declare_transposed(f"npu::npu_convolution_transpose({_OPERANDS}, {_TRANSPOSED}) -> Tensor", gradient=_gradient)(
-    convolve
+@operator(
+    """npu::npu_conv3d_backward(Tensor input, Tensor grad, Tensor weight, int[] stride, int[] padding,
+    int[] dilation, int groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)""",
+    shapes=_VOLUMES,
 )
-
-for _name, _grad, _settings, _mask in (
-    ("npu_conv2d_backward", "grad_output", _FORWARD, "output_mask"),
-    ("npu_conv3d_backward", "grad", _FORWARD, "output_mask"),
-    ("npu_convolution_backward", "grad_output", _FORWARD, "output_mask"),
-    ("npu_conv_transpose2d_backward", "grad_output", _TRANSPOSED, "output_mask"),
-    ("npu_conv_transpose3d_backward", "grad_output", _TRANSPOSED, "output_mask"),
-    ("npu_convolution_transpose_backward", "grad", _TRANSPOSED, "grad_input_mask"),
-):
-    _schema = f"npu::{_name}(Tensor input, Tensor {_grad}, Tensor weight, {_settings}, bool[3] {_mask}) -> {_THREE}"
-    operator(_schema)(_backward_of_grad if _grad == "grad" else convolve_backward)
+@operator("""npu::npu_convolution_transpose_backward(Tensor input, Tensor grad, Tensor weight, int[] padding,
+    int[] output_padding, int[] stride, int[] dilation, int groups, bool[3] grad_input_mask)
+    -> (Tensor, Tensor, Tensor)""")
+@functools.partial(naming, [*parameters(convolve_backward), "grad", "grad_input_mask"])
+def _backward_of_grad(grad: Tensor, grad_input_mask: Sequence[bool] = (), **arguments: Any) -> Gradients:
+    """The gradients of a convolution's input, weight and bias, each if the mask asks for it."""
+    mask = arguments.pop("output_mask", grad_input_mask)
+    return convolve_backward(grad_output=grad, output_mask=mask, **arguments)
 
 
 @operator(
     """npu::slow_conv_transpose2d_backward(Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size,
     int[2] stride, int[2] padding, int[2] output_padding, int[2] dilation, bool[3] output_mask)
-    -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)"""
+    -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)""",
+    shapes="weight[_,_+,_,_] output_mask[3]",
 )
-@operator("""npu::slow_conv_dilated2d_backward(Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size,
+@operator(
+    """npu::slow_conv_dilated2d_backward(Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size,
     int[2] stride, int[2] padding, int[2] dilation, bool[3] output_mask)
-    -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)""")
+    -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)""",
+    shapes="weight[_,_+,_,_] output_mask[3]",
+)
 @operator(
     """npu::_conv_depthwise2d_backward(Tensor grad_output, Tensor self, Tensor weight, int[2] kernel_size,
-    int[2] stride, int[2] padding, int[2] dilation, bool[2] output_mask) -> (Tensor grad_input, Tensor grad_weight)"""
+    int[2] stride, int[2] padding, int[2] dilation, bool[2] output_mask) -> (Tensor grad_input, Tensor grad_weight)""",
+    shapes="weight[_,1,_,_] output_mask[2]",
 )
 def _aten_style_backward(
     grad_output: Tensor,
