@@ -1,5 +1,9 @@
+import contextlib
+import warnings
+
 import pytest
 import torch
+from formulas import call, refused
 from support import assert_same_gradients, run_op
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -127,5 +131,61 @@ def test_stacked_forms(kind, bias, batch_first, lengths):
 
 def test_a_misshapen_weight_is_named():
     x, weight, bias, h, c = lstm_operands()
-    with pytest.raises(RuntimeError, match="input bias parameter"):
+    with pytest.raises(RuntimeError, match=r"bias must have shape \[4\*H\], where H is 2 as in h, but has \[7\]"):
         run_op("npu_lstm", x, weight, bias[1:], torch.empty(0), h, c, *FLAGS, False, False, opcheck=())
+
+
+@contextlib.contextmanager
+def warning_of(*names):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert [str(each.message).split()[0] for each in caught if "has no effect" in str(each.message)] == list(names)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("has_biases", False), ("num_layers", 2), ("dropout", 0.5), ("bidirectional", True), ("batch_first", True)],
+)
+def test_one_layer_warns_of_an_option_that_the_chip_ignores(name, value):
+    x, weight, bias, h, c = lstm_operands()
+    options = dict(zip(("has_biases", "num_layers", "dropout", "train", "bidirectional", "batch_first"), FLAGS))
+
+    def both(*flags):
+        gru = x, h, weight[:FEATURES, :6], weight[FEATURES:, :6], bias[:6], bias[:6], torch.empty(0)
+        return call("npu_lstm", x, weight, bias, torch.empty(0), h, c, *flags, False, False), call(
+            "npu_gru", *gru, *flags
+        )
+
+    with warning_of():
+        expected = both(*FLAGS)
+    with warning_of(name, name):
+        assert_close(both(*(options | {name: value}).values()), expected)
+
+
+def test_lengths_that_the_chip_ignores_are_warned_of():
+    (x, weight, bias, h, c), lengths = lstm_operands(), torch.tensor([4, 3, 1])
+    with warning_of():
+        call("npu_lstm", x, weight, bias, lengths, h, c, *FLAGS, True, False)
+    with warning_of("seq_mask", "seq_length"):
+        call("npu_lstm", x, weight, bias, lengths, h, c, *FLAGS, False, False)
+        call("npu_gru", x, h, *randn((FEATURES, 6), (HIDDEN, 6), 6, 6), lengths, *FLAGS)
+    with refused("seq_mask must lie in [0, 5), but spans 2 to 5"):
+        call("npu_lstm", x, weight, bias, lengths + 1, h, c, *FLAGS, True, False)
+
+
+def test_stacked_forms_warn_of_dropout_and_check_batch_sizes():
+    x, h, *params = randn((STEPS, BATCH, FEATURES), (1, BATCH, HIDDEN), (6, FEATURES), (6, HIDDEN))
+    for dropout, names in ((0.0, ()), (0.5, ("dropout",))):
+        with warning_of(*names):
+            call("_gru_npu", x, h, params, False, 1, dropout, True, False)
+    with refused("batch_sizes must lie in [0, 4), but spans 1 to 4"):
+        call("_gru_npu", x, h, params, False, 1, 0.0, True, False, batch_sizes=torch.tensor([4, 3, 2, 1]))
+
+
+def test_a_cell_reads_every_row_of_a_gradient_without_the_step_dimension():
+    operands = randn((BATCH, FEATURES), (FEATURES, 8), (HIDDEN, 8), (BATCH, HIDDEN), (BATCH, HIDDEN))
+    grad, rest = torch.randn(BATCH, HIDDEN), (None, *operands, *call("npu_lstm_cell", *operands))
+    expected = call("npu_lstm_cell_backward", None, grad, *rest)
+    for grady in (grad, grad[None]):
+        assert_close(call("npu_lstm_cell_backward", grady, None, *rest), expected)

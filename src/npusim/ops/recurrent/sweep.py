@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_rank, require_shape
-from npusim.target.errors import require
+from npusim.numerics.preconditions import has_values, require_within
 
 
 class Weights(NamedTuple):
@@ -25,6 +24,7 @@ class Lstm:
     """Gates are in the order i, f, j, o, where j is the candidate. The trace of a step is i, j, f, o, h, c, tanh(c)."""
 
     gates = 4
+    traced = 7
     state_positions = (4, 5)  # where h and c are in the trace
 
     @staticmethod
@@ -50,6 +50,7 @@ class Gru:
     """Gates are in the order r, z, n. The trace of a step is r, z, n, the hidden product's share of n, and h."""
 
     gates = 3
+    traced = 5
     state_positions = (4,)
 
     @staticmethod
@@ -77,11 +78,13 @@ def _affine(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def lengths_mask(lengths: Tensor, steps: int) -> Tensor:
-    return (torch.arange(steps)[:, None] < lengths)[..., None]
+    require_within("seq_mask", lengths, 0, steps + 1)
+    return (torch.arange(steps, device=lengths.device)[:, None] < lengths)[..., None]
 
 
 def batch_sizes_mask(batch_sizes: Tensor, batch: int) -> Tensor:
-    return (torch.arange(batch) < batch_sizes[:, None])[..., None]
+    require_within("batch_sizes", batch_sizes, 0, batch + 1)
+    return (torch.arange(batch, device=batch_sizes.device) < batch_sizes[:, None])[..., None]
 
 
 @dataclass
@@ -96,22 +99,13 @@ class Sweep:
     reverse: bool = False
 
     def __post_init__(self) -> None:
-        require_rank("input", self.x, 3)
-        require_rank("the hidden weight", self.weights.hidden, 2)
-        (steps, batch, features), hidden = self.x.shape, self.weights.hidden.shape[0]
-        width = self.cell.gates * hidden
-        require(steps > 0, "input must have at least one time step")
-        for name, weight, rows in zip(Weights._fields, self.weights, ([features], [hidden], [], [])):
-            if weight is not None:
-                require_shape(f"the {name.replace('_', ' ')} parameter, with gates last,", weight, *rows, width)
-        for each in self.state:
-            require_shape("the initial state", each, *([1] if each.dim() == 3 else []), batch, hidden)
-        if self.live is not None:
-            require_shape("the mask of sequence lengths", self.live, steps, batch, None)
         self.x = widen(self.x)
+        self.live = None if self.live is None else self.live.to(self.x.device)
         self.weights = Weights(*(None if each is None else widen(each) for each in self.weights))  # type: ignore[arg-type]
-        self.state = [widen(each).reshape(batch, hidden) for each in self.state]
-        self.order = range(steps)[:: -1 if self.reverse else 1]
+        self.state = [widen(each).flatten(0, -2) for each in self.state]
+        self.last = 0 if self.reverse else -1
+        # Without values there is no step to take, and the number of steps may be symbolic.
+        self.order = range(len(self.x) if has_values(self.x) else 0)[:: -1 if self.reverse else 1]
 
     def _if_live(self, time: int | slice, value: Tensor, otherwise: Tensor | float = 0) -> Tensor:
         return value if self.live is None else torch.where(self.live[time], value, otherwise)
@@ -120,10 +114,12 @@ class Sweep:
         return self._if_live(slice(None), trace[self.cell.state_positions[0]])
 
     def final_state(self, trace: Sequence[Tensor]) -> list[Tensor]:
-        return [trace[position][self.order[-1]] for position in self.cell.state_positions]
+        return [trace[position][self.last] for position in self.cell.state_positions]
 
     def forward(self) -> list[Tensor]:
         """The cell's trace at every time."""
+        if not self.order:
+            return [self.x.new_empty(self.x.shape[0], *self.state[0].shape)] * self.cell.traced
         from_input = _affine(self.x, self.weights.input, self.weights.input_bias).unbind()
         state, steps = self.state, {}
         for time in self.order:
@@ -142,9 +138,7 @@ class Sweep:
         self, trace: Sequence[Tensor], grad_output: Tensor | None, grad_final: Sequence[Tensor | None]
     ) -> tuple[Tensor, Weights, list[Tensor]]:
         """The gradients of the input, the weights and the initial state."""
-        shape = len(self.x), *self.state[0].shape
-        for each in trace:
-            require_shape("each saved gate and state", each, *shape)
+        shape = trace[0].shape
         trace = [widen(each) for each in trace]
         before = [self._earlier(trace[at], initial) for at, initial in zip(self.cell.state_positions, self.state)]
         grads = [self.x.new_zeros(shape[1:]) if each is None else widen(each).reshape(shape[1:]) for each in grad_final]
