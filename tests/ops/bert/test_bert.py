@@ -79,3 +79,17 @@ def test_multi_head_attention(p):
     )  # the weights' gradients pass 32, where float16 has steps of this size
     with pytest.raises(RuntimeError, match="multiples of 16"):
         torch_npu.npu_multi_head_attention(*arguments(*to_npu(operands))[:-6], 8, 32, 32, 16, p, True)
+
+
+def test_multi_head_backward_checks_its_sizes():
+    def backward(heads, *sizes):
+        tokens, weight = torch.ones(16, 16 * heads).half(), torch.ones(16 * heads, 16 * heads).half()
+        saved = *[torch.ones(1, heads, 16, 16).half()] * 5, tokens, tokens, torch.empty(0, dtype=torch.uint8)
+        operands = *[tokens] * 3, *[weight] * 4, *[None] * 4
+        return run_op("npu_multi_head_attention_backward", *operands, *saved, *sizes, 0.0, False, opcheck=())
+
+    assert backward(16, 16, 16, 16, 16)[0].shape == (256, 256)
+    with pytest.raises(RuntimeError, match="src_len is 32"):
+        backward(16, 16, 16, 32, 16)
+    with pytest.raises(RuntimeError, match="multiples of 16"):
+        backward(8, 8, 16, 16, 16)

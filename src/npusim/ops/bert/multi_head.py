@@ -6,12 +6,13 @@ from torch import Tensor
 from npusim.device.calls import Arguments
 from npusim.numerics.bits import pack_bits
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_broadcast, require_shape
+from npusim.numerics.preconditions import has_values, require_broadcast, require_range, require_shape
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.bert.steps import attend_backward, merge_heads, project, project_backward, split_heads
 from npusim.ops.dropout import draw_keep, drop, read_keep
 from npusim.ops.limits import limit, page
 from npusim.ops.registry import OPERATORS, Tensors, operator
+from npusim.target.errors import require
 
 _INPUTS = ("query", "key", "value")
 _WEIGHTS = ("query_weight", "key_weight", "value_weight", "out_proj_weight")
@@ -22,15 +23,32 @@ _ALIGNMENT = limit(
     "Pad the sequences, or use npu_fusion_attention.",
     source="op-plugin:op_plugin/ops/aclops/MultiHeadAttentionKernelNpu.cpp",
 )
+_SHAPES = """query[Q,W+] key[K,W] value[K,W] query_weight[W,W] key_weight[W,W] value_weight[W,W] out_proj_weight[W,W]
+    query_bias[W]|[1,W] key_bias[W]|[1,W] value_bias[W]|[1,W] out_proj_bias[W]|[1,W]"""
 
 
-def _shape(
-    query: Tensor, key: Tensor, attn_head_num: int, src_len: int, tgt_len: int, softmax_use_float: bool
-) -> Tensors:
-    queries, keys = split_heads(query, tgt_len, attn_head_num), split_heads(key, src_len, attn_head_num)
-    scores = query.new_empty(*queries.shape[:3], src_len)
-    mask = query.new_empty(ceil_div(scores.numel(), 8), dtype=torch.uint8)
-    return query, mask, queries, keys, keys, scores.float() if softmax_use_float else scores, scores, query
+def _scores_shape(query: Tensor, key: Tensor, heads: int, head_size: int, src_len: int, tgt_len: int) -> list[int]:
+    sizes = {"attn_head_num": heads, "attn_dim_per_head": head_size, "src_len": src_len, "tgt_len": tgt_len}
+    require(min(sizes.values()) > 0, f"every size must be positive, but they are {sizes}")
+    _ALIGNMENT.check(all(size % 16 == 0 for size in sizes.values()), list(sizes.values()))
+    batch = query.shape[0] // tgt_len
+    fits = query.shape == (batch * tgt_len, heads * head_size) and key.shape[0] == batch * src_len
+    require(fits, f"query of shape {list(query.shape)} and key of shape {list(key.shape)} do not fit {sizes}")
+    return [batch, heads, tgt_len, src_len]
+
+
+def _keep(mask: Tensor | None, scores: Tensor, p: float) -> Tensor:
+    """Which of the scores dropout keeps: as the bits of the mask say, or else at random."""
+    require_range("dropout_prob", p, 0, 1)
+    count, mask = scores.numel(), mask if p else None
+    if mask is not None:
+        found = f"{mask.numel()} elements of {mask.dtype}"
+        require(
+            mask.dtype == torch.uint8 and mask.numel() * 8 >= count, f"dropout_mask needs {count} bits, not {found}"
+        )
+    if not has_values(scores):
+        return torch.empty_like(scores, dtype=torch.bool)
+    return draw_keep(count, p).view(scores.shape) if mask is None else read_keep(mask, scores, 8)
 
 
 def _gradient(grads: Tensors, outputs: Tensors, arguments: Arguments) -> Arguments:
@@ -46,7 +64,7 @@ def _gradient(grads: Tensors, outputs: Tensors, arguments: Arguments) -> Argumen
     Tensor? value_bias, Tensor? out_proj_bias, Tensor? dropout_mask, int attn_head_num, int attn_dim_per_head,
     int src_len, int tgt_len, float dropout_prob, bool softmax_use_float)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_shape,
+    shapes=_SHAPES,
     gradient=_gradient,
     non_differentiable=tuple(range(1, 8)),
     dtypes=dict.fromkeys((*_INPUTS, *_WEIGHTS), (torch.float16,)),
@@ -78,30 +96,20 @@ def npu_multi_head_attention(
 
     It is a chain of kernels, so each step is rounded to the input's dtype.
     """
-    sizes, width = [attn_head_num, attn_dim_per_head, src_len, tgt_len], attn_head_num * attn_dim_per_head
-    _ALIGNMENT.check(all(size % 16 == 0 for size in sizes), sizes)
-    require_shape("query", query, None, width)
+    shape = _scores_shape(query, key, attn_head_num, attn_dim_per_head, src_len, tgt_len)
+    require_broadcast("attn_mask", attn_mask, shape)
     queries = split_heads(project(query, query_weight.T, query_bias), tgt_len, attn_head_num) * attn_dim_per_head**-0.5
-    require_shape("key", key, len(queries) * src_len, width)
-    require_shape("value", value, *key.shape)
     keys = split_heads(project(key, key_weight.T, key_bias), src_len, attn_head_num)
     values = split_heads(project(value, value_weight.T, value_bias), src_len, attn_head_num)
 
     scores = project(queries, keys.mT, None)
-    require_broadcast("attn_mask", attn_mask, scores.shape)
     probabilities = scores.add_(attn_mask).softmax(-1, torch.float32 if softmax_use_float else None)
-    if dropout_mask is None or dropout_prob == 0:
-        keep = draw_keep(scores.numel(), dropout_prob).view(scores.shape)
-    else:
-        keep = read_keep(dropout_mask, scores, 8)
+    keep = _keep(dropout_mask, scores, dropout_prob)
     kept = drop(probabilities.to(query.dtype), keep, dropout_prob)
     context = merge_heads(project(kept, values, None))
     result = project(context, out_proj_weight.T, out_proj_bias)
-    return result, pack_bits(keep), queries, keys, values, probabilities, kept, context
-
-
-def _backward_shape(query: Tensor, key: Tensor, query_weight: Tensor) -> Tensors:
-    return *[query_weight] * 4, query, key, key, *[query_weight[:1]] * 4
+    bits = pack_bits(keep) if has_values(keep) else keep.new_empty(ceil_div(keep.numel(), 8), dtype=torch.uint8)
+    return result, bits, queries, keys, values, probabilities, kept, context
 
 
 @operator(
@@ -111,9 +119,11 @@ def _backward_shape(query: Tensor, key: Tensor, query_weight: Tensor) -> Tensors
     Tensor attn_res, Tensor context, Tensor y_grad, Tensor dropout_mask, int attn_head_num, int attn_dim_per_head,
     int src_len, int tgt_len, float dropout_prob, bool softmax_use_float)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_backward_shape,
+    shapes=f"""{_SHAPES} context[Q,W] y_grad[Q,W] attn_scores[B,attn_head_num,tgt_len,src_len]
+    attn_res[B,attn_head_num,tgt_len,src_len] query_res[B,attn_head_num,tgt_len,attn_dim_per_head]
+    key_res[B,attn_head_num,src_len,attn_dim_per_head] value_res[B,attn_head_num,src_len,attn_dim_per_head]""",
     hints=(*_BIASES, "attn_res", "attn_head_num", "src_len", "tgt_len", "softmax_use_float"),
-    limits="Sizes are read from the saved tensors, and every bias gradient is computed.",
+    limits="The sizes must agree with the saved tensors, and every bias gradient is computed.",
 )
 def npu_multi_head_attention_backward(
     query: Tensor,
@@ -134,8 +144,10 @@ def npu_multi_head_attention_backward(
     dropout_prob: float,
 ) -> Tensors:
     """The gradients of the four weights, the three inputs and the four biases."""
+    _, heads, tgt_len, src_len = attn_scores.shape
+    require_shape("attn_scores", attn_scores, *_scores_shape(query, key, heads, attn_dim_per_head, src_len, tgt_len))
     last = project_backward(y_grad, context, out_proj_weight.T)
-    keep = read_keep(dropout_mask, attn_scores, 8) if dropout_prob else torch.tensor(True)
+    keep = _keep(dropout_mask, attn_scores, dropout_prob)
     dq, dk, dv = attend_backward(last[0], query_res, key_res, value_res, widen(attn_scores), keep, dropout_prob)
     layers = (dq * attn_dim_per_head**-0.5, query, query_weight), (dk, key, key_weight), (dv, value, value_weight)
     inputs, kernels, biases = zip(

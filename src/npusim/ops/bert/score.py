@@ -8,30 +8,20 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_broadcast, require_rank, require_shape
+from npusim.numerics.preconditions import has_values, require_broadcast, require_range
 from npusim.ops.bert.steps import attend_backward, merge_heads, project, project_backward, split_heads
 from npusim.ops.dropout import byte_mask_dropout, read_keep
 from npusim.ops.limits import page
 from npusim.ops.registry import Tensors, operator
 
-
-def _shape(query_layer: Tensor, key_layer: Tensor) -> Tensors:
-    scores = query_layer.new_empty(*query_layer.shape[:3], key_layer.shape[2])
-    return merge_heads(query_layer), scores, scores.flatten().to(torch.uint8)
+_LAYERS = "query_layer[B,N+,S+,D] key_layer[B,N,K,D] value_layer[B,N,K,D]"
+_SAVED = f"{_LAYERS} softmax_output[B,N,S,K] grad_output[B*S,N*D]"
 
 
-def _gradient(
-    grads: Tensors,
-    outputs: Tensors,
-    query_layer: Tensor,
-    key_layer: Tensor,
-    value_layer: Tensor,
-    scale: float,
-    keep_prob: float,
-) -> Arguments:
+def _gradient(grads: Tensors, outputs: Tensors, arguments: Arguments) -> Arguments:
+    query, key, value, _, scale, keep_prob, *_ = arguments.values()
     backward = torch.ops.npu.npu_fused_attention_score_backward
-    found = backward(grads[0], outputs[1], query_layer, key_layer, value_layer, outputs[2], scale, keep_prob)
-    return dict(zip(("query_layer", "key_layer", "value_layer"), found))
+    return dict(zip(arguments, backward(grads[0], outputs[1], query, key, value, outputs[2], scale, keep_prob)))
 
 
 @operator(
@@ -39,7 +29,7 @@ def _gradient(
     Tensor attention_mask, Scalar scale, float keep_prob, bool query_transpose=False, bool key_transpose=False,
     bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False, bool value_transpose=False,
     bool dx_transpose=False) -> (Tensor, Tensor, Tensor)""",
-    shape=_shape,
+    shapes=_LAYERS,
     gradient=_gradient,
     non_differentiable=(1,),
     dtypes=dict.fromkeys(("query_layer", "key_layer", "value_layer", "attention_mask"), (torch.float16,)),
@@ -49,13 +39,14 @@ def npu_fused_attention_score_fwd(
     query_layer: Tensor, key_layer: Tensor, value_layer: Tensor, attention_mask: Tensor, scale: float, keep_prob: float
 ) -> Tensors:
     """The context as a matrix of tokens, the probabilities before dropout, and the byte mask."""
-    require_rank("query_layer", query_layer, 4)
-    require_shape("key_layer", key_layer, *query_layer.shape[:2], None, query_layer.shape[3])
-    require_shape("value_layer", value_layer, *key_layer.shape)
+    require_range("keep_prob", keep_prob, 0, 1)
     scores = widen(query_layer) @ widen(key_layer).mT
     require_broadcast("attention_mask", attention_mask, scores.shape)
     probabilities = scores.mul_(scale).add_(attention_mask).softmax(-1)
-    kept, mask = byte_mask_dropout(probabilities, 1 - keep_prob)
+    if has_values(scores):
+        kept, mask = byte_mask_dropout(probabilities, 1 - keep_prob)
+    else:
+        kept, mask = probabilities, probabilities.to(torch.uint8)
     dtype = query_layer.dtype
     return merge_heads(kept @ widen(value_layer)).to(dtype), probabilities.to(dtype), mask.flatten()
 
@@ -77,9 +68,12 @@ def npu_fused_attention_score(
     return forward(query_layer, key_layer, value_layer, attention_mask, scale, keep_prob)[0]
 
 
-@operator("""npu::npu_fused_attention_score_backward(Tensor grad_output, Tensor softmax_output, Tensor query_layer,
+@operator(
+    """npu::npu_fused_attention_score_backward(Tensor grad_output, Tensor softmax_output, Tensor query_layer,
     Tensor key_layer, Tensor value_layer, Tensor mask, Scalar scale, float keep_prob, bool query_transpose=False,
-    bool key_transpose=False, bool value_transpose=False, bool dx_transpose=False) -> (Tensor, Tensor, Tensor)""")
+    bool key_transpose=False, bool value_transpose=False, bool dx_transpose=False) -> (Tensor, Tensor, Tensor)""",
+    shapes=_SAVED,
+)
 def npu_fused_attention_score_backward(
     grad_output: Tensor,
     softmax_output: Tensor,
@@ -91,6 +85,7 @@ def npu_fused_attention_score_backward(
     keep_prob: float,
 ) -> Tensors:
     """The gradients of the query, the key and the value, split into heads."""
+    require_range("keep_prob", keep_prob, 0, 1)
     keep = read_keep(mask, softmax_output, 1)
     dq, dk, dv = attend_backward(grad_output, query_layer, key_layer, value_layer, softmax_output, keep, 1 - keep_prob)
     return tuple(each.to(grad_output.dtype) for each in (dq * scale, dk * scale, dv))
@@ -100,6 +95,7 @@ def npu_fused_attention_score_backward(
     """npu::npu_fused_attention_score_grad(Tensor grad_output, Tensor softmax_output, Tensor query_layer,
     Tensor key_layer, Tensor value_layer, Tensor mask, Scalar scale, float keep_prob, bool query_transpose=False,
     bool key_transpose=False, bool value_transpose=False, bool dx_transpose=False) -> (Tensor, Tensor, Tensor)""",
+    shapes=_SAVED,
     summary="The gradients of the query, the key and the value, each as a matrix of tokens.",
 )
 @functools.wraps(npu_fused_attention_score_backward)
@@ -110,7 +106,9 @@ def _backward_as_tokens(**arguments: Any) -> Tensors:
 @operator(
     """npu::npu_fused_attention_layernorm_qkv_fwd(Tensor x, Tensor kernel_query, Tensor kernel_key, Tensor kernel_value,
     Tensor gamma, Tensor beta, Tensor? bias_query=None, Tensor? bias_key=None, Tensor? bias_value=None,
-    int seq_len=128, int num_heads=12, float eps=1e-05) -> Tensor[]"""
+    int seq_len=128, int num_heads=12, float eps=1e-05) -> Tensor[]""",
+    shapes="""x[_,W+] kernel_query[W,W] kernel_key[W,W] kernel_value[W,W] gamma[W] beta[W] bias_query[W]|[1,W]
+    bias_key[W]|[1,W] bias_value[W]|[1,W]""",
 )
 def npu_fused_attention_layernorm_qkv_fwd(
     x: Tensor,
@@ -127,7 +125,6 @@ def npu_fused_attention_layernorm_qkv_fwd(
     eps: float,
 ) -> list[Tensor]:
     """The normalised tokens, their three projections split into heads, and each token's mean and variance."""
-    require_rank("x", x, 2)
     variance, mean = torch.var_mean(widen(x), 1, correction=0)
     norm = torch.layer_norm(widen(x), x.shape[1:], widen(gamma), widen(beta), eps).to(x.dtype)
     layers = (kernel_query, bias_query), (kernel_key, bias_key), (kernel_value, bias_value)
@@ -138,7 +135,9 @@ def npu_fused_attention_layernorm_qkv_fwd(
 @operator(
     """npu::npu_fused_attention_qkv_grad(Tensor grad_output_query, Tensor grad_output_key, Tensor grad_output_value,
     Tensor query_kernel, Tensor key_kernel, Tensor value_kernel, Tensor hidden_states, Tensor grad_output_ln)
-    -> Tensor[]"""
+    -> Tensor[]""",
+    shapes="""hidden_states[T,W] query_kernel[W,Q] key_kernel[W,K] value_kernel[W,V] grad_output_query[T,Q]
+    grad_output_key[T,K] grad_output_value[T,V] grad_output_ln[T,W]""",
 )
 def npu_fused_attention_qkv_grad(
     grad_output_query: Tensor,

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from npusim.numerics.dtypes import widen
-from npusim.numerics.preconditions import require_rank
 from npusim.ops.activations.softmax import softmax_backward
 from npusim.ops.dropout import drop
 from npusim.target.errors import require
@@ -20,12 +19,9 @@ def project_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, T
 
 
 def split_heads(rows: Tensor, length: int, heads: int) -> Tensor:
-    require_rank("a matrix of tokens", rows, 2)
     tokens, features = rows.shape
-    require(
-        length > 0 and heads > 0 and tokens % length == 0 and features % heads == 0,
-        f"a matrix of shape {list(rows.shape)} does not hold sequences of {length} tokens with {heads} heads",
-    )
+    fits = length > 0 and heads > 0 and tokens % length == 0 and features % heads == 0
+    require(fits, f"tokens of shape {list(rows.shape)} do not split into seq_len={length} and num_heads={heads}")
     return rows.reshape(tokens // length, length, heads, features // heads).transpose(1, 2)
 
 
