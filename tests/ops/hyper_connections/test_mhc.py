@@ -101,3 +101,17 @@ def test_limits(use_chip):
     use_chip("Ascend910B3")
     with refused("npu_mhc_pre.chip"):
         call("npu_mhc_pre", x, phi, alpha, bias)
+
+
+def test_the_chip_takes_no_empty_batch():
+    with refused("npu_mhc_pre.empty"):
+        call("npu_mhc_pre", *pre_operands(0))
+    with refused("npu_mhc_sinkhorn.empty"):
+        call("npu_mhc_sinkhorn", torch.empty(0, 4, 4))
+
+
+def test_what_the_chip_refuses_is_computed_without_rules(rules_off):
+    assert call("npu_mhc_pre", *pre_operands(0))[0].shape == (0, 16)
+    assert call("npu_mhc_sinkhorn", torch.empty(0, 4, 4))[0].shape == (0, 4, 4)
+    x = torch.randn(3, 9, 9)
+    check_gradients(lambda x: torch_npu.npu_mhc_sinkhorn(x, num_iters=3, out_flag=1)[0], sinkhorn, x)

@@ -13,15 +13,16 @@ from npusim.ops.registry import operator
 from npusim.target.chips import ONLY_950
 from npusim.target.errors import require
 
-_PRE, _POST = "npu_mhc_pre", "npu_mhc_post"
 _FLOAT = (torch.float32,)
 _SIZES = limit(
-    f"{_PRE}.size",
+    "npu_mhc_pre.size",
     "takes 4, 6 or 8 streams whose size is a multiple of 16, up to 16384",
     "Pad the streams, or change their number.",
 )
+_SOURCE = "op-plugin:op_plugin/ops/opapi/MhcPreNpuOpapi.cpp"
+_SOME_TOKENS = limit("npu_mhc_pre.empty", "takes no empty `x`", "Skip the call.", source=_SOURCE)
 _POST_DTYPES = limit(
-    f"{_POST}.dtype",
+    "npu_mhc_post.dtype",
     "takes half-precision `x`, `h_out` and `grad_y` of one dtype, and float32 `h_res` and `h_post`",
     "Cast the argument.",
     source="op-plugin:op_plugin/ops/opapi/MhcPostBackwardNpuOpApi.cpp",
@@ -29,22 +30,19 @@ _POST_DTYPES = limit(
 _PRE_OPTIONS: dict[str, Any] = {
     "dtypes": {"x": HALVES, "phi": _FLOAT, "alpha": _FLOAT, "gamma": _FLOAT},
     "chips": ONLY_950,
-    "source": page(_PRE),
+    "source": page("npu_mhc_pre"),
 }
-_POST_OPTIONS: dict[str, Any] = {"chips": ONLY_950, "source": page(_POST)}
+_POST_OPTIONS: dict[str, Any] = {"chips": ONLY_950, "source": page("npu_mhc_post")}
 
 
-def _parts(x: Tensor, phi: Tensor, alpha: Tensor, gamma: Tensor | None) -> list[int]:
+def _parts(x: Tensor, phi: Tensor, alpha: Tensor) -> list[int]:
     """How many rows of `phi` give the input's mix, the output's and, if `alpha` has a third entry, the streams'."""
     require_rank("x", x, 3, 4)
-    require(x.numel() > 0, "Input x should not be empty.")
-    require(alpha.shape in ((2,), (3,)), f"Input alpha must have 3 or 2 elements, but has shape {list(alpha.shape)}")
+    _SOME_TOKENS.require(x.numel() > 0, "Input x should not be empty.")
     streams, size = x.shape[-2:]
     parts = [streams, streams, streams * streams][: alpha.shape[0]]
     require_shape("phi", phi, sum(parts), streams * size)
-    if gamma is not None:
-        require_shape("gamma", gamma, streams, size)
-    _SIZES.check(streams in (4, 6, 8) and size % 16 == 0 and size <= 16384, f"{streams} of {size}")
+    _SIZES.check(streams in (4, 6, 8) and size % 16 == 0 and size <= 16384, f"an x with {streams} of {size}")
     return parts
 
 
@@ -53,7 +51,7 @@ def _by_row(alpha: Tensor, parts: list[int]) -> Tensor:
 
 
 def _pre_gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Arguments:
-    saved = [given("out_flag=1", part, f"for the gradient of {_PRE}") for part in outputs[3:]]
+    saved = [given("out_flag=1", part, "for the gradient of npu_mhc_pre") for part in outputs[3:]]
     inputs = (arguments[name] for name in ("x", "phi", "alpha"))
     found = torch.ops.npu.npu_mhc_pre_backward(
         *inputs, *grads[:3], *saved, outputs[1], arguments["gamma"], arguments["hc_eps"]
@@ -64,6 +62,7 @@ def _pre_gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tupl
 @operator(
     """npu::npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None, float norm_eps=1e-6,
     float hc_eps=1e-6, int out_flag=0, int inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    shapes="x[...,N,D] alpha[2|3] gamma[N,D]",
     gradient=_pre_gradient,
     non_differentiable=(3, 4, 5),
     unsaved=lambda: (0, 2),
@@ -82,14 +81,14 @@ def npu_mhc_pre(
     inner_precise: int,
 ) -> tuple[Tensor | None, ...]:
     """The layer's input, the weights of its output, the logits that mix the streams, and what backward needs."""
-    parts = _parts(x, phi, alpha, gamma)
+    parts = _parts(x, phi, alpha)
     require_shape("bias", bias, sum(parts))
     require_choice("out_flag", out_flag, 0, 1)
     require_choice("inner_precise", inner_precise, 0, 1)
     wide = x.float()
     inv_rms = (wide.square().mean((-2, -1)) + norm_eps).rsqrt()
     h_mix = (wide if gamma is None else wide * gamma).flatten(-2) @ phi.float().T
-    pre, post, *res = torch.addcmul(bias, h_mix * inv_rms[..., None], _by_row(alpha, parts)).split(parts, -1)
+    pre, post, *res = (h_mix * inv_rms[..., None] * _by_row(alpha, parts) + bias).split(parts, -1)
     h_pre = pre.sigmoid() + hc_eps
     h_in = (h_pre[..., None, :] @ wide).squeeze(-2).to(x.dtype)
     h_res = res[0].unflatten(-1, parts[:2]) if res else wide.new_zeros(1)
@@ -100,6 +99,8 @@ def npu_mhc_pre(
     """npu::npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor grad_h_post,
     Tensor grad_h_res, Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor h_post, Tensor? gamma=None,
     float hc_eps=1e-6, Tensor? grad_x_post=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    shapes="""x[*T,N,D] alpha[3] gamma[N,D] grad_h_in[*T,D] grad_h_post[*T,N] grad_h_res[*T,N,N] inv_rms[*T]
+    h_mix[*T,2*N+N*N] h_pre[*T,N] h_post[*T,N] grad_x_post[*T,N,D]""",
     **_PRE_OPTIONS,
 )
 def npu_mhc_pre_backward(
@@ -118,14 +119,7 @@ def npu_mhc_pre_backward(
     grad_x_post: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """The gradients of x (plus `grad_x_post`), phi, alpha, the bias and gamma."""
-    parts, (*tokens, streams, size) = _parts(x, phi, alpha, gamma), x.shape
-    require(len(parts) == 3, f"the gradient of {_PRE} needs an alpha of 3 elements")
-    require_shape("grad_h_in", grad_h_in, *tokens, size)
-    require_shape("grad_h_res", grad_h_res, *tokens, streams, streams)
-    require_shape("inv_rms", inv_rms, *tokens)
-    require_shape("h_mix", h_mix, *tokens, sum(parts))
-    for name, tensor in (("grad_h_post", grad_h_post), ("h_pre", h_pre), ("h_post", h_post)):
-        require_shape(name, tensor, *tokens, streams)
+    parts, (streams, size) = _parts(x, phi, alpha), x.shape[-2:]
     wide, grad_in, inv_rms, gate = x.float(), grad_h_in.float(), inv_rms[..., None], h_pre - hc_eps
     pre, post = (wide @ grad_in[..., None])[..., 0] * gate * (1 - gate), grad_h_post * h_post * (1 - h_post / 2)
     grad_logits = torch.cat((pre, post, grad_h_res.flatten(-2)), -1)
@@ -135,7 +129,6 @@ def npu_mhc_pre_backward(
     grad_x = grad_scaled if gamma is None else grad_scaled * gamma
     grad_x = grad_x - through_norm[..., None] * wide + h_pre[..., None] * grad_in[..., None, :]
     if grad_x_post is not None:
-        require_shape("grad_x_post", grad_x_post, *x.shape)
         grad_x += grad_x_post
     scaled = wide if gamma is None else wide * gamma
     return (
@@ -176,7 +169,7 @@ def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor)
     """The next streams: `h_res^T x`, or x alone, plus the layer's output times the weight of each."""
     _check_post(x, h_res, h_out, h_post)
     mixed = x.float() if h_res is None else h_res.float().mT @ x.float()
-    return torch.addcmul(mixed, h_post[..., None], h_out[..., None, :]).to(x.dtype)
+    return torch.addcmul(mixed, h_post[..., None].expand_as(x), h_out[..., None, :].expand_as(x)).to(x.dtype)
 
 
 @operator(
