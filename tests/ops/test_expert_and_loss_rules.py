@@ -28,6 +28,7 @@ FUSED = {"x1": f32(2, 2), "x2": f32(2, 2)}
 GATE = {"x": f16(1, 2048), "k": 1}
 GATE_BACKWARD = {"x_norm": f32(1, 2), "grad_y": f32(1, 1), "expertIdx": i32(1, 1), "norm_type": 1}
 ROUTE = {"x": f16(1, 2), "expert_idx": i32(1, 1), "expert_num": 10240}
+PADDED = ROUTE | {"expert_num": 2, "drop_pad_mode": 1, "expert_capacity": 1}
 FINALIZE = dict.fromkeys(("skip2", "bias", "scales", "export_for_source_row"))
 FINALIZE |= {"expanded_permuted_rows": f16(2, 2), "skip1": f16(2, 2), "expanded_src_to_dst_row": i32(2)}
 PERMUTE = {"tokens": f16(1, 2), "indices": i32(1, 512)}
@@ -37,6 +38,7 @@ LINEAR_BACKWARD = {"grad": f32(1), "input": f16(1, 2), "weight": f16(128, 2), "t
 LINEAR_BACKWARD |= {"masked_target": i64(1), "logits_max": f32(1), "sum_exp_logits": f32(1)}
 ADVANCE = dict.fromkeys(("input_tokens", "input_positions", "seq_lens", "slot_mapping"), i64(2))
 ADVANCE |= {"sampled_token_ids": i64(1, 1), "block_tables": i64(2, 1), "num_seqs": 2, "num_queries": 1, "block_size": 4}
+DRAFTS = ADVANCE | {"sampled_token_ids": i64(2, 1), "spec_token": i64(2, 0), "accepted_num": i64(2), "num_queries": 2}
 
 # rule, chip, accepted arguments, the change that is refused
 CASES = [
@@ -95,6 +97,8 @@ CASES = [
     ("npu_moe_gating_top_k_backward.norm_type", "910B", GATE_BACKWARD, {"norm_type": 0}),
     ("npu_moe_init_routing_v2.dtype", "910B", ROUTE, {"expert_idx": i64(1, 1)}),
     ("npu_moe_init_routing_v2.expert_num", "910B", ROUTE, {"expert_num": 10241}),
+    ("npu_moe_init_routing_v2.padding", "910B", PADDED, {"expert_capacity": 2}),
+    ("npu_moe_init_routing_v2.padding", "910B", PADDED, {"active_expert_range": [1, 2]}),
     ("npu_moe_init_routing_v2.plain", "310P", ROUTE, {"quant_mode": 1}),
     (
         "npu_moe_compute_expert_tokens.num_expert",
@@ -133,6 +137,7 @@ CASES = [
         {"top_p": f32(1)},
     ),
     ("npu_advance_step_flashattn.num_seqs", "910B", ADVANCE, {"num_queries": 2, "sampled_token_ids": i64(2, 1)}),
+    ("npu_advance_step_flashattn.num_queries", "910B", DRAFTS, {"num_queries": 1}),
 ]
 
 

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.numerics.preconditions import has_values, require_shape
-from npusim.target.errors import require
+from npusim.numerics.preconditions import has_values, require_within
 
 _BLOCK = 1 << 18  # elements widened at a time, so that they stay in the cache
 
@@ -20,6 +19,12 @@ def are_within(places: Tensor, count: int) -> bool:
         return False
     least, most = places.aminmax()
     return least.item() >= 0 and most.item() < count
+
+
+def require_slots(name: str, slots: Tensor, row_count: int) -> None:
+    """Each is a row, or marks a dropped choice: by -1, or by a row that was cut off the end of the permutation."""
+    if has_values(slots):
+        require_within(name, slots, -1, max(row_count, slots.numel()))
 
 
 def invert(order: Tensor) -> Tensor:
@@ -41,6 +46,8 @@ def sort_by_expert(experts: Tensor) -> tuple[Tensor, Tensor]:
 def count_choices(experts: Tensor, expert_count: int) -> Tensor:
     """How often each expert is chosen, as int64. Other numbers are not counted."""
     chosen = experts.flatten().long()
+    if are_within(chosen, expert_count):
+        return chosen.bincount(minlength=expert_count)
     bins = chosen.masked_fill((chosen < 0) | (chosen >= expert_count), expert_count)
     return chosen.new_zeros(expert_count + 1).scatter_add_(0, bins, torch.ones_like(bins))[:expert_count]
 
@@ -78,9 +85,6 @@ def combine_backward(
     grad: Tensor, slots: Tensor, row_count: int, rows: Tensor | None, weights: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of `combine` for its rows, which no two slots share, and in float32 for its weights."""
-    require(row_count >= 0, f"the number of permuted tokens must not be negative, but is {row_count}")
-    if rows is not None:
-        require_shape("permuted_tokens", rows, row_count, grad.shape[1])
     k = slots.shape[1]
     places = slots.flatten().long()
     places = places.masked_fill((places < 0) | (places >= row_count), row_count)

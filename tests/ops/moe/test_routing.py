@@ -115,7 +115,7 @@ def test_float4_and_hifloat8_rows(use_chip):
     [
         ({"active_expert_range": [2, 5]}, "active_expert_range must be"),
         ({"drop_pad_mode": 1, "expert_capacity": 5}, "expert_capacity must be from 1 to 4"),
-        ({"quant_mode": 0}, "needs both scale and offset"),
+        ({"quant_mode": 0}, "scale must be given with quant_mode=0"),
         ({"quant_mode": 10}, "quant_mode must be one of"),
         ({"quant_mode": 3}, "not supported on this chip"),
     ],

@@ -78,11 +78,11 @@ def test_backward_operators():
 
 
 def test_bad_permutations():
-    with refused("indices must have shape [3, 2]"):
+    with refused("indices must have shape [T] or [T, _], where T is 3"):
         call("npu_moe_token_permute", half(3, 8), EXPERTS)
     with refused("needs a tensor for indices, not None"):
         call("npu_moe_token_permute", half(4, 8), None)
-    with refused("permuted_tokens must have shape [8, 6]"):
+    with refused("permuted_tokens must have shape [_, H], where H is 6"):
         call("npu_moe_token_unpermute_grad", half(8, 8), half(4, 6), SLOTS, half(4, 2))
     with refused("padded_mode must be False"):
         call("npu_moe_token_permute", half(4, 8), EXPERTS, None, True)

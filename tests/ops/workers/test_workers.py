@@ -83,3 +83,13 @@ def test_an_attention_worker_combines_the_next_micro_batch():
     y, layer = torch_npu.npu_attention_worker_combine(context, scales, layer, HIDDEN, token_dtype=1)
     assert_close(y, (answers[0, :, 0] * scales + answers[0, :, 1]).bfloat16())
     assert layer.item() == 5 and not flags.any()
+
+
+def test_a_capture_leaves_the_window_alone_until_it_is_replayed():
+    worker, graph = ExpertWorker(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        torch_npu.ffn_worker_scheduler_(worker.context)
+        total = worker.batch()[-1]
+    worker.arrive(1, 2, [0, 1, NO_EXPERT, 3])
+    graph.replay()
+    assert total.item() == 3

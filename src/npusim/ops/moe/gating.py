@@ -7,9 +7,19 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, INDICES
-from npusim.numerics.preconditions import has_values, require_choice, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import (
+    given,
+    has_values,
+    require_absent,
+    require_choice,
+    require_range,
+    require_rank,
+    require_shape,
+    require_within,
+)
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import round_up
-from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, page, same_dtype
+from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, page, same_dtype, warn_unread
 from npusim.ops.registry import Tensors, operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, FROM_A2
@@ -57,13 +67,17 @@ def best(scores: Tensor, k: int) -> Tensor:
     return torch.from_numpy(places).view(*scores.shape[:-1], k)
 
 
-def _in_best_groups(scores: Tensor, group_count: int, kept: int, members: int) -> Tensor:
-    """Marks the experts of the `kept` groups whose `members` highest scores have the largest sum."""
+def _in_best_groups(scores: Tensor, **options: int) -> Tensor:
+    """Marks the experts of the groups whose highest scores have the largest sum.
+
+    `options`, under the operator's names, are the number of groups, of those kept, and of scores that count in each.
+    """
+    (name, count), (kept_name, kept), (members_name, members) = options.items()
     experts = scores.shape[1]
-    require(group_count > 0 and experts % group_count == 0, f"{group_count} groups do not divide {experts} experts")
-    require(0 < kept <= group_count, f"from 1 to {group_count} groups can be chosen, but {kept} were asked for")
-    groups = scores.unflatten(1, (group_count, experts // group_count))
-    require(0 < members <= groups.shape[2], f"a group of {groups.shape[2]} cannot be ranked by its best {members}")
+    require(count > 0 and experts % count == 0, f"{name} must divide the {experts} experts, but is {count}")
+    require_range(kept_name, kept, 1, count)
+    require_range(members_name, members, 1, experts // count)
+    groups = scores.unflatten(1, (count, experts // count))
     worth = groups.amax(2) if members == 1 else groups.gather(2, best(groups, members)).sum(2)
     chosen = torch.zeros_like(worth, dtype=torch.bool).scatter_(1, best(worth, kept), True)
     return chosen[..., None].expand_as(groups).flatten(1)
@@ -94,6 +108,7 @@ def _gating_gradient(
     """npu::npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None, Tensor? tid2eid=None,
     int k_group=1, int group_count=1, int group_select_mode=0, int renorm=0, int norm_type=0, bool out_flag=False,
     float routed_scaling_factor=1.0, float eps=1e-20) -> (Tensor, Tensor, Tensor)""",
+    shapes="x[T,E+] bias[E] input_ids[T] tid2eid[_+,k]",
     gradient=_gating_gradient,
     non_differentiable=(1, 2),
     unsaved=lambda: (0,),
@@ -116,19 +131,16 @@ def npu_moe_gating_top_k(
     eps: float,
 ) -> Tensors:
     """Each token's best experts within its best groups, or those that `tid2eid` lists for it. `bias` only selects."""
-    require_rank("x", x, 2)
     require_choice("norm_type", norm_type, _SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS)
     require_choice("group_select_mode", group_select_mode, 0, 1)
     require((input_ids is None) == (tid2eid is None), "input_ids and tid2eid must be both provided or both omitted")
-    require(0 < k_group <= group_count, f"k_group must be from 1 to group_count ({group_count}), but is {k_group}")
-    tokens, count = x.shape
-    size = count // group_count
-    require(0 < k <= size * k_group, f"k must be from 1 to the {size * k_group} experts on offer, but is {k}")
+    require_range("k_group", k_group, 1, group_count)
+    count, size = x.shape[1], x.shape[1] // group_count
+    require_range("k", k, 1, size * k_group)
     grouped = k_group < group_count
+    require(size > group_select_mode or not grouped, "group_select_mode=1 needs groups of two experts or more")
     _EXPERT_COUNT.check((round_up(size, 32) * group_count if grouped and size > 1 else count) <= 2048, count)
     check_same_dtype(_BIAS_DTYPE, x, bias)
-    if bias is not None:
-        require_shape("bias", bias, count)
 
     logits = x.float()
     if norm_type == _SOFTMAX:
@@ -136,16 +148,15 @@ def npu_moe_gating_top_k(
     else:
         scores = logits.sigmoid() if norm_type == _SIGMOID else F.softplus(logits).sqrt()
     if input_ids is not None and tid2eid is not None:
-        require_shape("input_ids", input_ids, tokens)
-        require_shape("tid2eid", tid2eid, None, k)
-        if has_values(x):
-            require_within("input_ids", input_ids, 0, tid2eid.shape[0])
-            require_within("tid2eid", tid2eid[input_ids], 0, count)
+        warn_unread("with tid2eid", bias=bias, k_group=grouped)
+        require_within("input_ids", input_ids, 0, tid2eid.shape[0])
         experts = tid2eid[input_ids].long()
+        require_within("tid2eid", experts, 0, count)
     else:
         ranked = scores if bias is None else scores + bias
         if grouped:
-            ranked = ranked.where(_in_best_groups(ranked, group_count, k_group, group_select_mode + 1), -torch.inf)
+            kept = _in_best_groups(ranked, group_count=group_count, k_group=k_group, members=group_select_mode + 1)
+            ranked = ranked.where(kept, -torch.inf)
         experts = best(ranked, k)
     weights = scores.gather(1, experts)
     if _renormalises(norm_type, renorm):
@@ -156,6 +167,7 @@ def npu_moe_gating_top_k(
 @operator(
     """npu::npu_moe_gating_top_k_backward(Tensor x_norm, Tensor grad_y, Tensor expertIdx, *, int renorm=0,
     int norm_type=0, float routed_scaling_factor=1.0, float eps=1e-20) -> Tensor""",
+    shapes="x_norm[T,_] grad_y[T,K] expertIdx[T,K]",
     dtypes={"x_norm": (torch.float32,), "grad_y": FLOATS, "expertIdx": (torch.int32,)},
     chips=FROM_A2,
     source=_BACKWARD_PAGE,
@@ -170,9 +182,6 @@ def npu_moe_gating_top_k_backward(
     eps: float,
 ) -> Tensor:
     """The gradient of the logits, from the saved scores and the chosen experts."""
-    require_rank("x_norm", x_norm, 2)
-    require_shape("grad_y", grad_y, x_norm.shape[0], None)
-    require_shape("expertIdx", expertIdx, *grad_y.shape)
     require_choice("norm_type", norm_type, _SOFTMAX, _SIGMOID, _PLAIN_SIGMOID)
     _SIGMOID_ONLY.check(norm_type == _SIGMOID, norm_type)
     require_within("expertIdx", expertIdx, 0, x_norm.shape[1])
@@ -207,6 +216,7 @@ def npu_moe_gating_top_k_softmax_v2(
     if finished is not None:
         require_shape("finished", finished, *x.shape[:-1])
         experts = experts.masked_fill(finished[..., None].bool(), count)
+    warn_unread("with renorm=1", output_softmax=bool(output_softmax and renorm))
     whole = scores if output_softmax and not renorm else scores.new_empty(0)
     return (weights.softmax(-1) if renorm else weights).to(x.dtype), experts.int(), whole
 
@@ -224,13 +234,11 @@ def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None, k: int) -> 
 
 
 @operator(
-    "atb::_npu_group_topk(Tensor self, int k=0, int group_num=1, int n=1) -> ()",
-    writes=("self",),
+    "atb::_npu_group_topk(Tensor self, int k=0, int group_num=1, int n=1) -> ()", shapes="self[_,_+]", writes=("self",)
 )
 def _npu_group_topk(self: Tensor, k: int, group_num: int, n: int) -> None:
     """Zeroes, in place, the scores outside each token's `k` best groups."""
-    require_rank("self", self, 2)
-    self.masked_fill_(~_in_best_groups(self.float(), group_num, k, n), 0)
+    self.masked_fill_(~_in_best_groups(self.float(), group_num=group_num, k=k, n=n), 0)
 
 
 @operator(
@@ -239,9 +247,11 @@ def _npu_group_topk(self: Tensor, k: int, group_num: int, n: int) -> None:
     bool is_norm=True, float scale=1, bool enable_expert_mapping=False, Tensor(a!) y, Tensor(b!) indices)
     -> (Tensor(a!), Tensor(b!))"""
 )
-@operator("""atb::npu_fused_add_topk_div(Tensor x, Tensor add_num, *, Tensor? mapping_num=None, Tensor? mapping_table=None,
+@operator(
+    """atb::npu_fused_add_topk_div(Tensor x, Tensor add_num, *, Tensor? mapping_num=None, Tensor? mapping_table=None,
     str? activation_type=None, int group_num=1, int group_topk=1, int n=1, int k=1, bool is_norm=True, float scale=1,
-    bool enable_expert_mapping=False) -> (Tensor, Tensor)""")
+    bool enable_expert_mapping=False) -> (Tensor, Tensor)"""
+)
 def npu_fused_add_topk_div(
     x: Tensor,
     add_num: Tensor,
@@ -258,22 +268,20 @@ def npu_fused_add_topk_div(
 ) -> Tensors:
     """Grouped sigmoid gating. `scale` applies only with `is_norm`; tokens take turns among an expert's replicas."""
     require_choice("activation_type", activation_type, None, "activation_sigmoid")
-    require_rank("x", x, 2)
-    tokens, count = x.shape
-    require_shape("add_num", add_num, count)
-    require(0 < k <= count, f"k must be from 1 to {count}, but is {k}")
+    require_shapes("x[_,E+] add_num[E]", x=x, add_num=add_num)
+    require_range("k", k, 1, x.shape[1])
+    warn_unread("without is_norm", scale=scale != 1 and not is_norm)
     scores = x.float().sigmoid()
     ranked = scores + add_num
-    experts = best(ranked.where(_in_best_groups(ranked, group_num, group_topk, n), 0), k)
+    experts = best(ranked.where(_in_best_groups(ranked, group_num=group_num, group_topk=group_topk, n=n), 0), k)
     weights = scores.gather(1, experts)
     if is_norm:
         weights = weights / weights.sum(1, keepdim=True) * scale
-    if enable_expert_mapping:
-        require(mapping_num is not None and mapping_table is not None, "mapping needs mapping_num and mapping_table")
-        assert mapping_num is not None and mapping_table is not None
-        require_shape("mapping_num", mapping_num, count)
-        require_shape("mapping_table", mapping_table, count, None)
-        require_within("mapping_num", mapping_num, 0, mapping_table.shape[1] + 1)
-        turns = torch.arange(tokens, device=x.device)[:, None] % mapping_num[experts].clamp(min=1)
-        experts = mapping_table[experts, turns]
-    return weights, experts.int()
+    if not enable_expert_mapping:
+        require_absent("without enable_expert_mapping", mapping_num=mapping_num, mapping_table=mapping_table)
+        return weights, experts.int()
+    replicas, table = given("mapping_num", mapping_num), given("mapping_table", mapping_table)
+    require_shapes("x[_,E] mapping_num[E] mapping_table[E,_+]", x=x, mapping_num=replicas, mapping_table=table)
+    require_within("mapping_num", replicas, 0, table.shape[1] + 1)
+    turns = torch.arange(x.shape[0], device=x.device)[:, None] % replicas[experts].clamp(min=1)
+    return weights, table[experts, turns].int()

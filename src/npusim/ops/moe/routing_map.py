@@ -10,7 +10,14 @@ from torch import Tensor
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, INDICES
 from npusim.numerics.permutation import add_rows, combine, combine_backward, sort_by_expert
-from npusim.numerics.preconditions import given, has_values, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import (
+    given,
+    has_values,
+    require_range,
+    require_shape,
+    require_values,
+    require_within,
+)
 from npusim.ops.moe.token_permute import CHOICE_LIMIT, slots_by_token
 from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import FROM_A2
@@ -20,29 +27,37 @@ Results = tuple[Tensor | None, ...]
 
 _PAGES = "hicann/ops-transformer:moe/moe_token_{}_with_routing_map/README.md"
 _MAPS = (torch.bool, torch.int8)
+_UNPERMUTE_SHAPES = "sorted_indices[R] permuted_tokens[R,_] restore_shape[2] probs[T,E] routing_map[T,E]"
 _UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS, "routing_map": _MAPS}
 
 
-def _experts_of_tokens(routing_map: Tensor, k: int) -> Tensor:
+def _experts_of_tokens(marks: Tensor | None, k: int) -> Tensor:
     """Each token's `k` experts in ascending order."""
+    routing_map = given("routing_map", marks, "to choose among probs")
     if not has_values(routing_map):
         return routing_map.new_empty(routing_map.shape[0], k, dtype=torch.int64)
     counts = routing_map.count_nonzero(1)
     if (counts != k).any():
         found = f"{int(counts.min())} to {int(counts.max())}"
-        require(False, f"without drop_and_pad, routing_map must mark {k} experts for every token, but marks {found}")
+        require_values(False, f"routing_map must mark {k} experts for every token, but marks {found}")
     return routing_map.nonzero()[:, 1].view(len(routing_map), k)
 
 
-def _experts_of_rows(rows: Tensor, expert_count: int) -> Tensor:
+def _rows_each(name: str, rows: Tensor, count: int, owners: str) -> int:
+    each = rows.shape[0] // count if count else 0
+    require(each * count == rows.shape[0], f"{name}: {rows.shape[0]} entries do not divide among {count} {owners}")
+    return each
+
+
+def _experts_of_rows(rows: Tensor, expert_count: int, name: str = "sorted_indices") -> Tensor:
     """The expert of each row when all have one capacity."""
-    count = rows.shape[0]
-    require(expert_count and count % expert_count == 0, f"{count} rows do not divide among {expert_count} experts")
-    return torch.arange(expert_count, device=rows.device)[:, None].expand(-1, count // expert_count).flatten()
+    capacity = _rows_each(name, rows, expert_count, "experts")
+    return torch.arange(expert_count, device=rows.device)[:, None].expand(-1, capacity).flatten()
 
 
-def _slots(sorted_indices: Tensor, tokens: int) -> Tensor:
-    return slots_by_token(sorted_indices, tokens, sorted_indices.numel() // tokens if tokens else 0)
+def _slots(indices: Tensor, tokens: int, name: str = "sorted_indices") -> Tensor:
+    require_within(name, indices, 0, indices.shape[0])
+    return slots_by_token(indices, tokens, _rows_each(name, indices, tokens, "tokens"))
 
 
 def _permute_gradient(
@@ -58,6 +73,7 @@ def _permute_gradient(
 @operator(
     """npu::npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, Tensor? probs=None,
     int? num_out_tokens=None, bool drop_and_pad=False) -> (Tensor, Tensor, Tensor)""",
+    shapes="tokens[T,_] routing_map[T,_]",
     gradient=_permute_gradient,
     non_differentiable=(2,),
     unsaved=lambda: ("tokens", "probs", 0, 1),
@@ -69,11 +85,9 @@ def npu_moe_token_permute_with_routing_map(
     tokens: Tensor, routing_map: Tensor, probs: Tensor | None, num_out_tokens: int | None, drop_and_pad: bool
 ) -> Results:
     """The tokens and `probs` that `routing_map` marks, sorted by expert, and the index that undoes it."""
-    require_rank("tokens", tokens, 2)
-    require_shape("routing_map", routing_map, tokens.shape[0], None)
     count, expert_count = routing_map.shape
     rows = count if num_out_tokens is None else num_out_tokens
-    require(0 <= rows <= routing_map.numel(), f"num_out_tokens must be from 0 to {routing_map.numel()}, but is {rows}")
+    require_range("num_out_tokens", rows, 0, routing_map.numel())
     require(probs is None or probs.numel() == routing_map.numel(), "probs must have as many elements as routing_map")
     if drop_and_pad:
         ranked = routing_map.T.to(torch.int8).argsort(dim=1, descending=True, stable=True)
@@ -92,7 +106,8 @@ def npu_moe_token_permute_with_routing_map(
 @operator(
     """npu::npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, Tensor? probs_grad,
     Tensor sorted_indices, Tensor routing_map, SymInt experts_num, SymInt tokens_num, bool drop_and_pad)
-    -> (Tensor, Tensor)"""
+    -> (Tensor, Tensor)""",
+    shapes="sorted_indices[R] permuted_token_out_grad[R,_] probs_grad[R] routing_map[tokens_num,experts_num]",
 )
 def npu_moe_token_permute_with_routing_map_grad(
     permuted_token_out_grad: Tensor,
@@ -104,12 +119,6 @@ def npu_moe_token_permute_with_routing_map_grad(
     drop_and_pad: bool,
 ) -> Results:
     """The gradients of the tokens and of `probs`."""
-    require_shape("permuted_token_out_grad", permuted_token_out_grad, sorted_indices.numel(), None)
-    require(
-        min(tokens_num, experts_num) >= 0, f"the sizes must not be negative, but are {tokens_num} and {experts_num}"
-    )
-    if probs_grad is not None:
-        require_shape("probs_grad", probs_grad, sorted_indices.numel())
     grad_probs = None if probs_grad is None else probs_grad.new_zeros(tokens_num, experts_num)
     if drop_and_pad:
         require_within("sorted_indices", sorted_indices, 0, tokens_num)
@@ -120,8 +129,6 @@ def npu_moe_token_permute_with_routing_map_grad(
         slots = _slots(sorted_indices, tokens_num)
         grad = combine(permuted_token_out_grad, slots)
         if grad_probs is not None and probs_grad is not None:
-            require_shape("routing_map", routing_map, tokens_num, experts_num)
-            require_within("sorted_indices", sorted_indices, 0, probs_grad.shape[0])
             grad_probs.scatter_(1, _experts_of_tokens(routing_map, slots.shape[1]), probs_grad[slots])
     return grad.to(permuted_token_out_grad.dtype), grad_probs
 
@@ -145,12 +152,6 @@ def _unpermute_gradient(
     return dict(zip(("permuted_tokens", "probs"), found))
 
 
-def _chosen_experts(routing_map: Tensor | None, probs: Tensor, slots: Tensor) -> Tensor:
-    routing_map = given("routing_map", routing_map, "to choose among probs")
-    require_shape("routing_map", routing_map, *probs.shape)
-    return _experts_of_tokens(routing_map, slots.shape[1])
-
-
 @operator(
     """npu::_npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, Tensor sorted_indices,
     int[] restore_shape, *, Tensor? probs=None, Tensor? routing_map=None, bool drop_and_pad=False)
@@ -158,6 +159,7 @@ def _chosen_experts(routing_map: Tensor | None, probs: Tensor, slots: Tensor) ->
     gradient=_unpermute_gradient,
     non_differentiable=(1, 2, 3),
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
+    shapes=_UNPERMUTE_SHAPES,
     dtypes=_UNPERMUTE_DTYPES,
     chips=FROM_A2,
     source=_PAGES.format("unpermute"),
@@ -171,12 +173,11 @@ def _npu_moe_token_unpermute_with_routing_map(
     drop_and_pad: bool,
 ) -> Results:
     """The unpermuted tokens, then the rows in order of token, the token of each, and the weights that were used."""
-    require(len(restore_shape) == 2, f"restore_shape must be [tokens, hidden], but is {restore_shape}")
-    require_rank("sorted_indices", sorted_indices, 1)
-    count, weights = restore_shape[0], None
-    require_shape("permuted_tokens", permuted_tokens, sorted_indices.shape[0], restore_shape[1])
-    if probs is not None:
-        require_shape("probs", probs, count, None)
+    (count, hidden), weights = restore_shape, None
+    require_range("restore_shape", restore_shape, 0)
+    require_shape("permuted_tokens, by restore_shape,", permuted_tokens, None, hidden)
+    if (table := routing_map if probs is None else probs) is not None:
+        require_shape("probs or routing_map, by restore_shape,", table, count, None)
     if drop_and_pad:
         require_within("sorted_indices", sorted_indices, 0, count)
         weighted = permuted_tokens
@@ -188,7 +189,7 @@ def _npu_moe_token_unpermute_with_routing_map(
     else:
         slots = _slots(sorted_indices, count)
         if probs is not None:
-            weights = probs.gather(1, _chosen_experts(routing_map, probs, slots))
+            weights = probs.gather(1, _experts_of_tokens(routing_map, slots.shape[1]))
         result, rows = combine(permuted_tokens, slots, weights), sorted_indices
         tokens = torch.arange(count, device=slots.device)[:, None].expand_as(slots).flatten()
     kind = sorted_indices.dtype
@@ -200,6 +201,7 @@ def _npu_moe_token_unpermute_with_routing_map(
     int[] restore_shape, *, Tensor? probs=None, Tensor? routing_map=None, bool drop_and_pad=False) -> Tensor""",
     gradient=_unpermute_gradient,
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
+    shapes=_UNPERMUTE_SHAPES,
     dtypes=_UNPERMUTE_DTYPES,
     chips=FROM_A2,
     source=_PAGES.format("unpermute"),
@@ -222,7 +224,8 @@ def npu_moe_token_unpermute_with_routing_map(
     """npu::npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, Tensor out_index,
     Tensor permuted_token_id, Tensor? routing_map, Tensor? permuted_tokens, Tensor? probs, bool drop_and_pad,
     int[] restore_shape) -> (Tensor, Tensor)""",
-    hints=("restore_shape",),
+    shapes="""unpermuted_tokens_grad[T,H] out_index[R] permuted_token_id[R] permuted_tokens[R,H] probs[T,E]
+    routing_map[T,E]""",
 )
 def npu_moe_token_unpermute_with_routing_map_grad(
     unpermuted_tokens_grad: Tensor,
@@ -232,25 +235,25 @@ def npu_moe_token_unpermute_with_routing_map_grad(
     permuted_tokens: Tensor | None,
     probs: Tensor | None,
     drop_and_pad: bool,
+    restore_shape: list[int] | None = None,
 ) -> Results:
     """The gradients of the rows and of `probs`."""
-    require_rank("unpermuted_tokens_grad", unpermuted_tokens_grad, 2)
-    require_rank("out_index", out_index, 1)
+    require_shape("unpermuted_tokens_grad, by restore_shape,", unpermuted_tokens_grad, *restore_shape or (None, None))
     require(probs is None or permuted_tokens is not None, "the gradient of probs needs permuted_tokens")
-    grad, row_count = unpermuted_tokens_grad, out_index.shape[0]
-    tokens = permuted_token_id
+    grad, row_count, tokens = unpermuted_tokens_grad, out_index.shape[0], permuted_token_id
     if drop_and_pad:  # each row counts as a token of its own, with one choice
         require_within("permuted_token_id", tokens, 0, grad.shape[0])
+        require_within("out_index", out_index, 0, row_count)
         grad, slots = grad.index_select(0, tokens), out_index[:, None]
     else:
-        slots = _slots(out_index, grad.shape[0])
+        slots = _slots(out_index, grad.shape[0], "out_index")
         tokens = torch.arange(grad.shape[0], device=grad.device)
     if probs is None:
         return combine_backward(grad, slots, row_count, None, None)
     if drop_and_pad:
-        experts = _experts_of_rows(out_index, probs.shape[1])[slots]
+        experts = _experts_of_rows(out_index, probs.shape[1], "out_index")[slots]
     else:
-        experts = _chosen_experts(routing_map, probs, slots)
+        experts = _experts_of_tokens(routing_map, slots.shape[1])
     places = (tokens[:, None], experts)
     grad_rows, grad_weights = combine_backward(grad, slots, row_count, permuted_tokens, probs[places])
     assert grad_weights is not None

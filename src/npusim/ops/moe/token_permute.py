@@ -7,9 +7,9 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, INDICES
-from npusim.numerics.permutation import combine, combine_backward, sort_by_expert
-from npusim.numerics.preconditions import has_values, require_rank, require_shape
-from npusim.ops.limits import DOCSTRINGS, limit
+from npusim.numerics.permutation import combine, combine_backward, require_slots, sort_by_expert
+from npusim.numerics.preconditions import has_values, require_range, require_shape
+from npusim.ops.limits import DOCSTRINGS, limit, warn_unread
 from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
@@ -17,6 +17,7 @@ from npusim.target.errors import require
 _PERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_permute/docs/aclnnMoeTokenPermute.md"
 _UNPERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_unpermute/docs/aclnnMoeTokenUnpermute.md"
 _UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS}
+_UNPERMUTE_SHAPES = "permuted_tokens[_,_] sorted_indices[_] probs[_,_]"
 CHOICE_LIMIT = limit(
     "npu_moe_token_permute.top_k",
     "and its relatives take at most 512 experts for a token",
@@ -39,11 +40,6 @@ def slots_by_token(sorted_indices: Tensor, tokens: int, k: int) -> Tensor:
     return sorted_indices.reshape(tokens, k)
 
 
-def _choices(indices: Tensor) -> int:
-    require_rank("indices", indices, 1, 2)
-    return indices.shape[1] if indices.dim() == 2 else 1
-
-
 def _permute_gradient(grads: Tensors, outputs: Tensors, tokens: Tensor, indices: Tensor) -> Arguments:
     backward = torch.ops.npu.npu_moe_token_permute_grad_v2
     return {"tokens": backward(grads[0], outputs[1], tokens.shape[0], tokens.dtype, math.prod(indices.shape[1:]))}
@@ -52,6 +48,7 @@ def _permute_gradient(grads: Tensors, outputs: Tensors, tokens: Tensor, indices:
 @operator(
     """npu::npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False)
     -> (Tensor, Tensor)""",
+    shapes="tokens[T,_] indices[T]|[T,_]",
     gradient=_permute_gradient,
     non_differentiable=(1,),
     unsaved=lambda: ("tokens", "indices", 0),
@@ -62,9 +59,7 @@ def _permute_gradient(grads: Tensors, outputs: Tensors, tokens: Tensor, indices:
 def npu_moe_token_permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None, padded_mode: bool) -> Tensors:
     """A copy of each token for each of its experts, sorted by expert, and each choice's row."""
     _require_unpadded(padded_mode)
-    require_rank("tokens", tokens, 2)
-    k = _choices(indices)
-    require_shape("indices", indices, tokens.shape[0], *indices.shape[1:])
+    k = math.prod(indices.shape[1:])
     CHOICE_LIMIT.check(k <= 512, k)
     order, slots = sort_by_expert(indices)
     return tokens.index_select(0, order[: num_out_tokens or None] // k), slots
@@ -72,7 +67,8 @@ def npu_moe_token_permute(tokens: Tensor, indices: Tensor, num_out_tokens: int |
 
 @operator(
     """npu::npu_moe_token_permute_grad_v2(Tensor grad_permuted_tokens, Tensor sorted_indices, int tokens_size_0,
-    ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor"""
+    ScalarType tokens_dtype, int num_topK, bool padded_mode=False) -> Tensor""",
+    shapes="grad_permuted_tokens[_,_]",
 )
 def npu_moe_token_permute_grad_v2(
     grad_permuted_tokens: Tensor,
@@ -84,31 +80,30 @@ def npu_moe_token_permute_grad_v2(
 ) -> Tensor:
     """The gradient of the tokens, from only their number and dtype."""
     _require_unpadded(padded_mode)
-    require_rank("grad_permuted_tokens", grad_permuted_tokens, 2)
+    require_range("tokens_size_0", tokens_size_0, 0)
+    require_range("num_topK", num_topK, 0)
+    require_slots("sorted_indices", sorted_indices, grad_permuted_tokens.shape[0])
     return combine(grad_permuted_tokens, slots_by_token(sorted_indices, tokens_size_0, num_topK), dtype=tokens_dtype)
 
 
 @operator(
     """npu::npu_moe_token_permute_grad(Tensor tokens, Tensor grad_permuted_tokens, Tensor indices,
-    Tensor sorted_indices, bool padded_mode=False) -> Tensor"""
+    Tensor sorted_indices, bool padded_mode=False) -> Tensor""",
+    shapes="tokens[T,H] grad_permuted_tokens[_,H] indices[T]|[T,_]",
 )
 def npu_moe_token_permute_grad(
     tokens: Tensor, grad_permuted_tokens: Tensor, indices: Tensor, sorted_indices: Tensor, padded_mode: bool
 ) -> Tensor:
     """The gradient of the tokens: the sum over each one's copies."""
-    require_rank("tokens", tokens, 2)
     return npu_moe_token_permute_grad_v2(
-        grad_permuted_tokens, sorted_indices, tokens.shape[0], tokens.dtype, _choices(indices), padded_mode
+        grad_permuted_tokens, sorted_indices, tokens.shape[0], tokens.dtype, math.prod(indices.shape[1:]), padded_mode
     )
 
 
-def _unpermute_slots(sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool) -> Tensor:
+def _unpermute_slots(indices: Tensor, probs: Tensor | None, padded_mode: bool, shape: list[int] | None) -> Tensor:
     _require_unpadded(padded_mode)
-    require_rank("sorted_indices", sorted_indices, 1)
-    if probs is None:
-        return sorted_indices[:, None]
-    require_rank("probs", probs, 2)
-    return slots_by_token(sorted_indices, *probs.shape)
+    warn_unread("without padded_mode", restore_shape=shape)
+    return indices[:, None] if probs is None else slots_by_token(indices, *probs.shape)
 
 
 def _unpermute_gradient(
@@ -132,16 +127,20 @@ def _unpermute_gradient(
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
     dtypes=_UNPERMUTE_DTYPES,
     source=_UNPERMUTE_PAGE,
-    hints=("restore_shape",),
+    shapes=_UNPERMUTE_SHAPES,
 )
 def npu_moe_token_unpermute(
-    permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None,
+    padded_mode: bool,
+    restore_shape: list[int] | None = None,
 ) -> Tensor:
     """Each token's sum of its rows, weighted by `probs`; without them, the rows in their first order."""
-    require_rank("permuted_tokens", permuted_tokens, 2)
-    slots = _unpermute_slots(sorted_indices, probs, padded_mode)
+    slots = _unpermute_slots(sorted_indices, probs, padded_mode, restore_shape)
     if probs is not None and not (has_values(probs) and probs.all()):
         slots = slots.masked_fill(probs == 0, -1)  # the chip does not read such rows, so they may hold anything
+    require_slots("sorted_indices", slots, permuted_tokens.shape[0])
     return combine(permuted_tokens, slots, probs)
 
 
@@ -154,20 +153,24 @@ def npu_moe_token_unpermute(
     unsaved=lambda probs: (0, 1, "permuted_tokens") if probs is None else (0, 1),
     dtypes=_UNPERMUTE_DTYPES,
     source=_UNPERMUTE_PAGE,
-    hints=("restore_shape",),
+    shapes=_UNPERMUTE_SHAPES,
 )
 def _npu_moe_token_unpermute(
-    permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None,
+    padded_mode: bool,
+    restore_shape: list[int] | None = None,
 ) -> Tensors:
     """`npu_moe_token_unpermute`, and a copy of its rows for backward."""
-    return npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, padded_mode), permuted_tokens
+    return npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs, padded_mode, restore_shape), permuted_tokens
 
 
 @operator(
     """npu::npu_moe_token_unpermute_grad_v2(Tensor grad_unpermuted_tokens, Tensor sorted_indices,
     int permuted_tokens_size_0, ScalarType permuted_tokens_dtype, Tensor? probs=None, bool padded_mode=False,
     int[]? restore_shape=None, Tensor? permuted_tokens=None) -> (Tensor, Tensor)""",
-    hints=("restore_shape",),
+    shapes="grad_unpermuted_tokens[_,H] permuted_tokens[permuted_tokens_size_0,H] sorted_indices[_] probs[_,_]",
 )
 def npu_moe_token_unpermute_grad_v2(
     grad_unpermuted_tokens: Tensor,
@@ -177,11 +180,14 @@ def npu_moe_token_unpermute_grad_v2(
     probs: Tensor | None,
     padded_mode: bool,
     permuted_tokens: Tensor | None,
+    restore_shape: list[int] | None = None,
 ) -> Tensors:
     """The gradients of the rows and of `probs`; the rows themselves are needed only with `probs`."""
-    slots = _unpermute_slots(sorted_indices, probs, padded_mode)
+    slots = _unpermute_slots(sorted_indices, probs, padded_mode, restore_shape)
     require_shape("grad_unpermuted_tokens", grad_unpermuted_tokens, slots.shape[0], None)
     require(probs is None or permuted_tokens is not None, "the gradient of probs needs permuted_tokens")
+    require_range("permuted_tokens_size_0", permuted_tokens_size_0, 0)
+    require_slots("sorted_indices", slots, permuted_tokens_size_0)
     grad, grad_probs = combine_backward(grad_unpermuted_tokens, slots, permuted_tokens_size_0, permuted_tokens, probs)
     if probs is None or grad_probs is None:
         return grad.to(permuted_tokens_dtype), grad.new_zeros(())
@@ -191,7 +197,7 @@ def npu_moe_token_unpermute_grad_v2(
 @operator(
     """npu::npu_moe_token_unpermute_grad(Tensor permuted_tokens, Tensor grad_unpermuted_tokens, Tensor sorted_indices,
     Tensor? probs=None, bool padded_mode=False, int[]? restore_shape=None) -> (Tensor, Tensor)""",
-    hints=("restore_shape",),
+    shapes="grad_unpermuted_tokens[_,H] permuted_tokens[_,H] sorted_indices[_] probs[_,_]",
 )
 def npu_moe_token_unpermute_grad(
     permuted_tokens: Tensor,
@@ -199,10 +205,10 @@ def npu_moe_token_unpermute_grad(
     sorted_indices: Tensor,
     probs: Tensor | None,
     padded_mode: bool,
+    restore_shape: list[int] | None = None,
 ) -> Tensors:
     """The gradients of the rows and of `probs`."""
-    require_rank("permuted_tokens", permuted_tokens, 2)
     rows, dtype = permuted_tokens.shape[0], permuted_tokens.dtype
     return npu_moe_token_unpermute_grad_v2(
-        grad_unpermuted_tokens, sorted_indices, rows, dtype, probs, padded_mode, permuted_tokens
+        grad_unpermuted_tokens, sorted_indices, rows, dtype, probs, padded_mode, permuted_tokens, restore_shape
     )

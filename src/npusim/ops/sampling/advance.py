@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.numerics.preconditions import require_shape, require_within
+from npusim.numerics.preconditions import has_values, require_range, require_shape, require_within
 from npusim.ops.limits import limit
 from npusim.ops.registry import operator
 from npusim.target import machine
@@ -16,13 +16,18 @@ _PADDED_BATCH = limit(
     "needs `num_seqs` above `num_queries` unless it is given `spec_token`",
     "Pad the batch with one more sequence.",
 )
+_DRAFTS = limit(
+    "npu_advance_step_flashattn.num_queries",
+    "needs `num_seqs` equal to `num_queries` when it is given `spec_token`",
+    "Pass the number of sequences for both.",
+)
 
 
 @operator(
     """npu::npu_advance_step_flashattn(Tensor(a!) input_tokens, Tensor sampled_token_ids, Tensor(b!) input_positions,
     Tensor(c!) seq_lens, Tensor(d!) slot_mapping, Tensor block_tables, int num_seqs, int num_queries, int block_size, *,
     Tensor? spec_token=None, Tensor? accepted_num=None) -> ()""",
-    shape=lambda: None,
+    shapes="block_tables[num_seqs,_+] spec_token[num_seqs,_] accepted_num[num_seqs]",
     dtypes=dict.fromkeys(
         ("input_tokens", "sampled_token_ids", "input_positions", "seq_lens", "slot_mapping", "block_tables"),
         (torch.int64,),
@@ -44,21 +49,21 @@ def npu_advance_step_flashattn(
     accepted_num: Tensor | None,
 ) -> None:
     """Updates a decoder's tokens, positions, lengths and cache slots in place for the next step."""
-    require(block_size > 0, f"block_size must be positive, but is {block_size}")
-    require(0 < num_queries <= num_seqs, f"num_queries must be from 1 to num_seqs ({num_seqs}), but is {num_queries}")
+    require_range("block_size", block_size, 1)
+    require_range("num_queries", num_queries, 1, num_seqs)
     require((spec_token is None) == (accepted_num is None), "spec_token and accepted_num go together")
-    if spec_token is not None:
-        require_shape("spec_token", spec_token, num_seqs, None)
     width = 1 if spec_token is None else 1 + spec_token.shape[1]
     state = {"input_tokens": input_tokens, "input_positions": input_positions, "seq_lens": seq_lens}
     for name, tensor in (*state.items(), ("slot_mapping", slot_mapping)):
         require_shape(name, tensor, num_seqs * width)
     require_shape("sampled_token_ids", sampled_token_ids, num_queries if spec_token is None else num_seqs, width)
-    require_shape("block_tables", block_tables, num_seqs, None)
+    rule, fits = (_PADDED_BATCH, num_seqs > num_queries) if spec_token is None else (_DRAFTS, num_seqs == num_queries)
+    rule.check(fits, f"{num_seqs} and {num_queries}")
+    if not has_values(input_tokens):
+        return
     block_count, sequences = block_tables.shape[1], torch.arange(num_seqs)
 
     if spec_token is None or accepted_num is None:
-        _PADDED_BATCH.check(num_seqs > num_queries, f"{num_seqs} and {num_queries}")
         tokens, positions = sampled_token_ids[:, 0], seq_lens[:num_queries].clone()
         require_within("seq_lens", positions, 0, block_count * block_size)
         # The chip looks every block up in the table's first row, and adds the start of the sequence's own row.
@@ -66,7 +71,6 @@ def npu_advance_step_flashattn(
         padding = slice(num_queries, None, machine.chip().vector_cores or num_seqs)  # it clears one entry a round
         input_tokens[padding], input_positions[padding], slot_mapping[padding] = 0, 0, -1
     else:
-        require_shape("accepted_num", accepted_num, num_seqs)
         last = F.pad(sampled_token_ids, (0, 1), value=-1).argmin(1) - 1  # -1 fills the places of rejected tokens
         tokens = torch.cat((sampled_token_ids[sequences, last, None], spec_token), 1).flatten()
         positions = input_positions + accepted_num.repeat_interleave(width) + 1

@@ -4,10 +4,14 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS
-from npusim.numerics.preconditions import require_choice, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import (
+    has_values,
+    require_choice,
+    require_within,
+)
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import round_up
-from npusim.ops.bodies import like_self
-from npusim.ops.limits import check_same_dtype, same_dtype
+from npusim.ops.limits import check_same_dtype, same_dtype, warn_unread
 from npusim.ops.registry import operator
 from npusim.target.chips import FROM_A2
 from npusim.target.errors import require
@@ -20,20 +24,16 @@ _SAMPLE_DTYPES = same_dtype("npu_top_k_top_p_sample", "logits", "top_p")
 
 @operator(
     "npu::npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
-    shape=lambda logits: logits,
+    shapes="logits[B,_] p[B] k[B]",
     dtypes={"logits": FLOATS, "k": _INT32},
 )
 def npu_top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
     """Sets to -inf the logits below each row's k-th, and then the least likely ones that add up to 1 - p."""
-    require_rank("logits", logits, 2)
     require(p is not None or k is not None, "p and k cannot both be None")
     check_same_dtype(_FILTER_DTYPES, logits, p)
-    batch, size = logits.shape
-    for name, setting in (("p", p), ("k", k)):
-        if setting is not None:
-            require_shape(name, setting, batch)
-    if logits.numel() == 0:
+    if not has_values(logits) or not logits.numel():
         return logits
+    size = logits.shape[1]
     if k is not None:
         require_within("k", k, 1, size + 1)
         low = logits < logits.topk(int(k.max())).values.gather(1, k.long()[:, None] - 1)
@@ -51,18 +51,14 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tenso
     return logits.scatter(1, tokens, values.masked_fill_(tail, -torch.inf))
 
 
-def _sample_shape(logits: Tensor) -> tuple[Tensor, Tensor]:
-    return logits.new_empty(logits.shape[0], dtype=torch.int64), logits.float()
-
-
 @operator(
     """npu::npu_top_k_top_p_sample(Tensor logits, Tensor top_k, Tensor top_p, Tensor? q=None, float? eps=1e-8,
     bool? is_need_logits=False, int? top_k_guess=32, Tensor? min_ps=None, int? ks_max=1024, bool? input_is_logits=True,
     str? post_sample='qSample', Generator? generator=None) -> (Tensor, Tensor)""",
-    shape=_sample_shape,
+    shapes="logits[B+,_+] top_k[B] top_p[B] min_ps[B]",
     dtypes={"logits": FLOATS, "top_k": _INT32},
     hints=("top_k_guess",),
-    limits="Without `is_need_logits` the second output is zero. 'multiNomial' draws from `generator` and ignores `q`.",
+    limits="Without `is_need_logits` the second output is zero. Only 'multiNomial' reads `generator`; it ignores `q`.",
 )
 def npu_top_k_top_p_sample(
     logits: Tensor,
@@ -78,15 +74,15 @@ def npu_top_k_top_p_sample(
     generator: torch.Generator | None,
 ) -> tuple[Tensor, Tensor]:
     """Filters by top-k, top-p and min-p, then picks a token. A setting outside its range skips that filter."""
-    require_rank("logits", logits, 2)
-    require(logits.numel(), f"logits must not be empty, but has shape {list(logits.shape)}")
     require_choice("post_sample", post_sample, None, "qSample", "multiNomial", "None")
     require(ks_max is None or ks_max > 0, f"ks_max must be positive, but is {ks_max}")
     check_same_dtype(_SAMPLE_DTYPES, logits, top_p)
-    (batch, size), normalised = logits.shape, input_is_logits is False
-    for name, setting in (("top_k", top_k), ("top_p", top_p), ("min_ps", min_ps)):
-        if setting is not None:
-            require_shape(name, setting, batch)
+    (batch, size), normalised, draws = logits.shape, input_is_logits is False, post_sample == "multiNomial"
+    noise = q if post_sample in (None, "qSample") else None
+    warn_unread(f"with post_sample={post_sample!r}", q=q is not noise)
+    require_shapes("logits[B,V] q[B,V]", logits=logits, q=noise)
+    if not has_values(logits):
+        return logits.new_empty(batch, dtype=torch.int64), logits.new_empty(batch, size, dtype=torch.float32)
     k, p = top_k[:, None], top_p.float()[:, None]
     least = torch.zeros_like(p) if min_ps is None else min_ps.float()[:, None]
     by_k = (k > 0) & (k <= min(size, _LARGEST_K, round_up(ks_max or _LARGEST_K, 8)))
@@ -102,12 +98,10 @@ def npu_top_k_top_p_sample(
     packed = (~kept).to(torch.int8).argsort(stable=True)
     tokens, probs, kept = (tensor.gather(1, packed) for tensor in (tokens, probs, kept))
 
-    if post_sample == "multiNomial":
+    if draws:
         picks = torch.multinomial(probs * kept, 1, True, generator=generator)
     else:
-        if q is not None and post_sample != "None":
-            require_shape("q", q, batch, size)
-            probs = probs / (q.abs() + (1e-8 if eps is None else eps))
+        probs = probs if noise is None else probs / (noise.abs() + (1e-8 if eps is None else eps))
         picks = probs.masked_fill(~kept, -torch.inf).argmax(1, keepdim=True)
     filtered = torch.zeros_like(values)
     if is_need_logits:
@@ -117,7 +111,6 @@ def npu_top_k_top_p_sample(
 
 @operator(
     "npu::npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) -> Tensor(a!)",
-    shape=like_self,
     dtypes={"self": FLOATS},
     chips=FROM_A2,
 )

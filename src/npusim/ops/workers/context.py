@@ -8,6 +8,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from npusim.numerics.preconditions import require_values
 from npusim.target.errors import require
 
 ALIGNMENT = 512
@@ -70,15 +71,16 @@ class Context(ctypes.Structure):
     )
 
     @classmethod
+    def require_room(cls, name: str, tensor: Tensor) -> None:
+        is_whole = tensor.dtype == torch.int8 and tensor.stride() == (1,) and tensor.shape[0] >= ctypes.sizeof(cls)
+        require(is_whole, f"{name} must be 1024 contiguous int8, but is {list(tensor.shape)} of {tensor.dtype}")
+
+    @classmethod
     def over(cls, tensor: Tensor) -> "Context":
         """The fields in a CPU tensor's own bytes."""
-        require(
-            tensor.dtype == torch.int8 and tensor.stride() == (1,) and len(tensor) >= ctypes.sizeof(cls),
-            f"schedule_context must be 1024 contiguous int8, but is {list(tensor.shape)} of {tensor.dtype}",
-        )
         context = cls.from_buffer(tensor.numpy().data)
         counts = {name: getattr(context, name) for name in SIZES[:4]}
-        require(all(counts.values()), f"the counts in schedule_context must be positive, but are {counts}")
+        require_values(all(counts.values()), f"the counts in schedule_context must be positive, but are {counts}")
         return context
 
     @property
@@ -91,7 +93,7 @@ class Context(ctypes.Structure):
         address, size = getattr(self, name).address, math.prod(shape) * dtype.itemsize
         if not size:
             return torch.empty(shape, dtype=dtype)
-        require(
+        require_values(
             _is_device_memory(address, size),
             f"the {size} bytes of {name} at {address:#x} are in no npu tensor; keep the tensor that holds them alive",
         )

@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from npusim.hccl.window import arrives
-from npusim.numerics.preconditions import require_choice, require_shape, require_within
-from npusim.ops.bodies import like_self
+from npusim.numerics.preconditions import (
+    has_values,
+    require_choice,
+    require_range,
+    require_values,
+    require_within,
+)
 from npusim.ops.registry import operator
 from npusim.ops.workers.context import NO_EXPERT, READY, TABLES, Context
 from npusim.target.errors import require
@@ -18,9 +23,15 @@ _MASKED_FROM = 1_000_000  # an expert's number from here up marks an unused slot
 _TOKEN_DTYPES = (torch.float16, torch.bfloat16, torch.int8)
 
 
+def _context(name: str, tensor: Tensor) -> Context | None:
+    """None in a call without values."""
+    Context.require_room(name, tensor)
+    return Context.over(tensor) if has_values(tensor) else None
+
+
 def _require_arrival(arrived: Callable[[], object], what: str) -> None:
-    cure = "Write it before this call, or have another rank send it to a registered window within the group's timeout"
-    require(arrives(arrived), f"{what} has not arrived. {cure}")
+    advice = "Write it before this call, or have another rank send it to a registered window within the group's timeout"
+    require_values(arrives(arrived), f"{what} has not arrived. {advice}")
 
 
 def _receive(context: Context, group_size: int) -> list[Tensor]:
@@ -31,11 +42,9 @@ def _receive(context: Context, group_size: int) -> list[Tensor]:
         return (descriptors[..., 0] == READY).unflatten(0, (-1, group_size)).all(1)
 
     turn = 0
-    if (
-        group_size == context.session_num
-    ):  # sessions that all wait for each other keep to the order of the micro-batches
+    if group_size == context.session_num:  # sessions that all wait for each other take the micro-batches in order
         turn = context.polling_index
-        require(turn < context.micro_batch_num, f"polling_index must be below micro_batch_num, but is {turn}")
+        require_values(turn < context.micro_batch_num, f"polling_index must be below micro_batch_num, but is {turn}")
         _require_arrival(lambda: complete()[0, turn], f"micro-batch {turn} of every session")
         context.polling_index = (turn + 1) % context.micro_batch_num
     _require_arrival(lambda: complete().any(), "a micro-batch of a whole group of sessions")
@@ -54,42 +63,34 @@ def _tables(context: Context, count: int, names: tuple[str, ...] = TABLES) -> li
 
 @operator(
     "npu::ffn_worker_scheduler_(Tensor(a!) self, *, int sync_group_size=1, int execute_mode=0) -> Tensor(a!)",
-    shape=like_self,
     in_place=True,
     limits=_WAITING,
 )
 @operator(
-    "npu::ffn_worker_scheduler(Tensor self, *, int sync_group_size=1, int execute_mode=0) -> Tensor",
-    shape=like_self,
-    limits=_WAITING,
+    "npu::ffn_worker_scheduler(Tensor self, *, int sync_group_size=1, int execute_mode=0) -> Tensor", limits=_WAITING
 )
 def ffn_worker_scheduler(self: Tensor, sync_group_size: int, execute_mode: int) -> Tensor:
     """Move the routing of the micro-batches that have arrived into the context's tables."""
     require_choice("execute_mode", execute_mode, 0)
-    context = Context.over(result := self.clone())
-    require(
-        sync_group_size > 0 and context.session_num % sync_group_size == 0,
-        f"sync_group_size must divide the {context.session_num} sessions, but is {sync_group_size}",
-    )
+    require_range("sync_group_size", sync_group_size, 1)
+    if not (context := _context("self", result := self.clone())):
+        return result
+    sessions = context.session_num
+    require_values(sessions % sync_group_size == 0, f"sync_group_size must divide {sessions}, but is {sync_group_size}")
     context.out_num = 0
     if context.run_flag:
-        for table, found in zip(_tables(context, context.session_num), _receive(context, sync_group_size)):
+        for table, found in zip(_tables(context, sessions), _receive(context, sync_group_size)):
             table[: len(found)] = found
             context.out_num = len(found)
     return result
 
 
-@operator(
-    "npu::attention_worker_scheduler_(Tensor(a!) self) -> Tensor(a!)",
-    shape=like_self,
-    in_place=True,
-    limits=_WAITING,
-)
-@operator("npu::attention_worker_scheduler(Tensor self) -> Tensor", shape=like_self, limits=_WAITING)
+@operator("npu::attention_worker_scheduler_(Tensor(a!) self) -> Tensor(a!)", in_place=True, limits=_WAITING)
+@operator("npu::attention_worker_scheduler(Tensor self) -> Tensor", limits=_WAITING)
 def attention_worker_scheduler(self: Tensor) -> Tensor:
     """Move on to the next micro-batch, once all its experts have answered."""
-    context = Context.over(result := self.clone())
-    if context.run_flag:
+    context = _context("self", result := self.clone())
+    if context and context.run_flag:
         context.micro_batch_id = (context.micro_batch_id + 1) % context.micro_batch_num
         flags = context.attention_flags()[context.micro_batch_id]
         _require_arrival(lambda: (flags == READY).all(), f"micro-batch {context.micro_batch_id}")
@@ -97,24 +98,11 @@ def attention_worker_scheduler(self: Tensor) -> Tensor:
     return result
 
 
-def _batches(schedule_context: Tensor, expert_num: int, max_out_shape: list[int], token_dtype: int) -> list[Tensor]:
-    require(expert_num > 0, f"expert_num must be positive, but is {expert_num}")
-    require(
-        len(max_out_shape) == 4 and min(max_out_shape) > 0,
-        f"max_out_shape must be 4 positive sizes, but is {max_out_shape}",
-    )
-    require_choice("token_dtype", token_dtype, 0, 1, 2)
-    rows = math.prod(max_out_shape[:3])
-    shapes = [[rows, max_out_shape[3]], [expert_num, 2], *[[rows]] * 5, [1]]
-    dtypes = _TOKEN_DTYPES[token_dtype], torch.int64, *[torch.int32] * 4, torch.float32, torch.int64
-    return [schedule_context.new_zeros(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes)]
-
-
 @operator(
     """npu::npu_ffn_worker_batching(Tensor schedule_context, int expert_num, int[4] max_out_shape, *,
     int token_dtype=0, int need_schedule=0, int layer_num=0)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_batches,
+    shapes="max_out_shape[4]",
     writes=("schedule_context",),
     limits=_WAITING,
 )
@@ -122,11 +110,20 @@ def npu_ffn_worker_batching(
     schedule_context: Tensor, expert_num: int, max_out_shape: list[int], token_dtype: int, need_schedule: int
 ) -> tuple[Tensor, ...]:
     """The window's tokens sorted by expert, each expert's count, and where each token came from."""
-    y, groups, *origins, scales, total = _batches(schedule_context, expert_num, max_out_shape, token_dtype)
+    require_range("expert_num", expert_num, 1)
+    require_range("max_out_shape", max_out_shape, 1)
+    require_choice("token_dtype", token_dtype, 0, 1, 2)
     require_choice("need_schedule", need_schedule, 0, 1)
-    context, width = Context.over(schedule_context), y.shape[1] * y.element_size()
-    pitch, needed = context.attn_to_ffn_token_size, width + 4 * (y.dtype == torch.int8)
-    require(needed <= pitch, f"a token takes {needed} bytes, but attn_to_ffn_token_size is {pitch}")
+    rows, zeros = math.prod(max_out_shape[:3]), schedule_context.new_zeros
+    require(rows * max_out_shape[3] < 1 << 62, f"max_out_shape is too large for any tensor: {max_out_shape}")
+    y, scales = zeros(rows, max_out_shape[3], dtype=_TOKEN_DTYPES[token_dtype]), zeros(rows, dtype=torch.float32)
+    groups, total = zeros(expert_num, 2, dtype=torch.int64), zeros(1, dtype=torch.int64)
+    origins = [zeros(rows, dtype=torch.int32) for _ in range(4)]
+    if not (context := _context("schedule_context", schedule_context)):
+        return y, groups, *origins, scales, total
+    pitch, width = context.attn_to_ffn_token_size, y.shape[1] * y.element_size()
+    needed = width + 4 * (y.dtype == torch.int8)
+    require_values(needed <= pitch, f"max_out_shape needs {needed} bytes, but attn_to_ffn_token_size is {pitch}")
     counts = context.session_num, context.micro_batch_num
     window = context.view("ffn_token_data", *counts, context.slots, pitch, dtype=torch.int8)
     sessions, batches, experts = (
@@ -137,8 +134,8 @@ def npu_ffn_worker_batching(
 
     experts, order = experts.flatten().sort(stable=True)
     order, experts = order[experts < _MASKED_FROM], experts[experts < _MASKED_FROM]
-    require_within("the tokens' experts", experts, 0, expert_num)
-    require(len(order) <= len(y), f"max_out_shape has room for {len(y)} tokens, but there are {len(order)}")
+    require_within("the tokens' experts, by expert_num,", experts, 0, expert_num)
+    require_values(len(order) <= len(y), f"max_out_shape has room for {len(y)} tokens, but there are {len(order)}")
     entry, slot, selected = order // context.slots, order % context.slots, context.selected_expert_num
     records = window[sessions[entry], batches[entry], slot]
     used = slice(len(order))
@@ -152,27 +149,23 @@ def npu_ffn_worker_batching(
     return y, groups, *origins, scales, total.fill_(len(order))
 
 
-def _combined(expert_scales: Tensor, layer_id: Tensor, hidden_size: int, token_dtype: int) -> tuple[Tensor, Tensor]:
-    require(hidden_size > 0, f"hidden_size must be positive, but is {hidden_size}")
-    require_shape("layer_id", layer_id, 1)
-    dtype = torch.bfloat16 if token_dtype == 1 else torch.float16
-    return expert_scales.new_empty(expert_scales.shape[0], hidden_size, dtype=dtype), layer_id.int() + 1
-
-
 @operator(
     """npu::npu_attention_worker_combine(Tensor schedule_context, Tensor expert_scales, Tensor layer_id,
     int hidden_size, *, int token_dtype=0, int need_schedule=0) -> (Tensor, Tensor)""",
-    shape=_combined,
+    shapes="expert_scales[_,_] layer_id[1]",
 )
 def npu_attention_worker_combine(
     schedule_context: Tensor, expert_scales: Tensor, layer_id: Tensor, hidden_size: int, token_dtype: int
 ) -> tuple[Tensor, Tensor]:
     """The weighted answers of each token's routed experts plus that of the shared one, and the next layer's number."""
-    context = Context.over(schedule_context)
+    require_range("hidden_size", hidden_size, 1)
+    dtype = torch.bfloat16 if token_dtype == 1 else torch.float16  # as upstream, whatever else it is
+    y, next_layer = expert_scales.new_empty(expert_scales.shape[0], hidden_size, dtype=dtype), layer_id.int() + 1
+    if not (context := _context("schedule_context", schedule_context)):
+        return y, next_layer
     batch, batches = context.micro_batch_id, context.micro_batch_num
-    shape = context.micro_batch_size, context.selected_expert_num
-    require_shape("expert_scales", expert_scales, shape[0], shape[1] - 1)
-    require(batch < batches, f"micro_batch_id must be below {batches}, but is {batch}")
-    y, next_layer = _combined(expert_scales, layer_id, hidden_size, token_dtype)
+    shape, found = (context.micro_batch_size, context.selected_expert_num), list(expert_scales.shape)
+    require_values(found == (wanted := [shape[0], shape[1] - 1]), f"expert_scales must be {wanted}, but is {found}")
+    require_values(batch < batches, f"micro_batch_id must be below {batches}, but is {batch}")
     answers = context.view("attention_token_data", batches, *shape, hidden_size, dtype=y.dtype)[batch].float()
     return y.copy_((answers[:, :-1] * expert_scales[..., None]).sum(1) + answers[:, -1]), next_layer
