@@ -1,5 +1,6 @@
 """Ranks 0 and 1 hold experts and ranks 2 and 3 attention. A round trip must equal the same layer in one process."""
 
+import os
 from datetime import timedelta
 
 import torch
@@ -94,3 +95,17 @@ def test_quantised_tokens_and_refusals(rank, size):
         group._get_backend(torch.device("npu")).communicator.window.timeout = timedelta(seconds=200)
         refused("window was closed", send, quant_mode=2, error=dist.DistBackendError)
     dist.barrier()
+
+
+@on_ranks(2, chip="910_93")
+def test_a_mask_with_a_gap(rank, size):
+    window, mask = open_window(dist.group.WORLD, [1 - rank]), torch.tensor([[True, False, True]]).npu()
+    ids, table = torch.tensor([[0, 1], [2, 0], [1, 2]]).int(), torch.tensor([[[1, 0, 7 + e] for e in range(4)]]).int()
+    if rank == 1:
+        sent = torch.ones(TOKENS, HIDDEN).half(), ids, 0, table, 1
+        refused(r"npu_attention_to_ffn\.mask_order", to_experts, *sent, active_mask=mask)
+        os.environ["NPUSIM_RULES"] = "off"
+        to_experts(*sent, active_mask=mask)
+    dist.barrier()
+    expected = [[1, 0, 7, 8, 10, 0, 0, 0, 8, 9, 10], [0, 0, 0, 1, 1, 1, 0, 0, 0, 0, 0]]
+    assert window[: 4 * (2 + SLOTS)].view(torch.int32).tolist() == expected[rank]

@@ -1,9 +1,12 @@
 """A dispatch, experts that multiply by their own number, and a combine must equal the same layer in one process."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import hcom, on_ranks, refused, run_fused
 from torch.testing import assert_close
+
+from npusim.device.dry_runs import DryRun
 
 DISPATCH, COMBINE = "npu_moe_distribute_dispatch", "npu_moe_distribute_combine"
 
@@ -165,6 +168,16 @@ def test_refusals(rank, size):
     run(x_active_mask=torch.tensor([True, True, False, False, False]))
     refused(r"dispatch_v2\.quant_mode", run, quant_mode=1, scales=torch.ones(4, 64))
     refused(r"dispatch_v2\.float32", run, x.float())
+    refused(r"moe_distribute\.index_dtype", run, ids=ids.long())
+    refused(r"moe_distribute\.index_dtype", run, x_active_mask=torch.ones(5))
+    refused("x_dtype must name", run, x_dtype=torch.int8)
+    run(x_dtype=torch.float16)
+    with pytest.warns(UserWarning, match="group_tp has no effect"):
+        run(group_tp=hcom())
+    with DryRun():
+        refused(r"moe_distribute\.hidden_size_910b", run, x[:, :40])
+        refused("this process is rank", run, group=(hcom(), size, 1 - rank, 4))
+        refused("ep_world_size is given as 4", run, group=(hcom(), 4, rank, 4))
     refused(r"expert_ids must lie in \[0, 4\)", run, ids=ids + 3)
     refused("a multiple of the 2 ranks", run, group=(*group[:3], 5))
     refused("this process is rank", run, group=(hcom(), size, 1 - rank, 4))
@@ -172,6 +185,9 @@ def test_refusals(rank, size):
 
     rows, _, index, _, ends, _, _ = run()
     refused("does not fit expert_ids", run_fused, COMBINE, rows, ids, index + 9, ends, batch.weights[0], *group)
+    with pytest.warns(UserWarning, match="ori_x has no effect"):
+        run_fused(COMBINE + "_v2", rows, ids, index, ends, batch.weights[0], *group, ori_x=x)
+    refused("ep_send_counts do not fit", run_fused, COMBINE, rows, ids, index, ends * rank, batch.weights[0], *group)
     refused("running totals", run_fused, COMBINE, rows, ids, index, ends + 99, batch.weights[0], *group)
 
 

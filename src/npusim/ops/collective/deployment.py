@@ -5,11 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from npusim.device.dry_runs import is_outlining
 from npusim.hccl.communicator import Communicator
-from npusim.numerics.preconditions import require_choice, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import (
+    has_values,
+    require_choice,
+    require_range,
+    require_within,
+)
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.collective.groups import find_group, mc2_page
-from npusim.ops.limits import page
+from npusim.ops.limits import page, warn_unread
 from npusim.rules.rule import Rule
 from npusim.target.chips import Family
 from npusim.target.errors import require
@@ -53,11 +60,18 @@ _KINDS_A2 = Rule(
     CANN_PAGE,
     _ON_A2,
 )
+_DTYPES = Rule(
+    "moe_distribute.index_dtype",
+    "MoE dispatch and combine take `expert_ids` only in int32, and `x_active_mask` only in bool",
+    "Cast the argument.",
+    _PAGE,
+)
 _MASK_ORDER = Rule(
     "moe_distribute.mask_order",
     "In a one-dimensional `x_active_mask`, every True must come before the first False",
     "Move the active tokens to the front, or give a mask of shape [tokens, k].",
     _PAGE,
+    reads_values=True,
 )
 
 
@@ -88,8 +102,7 @@ class Deployment:
     const_expert_num: int = 0
 
     def __post_init__(self) -> None:
-        require_rank("expert_ids", self.expert_ids, 2)
-        require(self.expert_ids.dtype == torch.int32, f"dtype of expert_ids should be int32: {self.expert_ids.dtype}")
+        require_shapes("expert_ids[T,K] x_active_mask[T]|[T,K]", **vars(self))
         ranks, shared_ranks, shared = self.ep_world_size, self.shared_expert_rank_num, self.shared_expert_num
         for name, value in (("ep_rank_id", self.ep_rank_id), ("shared_expert_rank_num", shared_ranks)):
             require(0 <= value < ranks, f"{name} should be in [0, ep_world_size = {ranks}), but is {value}")
@@ -103,26 +116,27 @@ class Deployment:
             f"moe_expert_num must be a multiple of the {ranks - shared_ranks} ranks that hold routed experts, "
             f"but is {self.moe_expert_num}",
         )
-        extra = (self.zero_expert_num, self.copy_expert_num, self.const_expert_num)
-        require(min(extra) >= 0, f"the numbers of zero, copy and const experts must not be negative, but are {extra}")
+        extra = {name: vars(self)[name] for name in ("zero_expert_num", "copy_expert_num", "const_expert_num")}
+        for name, value in extra.items():
+            require_range(name, value, 0, 2**31 - 1)
         require_choice("tp_world_size", self.tp_world_size, 0, 1, 2)
         require_choice("comm_alg", self.comm_alg, "", "fullmesh", "fullmesh_v1", "fullmesh_v2", "hierarchy")
 
         self.tokens, self.k = self.expert_ids.shape
-        self.all_experts = self.moe_expert_num + sum(extra)
+        self.all_experts = self.moe_expert_num + sum(extra.values())
         self.places = self.moe_expert_num // (ranks - shared_ranks)
         self.shared = shared if shared_ranks else 0
         self.is_shared_rank = self.ep_rank_id < shared_ranks
         self.local_experts = 1 if self.is_shared_rank else self.places
         self.paired = self.tp_world_size == 2
         require(self.places == 1 or not self.paired, f"tp_world_size=2 needs one expert a rank, not {self.places}")
+        if not self.tp_world_size:
+            warn_unread("with tp_world_size=0", group_tp=bool(self.group_tp), tp_rank_id=bool(self.tp_rank_id))
         self.global_bs = self.global_bs or self.tokens * ranks
-        if self.global_bs % ranks or self.global_bs < self.tokens * ranks:
-            require(
-                False,
-                f"global_bs must be 0, or {ranks} ranks times the largest batch, but is {self.global_bs} "
-                f"for {self.tokens} tokens",
-            )
+        fits = self.global_bs % ranks == 0 and self.global_bs >= self.tokens * ranks
+        require(
+            fits, f"global_bs must be 0, or {ranks} times a batch of {self.tokens} or more, but is {self.global_bs}"
+        )
 
     @property
     def capacity(self) -> int:
@@ -132,26 +146,27 @@ class Deployment:
             return self.global_bs // self.ep_world_size * senders
         return self.global_bs * min(self.places, self.k)
 
-    def check_limits(self, hidden: int) -> None:
-        _HIDDEN_A2.require(hidden % 32 == 0 and 0 < hidden <= 10240, f"the hidden size {hidden} is not supported")
-        _HIDDEN.require(1024 <= hidden <= 8192, f"the hidden size should be in [1024, 8192], but is {hidden}")
-        _TOKENS.require(0 < self.tokens <= 512, f"the batch size should be in [1, 512], but is {self.tokens}")
-        if self.comm_alg == "fullmesh":
-            _FULLMESH_TOKENS.require(self.tokens <= 256, f"the batch size should be at most 256, but is {self.tokens}")
+    def check_limits(self, hidden: int, name: str = "x") -> None:
+        if not (has_values(self.expert_ids) or is_outlining()):  # comparing would fix a symbolic size
+            return
+        dtypes = self.expert_ids.dtype, torch.bool if self.x_active_mask is None else self.x_active_mask.dtype
+        _DTYPES.check(dtypes == (torch.int32, torch.bool), dtypes)
+        _HIDDEN_A2.require(hidden % 32 == 0 and 0 < hidden <= 10240, f"{name}'s hidden size {hidden} is not supported")
+        _HIDDEN.require(1024 <= hidden <= 8192, f"the hidden size of {name} should be in [1024, 8192], but is {hidden}")
+        _TOKENS.check(0 < self.tokens <= 512, f"{self.tokens} in expert_ids")
+        _FULLMESH_TOKENS.check(self.comm_alg != "fullmesh" or self.tokens <= 256, self.tokens)
         fits = 0 < self.k <= 16 and self.moe_expert_num <= 1024
-        _EXPERTS.require(fits, f"{self.k} of {self.moe_expert_num} experts for each token are not supported")
+        _EXPERTS.check(fits, f"moe_expert_num={self.moe_expert_num}, and {self.k} in expert_ids")
         if self.shared or self.const_expert_num or self.paired:
             _KINDS_A2.broken("shared_expert_rank_num, const_expert_num and tp_world_size are not supported")
+        self.groups()
 
     def groups(self) -> tuple[Communicator, Communicator | None]:
         """The expert-parallel group, and the tensor-parallel pair if there is one."""
-        if self.elastic_info is not None and self.elastic_info.any():
+        if self.elastic_info is not None and has_values(self.elastic_info) and self.elastic_info.any():
             raise NotImplementedError("npusim does not simulate a group that has lost ranks; elastic_info must be 0.")
-        experts = find_group(self.group_ep, self.ep_world_size, self.expert_ids)
-        pair = find_group(self.group_tp, 2, self.expert_ids) if self.paired else None
-        for name, given, group in (("ep_rank_id", self.ep_rank_id, experts), ("tp_rank_id", self.tp_rank_id, pair)):
-            if group:
-                require(given == group.rank, f"{name} is {given}, but this process is rank {group.rank} of that group")
+        experts = find_group(self.group_ep, self.ep_world_size, self.expert_ids, None, self.ep_rank_id, "ep_")
+        pair = find_group(self.group_tp, 2, self.expert_ids, None, self.tp_rank_id, "tp_") if self.paired else None
         return experts, pair
 
     def label(self, step: str) -> str:
@@ -160,11 +175,9 @@ class Deployment:
         return f"MoE {step}({self.moe_expert_num} experts, {shared}, k={self.k}, global_bs={self.global_bs})"
 
     def active_choices(self) -> Tensor:
-        mask = self.x_active_mask
-        if mask is None:
+        if self.x_active_mask is None:
             return torch.ones_like(self.expert_ids, dtype=torch.bool)
-        require(mask.dtype == torch.bool, f"x_active_mask must be bool, but is {mask.dtype}")
-        require_shape("x_active_mask", mask, *self.expert_ids.shape[: 1 if mask.dim() == 1 else 2])
+        mask = self.x_active_mask.bool()
         if mask.dim() == 1:
             _MASK_ORDER.require(not (mask[1:] & ~mask[:-1]).any(), "x_active_mask has a True after a False")
             mask = mask[:, None]

@@ -1,5 +1,6 @@
 """Sending each token to the ranks of its experts. Rows arrive ordered by expert, then by sender, then by token."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,17 +9,25 @@ from torch import Tensor
 from npusim.hccl.communicator import Communicator
 from npusim.numerics.dtypes import FLOATS, HALVES
 from npusim.numerics.permutation import count_choices, take_rows
-from npusim.numerics.preconditions import has_values, require_choice, require_shape
+from npusim.numerics.preconditions import (
+    given,
+    has_values,
+    require_absent,
+    require_choice,
+    require_shape,
+    require_values,
+)
 from npusim.numerics.quant.microscaling import MX_FORMATS, block_maxima, mx_quantize
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, encode, named_type
 from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import divide_by_scale, quantize_dynamic
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import takes
 from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs
 from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import times, vector
-from npusim.ops.quant.chip_formats import number_format
-from npusim.ops.registry import operator
+from npusim.ops.quant.chip_formats import find_format, number_format
+from npusim.ops.registry import Tensors, operator
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950, FROM_A2, Family
 from npusim.target.errors import require
@@ -68,16 +77,11 @@ def rows_to_send(
     rows = take_rows(x, copies // width)
     if mode == _NONE:
         if x.dtype in FLOATS:
-            require(scales is None, f"scales need a quant_mode other than 0, or an x that is quantised, not {x.dtype}")
-            require(
-                y_dtype is None or named_type(y_dtype) == x.dtype, f"y_dtype needs a quant_mode, or to be {x.dtype}"
-            )
+            converts = y_dtype is not None and named_type(y_dtype) != x.dtype
+            require_absent(f"with quant_mode=0 and an x of {x.dtype}", scales=scales, y_dtype=converts)
             return rows, None
-        require(
-            scales is not None and scales.dim() and scales.shape[0] == x.shape[0], "give scales for each token of x"
-        )
-        assert scales is not None
-        return rows, take_rows(scales, copies // width)
+        require_shapes("x[T,_] scales[T,...]", x=x, scales=scales)
+        return rows, take_rows(given("scales", scales, "with a quantised x"), copies // width)
     require(x.dtype in FLOATS, f"quant_mode must be 0 for an x of {x.dtype}, but is {mode}")
     if scales is not None and scales.dim() == 2:  # a row for each shared expert, then one for each routed expert
         require_shape("scales", scales, layout.shared + layout.moe_expert_num, x.shape[1])
@@ -120,10 +124,8 @@ def send(layout: Deployment, outgoing: Rows, sent: Tensor) -> tuple[Rows, Tensor
     received = group.all_to_all(sent, ones, ones, label)[:, : layout.local_experts]
     order, sizes = transposed_runs(received), (sent.sum(1).tolist(), received.sum(1).tolist())
     parts = [None if part is None else take_rows(group.all_to_all(part, *sizes, label), order) for part in outgoing]
-    require(
-        len(order) <= layout.capacity,
-        f"{len(order)} rows reach a rank with room for {layout.capacity}: the experts of a token must all differ",
-    )
+    room = layout.capacity
+    require_values(len(order) <= room, f"{len(order)} rows reach room for {room}: a token's expert_ids must all differ")
     counts, totals = received.t()[None], torch.full((layout.tp_world_size,), len(order))
     if pair:
         both = pair.all_gather(received.t(), label)
@@ -132,35 +134,35 @@ def send(layout: Deployment, outgoing: Rows, sent: Tensor) -> tuple[Rows, Tensor
     return Rows(*parts), counts, totals  # type: ignore[arg-type]
 
 
-def _dispatch(
-    layout: Deployment,
-    x: Tensor,
-    scales: Tensor | None,
-    expert_scales: Tensor | None,
-    quant_mode: int,
-    expert_token_nums_type: int,
-    y_dtype: int | None = None,
-    assist_width: int = 0,
-) -> tuple[Tensor, ...]:
-    require_shape("x", x, layout.tokens, None)
-    require_choice("expert_token_nums_type", expert_token_nums_type, 0, 1)
-    require_choice("quant_mode", quant_mode, _NONE, _STATIC, _PER_TOKEN, _PER_TILE, _MX)
-    _MODES.check(quant_mode in (_NONE, _PER_TOKEN), quant_mode)
-    if expert_scales is not None:
-        require_shape("expert_scales", expert_scales, layout.tokens, layout.k)
-    ranks, pair_size, k = layout.ep_world_size, 1 + layout.paired, layout.k
+@dataclass(kw_only=True)
+class _Dispatch(Deployment):
+    x: Tensor
+    scales: Tensor | None
+    expert_scales: Tensor | None
+    quant_mode: int
+    expert_token_nums_type: int
+    y_dtype: int | None = None
+
+
+def _dispatch(layout: _Dispatch, assist_width: int = 0) -> tuple[Tensor, ...]:
+    x, expert_scales, ranks, k = layout.x, layout.expert_scales, layout.ep_world_size, layout.k
+    require_shapes("expert_ids[T,K] x[T,_] expert_scales[T,K]", **vars(layout))
+    require_choice("expert_token_nums_type", layout.expert_token_nums_type, 0, 1)
+    require_choice("quant_mode", layout.quant_mode, _NONE, _STATIC, _PER_TOKEN, _PER_TILE, _MX)
+    _MODES.check(layout.quant_mode in (_NONE, _PER_TOKEN), layout.quant_mode)
+    layout.check_limits(x.shape[1])
+    pair_size, quantising = 1 + layout.paired, (layout.scales, layout.quant_mode, layout.y_dtype)
 
     if has_values(x):
-        layout.check_limits(x.shape[1])
         sent, copies, turns = route(layout)
         weights = None
         if expert_scales is not None:
             weights = torch.nn.functional.pad(expert_scales.float(), (0, layout.shared), value=1).flatten()[copies]
-        outgoing = Rows(*rows_to_send(layout, x, copies, scales, quant_mode, y_dtype), weights)
+        outgoing = Rows(*rows_to_send(layout, x, copies, *quantising), weights)
         rows, counts, totals = send(layout, outgoing, sent.view(ranks, layout.places))
     else:
         turns = layout.expert_ids
-        rows = Rows(*rows_to_send(layout, x, turns.flatten(), scales, quant_mode, y_dtype), None)
+        rows = Rows(*rows_to_send(layout, x, turns.flatten(), *quantising), None)
         counts = turns.new_empty(pair_size, layout.local_experts, ranks)
         totals = turns.new_empty(layout.tp_world_size)
 
@@ -173,7 +175,7 @@ def _dispatch(
         padded(rows.values, capacity * pair_size),
         padded(nothing if rows.scales is None else rows.scales, capacity * pair_size),
         padded(turns[:, :k].flatten().int(), torch.sym_max(layout.tokens * k, capacity * assist_width)),
-        of_experts if expert_token_nums_type else of_experts.cumsum(0),
+        of_experts if layout.expert_token_nums_type else of_experts.cumsum(0),
         padded(counts.flatten(1).cumsum(1).flatten().int()[:counts_length], counts_length),
         totals.int(),
         padded(nothing if rows.weights is None else rows.weights, capacity),
@@ -192,17 +194,10 @@ _OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": CANN_PAGE, "limits": LIM
     dtypes={"x": HALVES},
     **_OPTIONS,
 )
-@takes(Deployment, without=("x_active_mask",))
-def npu_moe_distribute_dispatch(
-    layout: Deployment,
-    x: Tensor,
-    scales: Tensor | None,
-    expert_scales: Tensor | None,
-    quant_mode: int,
-    expert_token_nums_type: int,
-) -> tuple[Tensor, ...]:
+@takes(_Dispatch, without=("x_active_mask",))
+def npu_moe_distribute_dispatch(layout: _Dispatch) -> tuple[Tensor, ...]:
     """Send each token to its experts' ranks, quantised if asked."""
-    return _dispatch(layout, x, scales, expert_scales, quant_mode, expert_token_nums_type)
+    return _dispatch(layout)
 
 
 @operator(
@@ -213,19 +208,14 @@ def npu_moe_distribute_dispatch(
     int expert_token_nums_type=1, str comm_alg="", int zero_expert_num=0, int copy_expert_num=0,
     int const_expert_num=0, int? y_dtype=None, int? x_dtype=None, int? scales_dtype=None)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    hints=("x_dtype", "scales_dtype"),  # they name the formats of bytes that travel unread
     **_OPTIONS,
 )
-@takes(Deployment)
-def npu_moe_distribute_dispatch_v2(
-    layout: Deployment,
-    x: Tensor,
-    scales: Tensor | None,
-    expert_scales: Tensor | None,
-    quant_mode: int,
-    expert_token_nums_type: int,
-    y_dtype: int | None,
-) -> tuple[Tensor, ...]:
+@takes(_Dispatch)
+def npu_moe_distribute_dispatch_v2(layout: _Dispatch, x_dtype: int | None, scales_dtype: int | None) -> Tensors:
     """`npu_moe_distribute_dispatch` with masks, and with zero, copy and constant experts, whose tokens stay behind."""
-    _FLOAT32.check(x.dtype != torch.float32, x.dtype)
-    return _dispatch(layout, x, scales, expert_scales, quant_mode, expert_token_nums_type, y_dtype, ASSIST_WIDTH)
+    _FLOAT32.check(layout.x.dtype != torch.float32, layout.x.dtype)
+    for name, code, tensor in (("x_dtype", x_dtype, layout.x), ("scales_dtype", scales_dtype, layout.scales)):
+        if code is not None and tensor is not None and named_type(code) != tensor.dtype:  # its bytes travel unread
+            is_packed = tensor.dtype not in FLOATS and find_format(code)
+            require(is_packed, f"{name} must name what a tensor of {tensor.dtype} holds, but is {named_type(code)}")
+    return _dispatch(layout, ASSIST_WIDTH)

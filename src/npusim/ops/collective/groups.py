@@ -52,11 +52,17 @@ class GroupSizes:
         check_group_size(self._rule, size)
 
 
-def find_group(name: str, size: int | None, like: Tensor, comm_mode: str | None = None) -> Communicator:
-    """The group of a call on `like`; without values, one that moves nothing. `size` is what the caller says it has."""
+def find_group(
+    name: str, size: int | None, like: Tensor, comm_mode: str | None = None, rank: int | None = None, prefix: str = ""
+) -> Communicator:
+    """The group of a call on `like`; without values, one that moves nothing.
+
+    `size` and `rank` are what the caller says, in the arguments `{prefix}world_size` and `{prefix}rank_id`.
+    """
     require_choice("comm_mode", comm_mode, *COMM_MODES)
     if not (has_values(like) or is_outlining()):  # fake tensors may be traced before any group exists
         return Unconnected(size or 1)
     group = communicator_named(name)
-    require(size in (None, group.size), f"world_size is given as {size}, but {name!r} has {group.size} ranks")
+    require(size in (None, group.size), f"{prefix}world_size is given as {size}, but {name!r} has {group.size} ranks")
+    require(rank in (None, group.rank), f"{prefix}rank_id is {rank}, but this process is rank {group.rank} of {name!r}")
     return Unconnected(group.size, group.rank, group.window) if is_outlining() else group

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npusim.numerics.dtypes import HALVES
 from npusim.numerics.permutation import count_choices
-from npusim.numerics.preconditions import has_values, require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_choice, require_shape, require_values
 from npusim.numerics.sizes import ceil_div, round_up
 from npusim.ops.bodies import takes
 from npusim.ops.collective.combine import AtHome, Routes, combine
@@ -53,11 +53,13 @@ def _numbered(counts: Tensor, rows: int, width: int) -> Tensor:
 def _counted(name: str, words: Tensor, width: int, runs: int) -> Tensor:
     """The counts that `_numbered` was given."""
     numbers = words[::width].long()
-    require(((numbers >= 0) & (numbers <= runs)).all(), f"{name} must be what the operator before this one returned")
+    fits = not has_values(numbers) or ((numbers >= 0) & (numbers <= runs)).all()
+    require_values(fits, f"{name} must be what the operator before this one returned")
     return count_choices(numbers - 1, runs)
 
 
 _OPTIONS: dict[str, Any] = {
+    "shapes": "expert_ids[T,_] x[T,_]",
     "dtypes": {"x": HALVES},
     "chips": (Family.A3, Family.A5),
     "source": "hicann/ops-transformer:mc2/moe_distribute_dispatch_setup/docs/aclnnMoeDistributeDispatchSetup.md",
@@ -65,6 +67,7 @@ _OPTIONS: dict[str, Any] = {
     "limits": f"The teardown moves the data, and what the setup returns is for it alone. {LIMITS}",
 }
 _COMBINE_OPTIONS = _OPTIONS | {
+    "shapes": "expand_x[_,_]",
     "dtypes": {"expand_x": HALVES},
     "source": "hicann/ops-transformer:mc2/moe_distribute_combine_setup/docs/aclnnMoeDistributeCombineSetup.md",
 }
@@ -82,12 +85,11 @@ def npu_moe_distribute_dispatch_setup(
     layout: Deployment, x: Tensor, scales: Tensor | None, quant_mode: int, y_dtype: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The rows to send, each copy's turn at its expert, and the rows' destinations."""
-    require_shape("x", x, layout.tokens, None)
     message, rows = _Message(x, quant_mode), layout.tokens * (layout.k + layout.shared_expert_num)
     sent = turns = layout.expert_ids
     copies = turns.flatten()
+    layout.check_limits(x.shape[1])
     if has_values(x):
-        layout.check_limits(x.shape[1])
         sent, copies, turns = route(layout)
     values, factors = rows_to_send(layout, x, copies, scales, quant_mode, y_dtype)
     require(values.shape[1] == x.shape[1], "y_dtype must be an 8-bit format")
@@ -112,19 +114,19 @@ def npu_moe_distribute_dispatch_teardown(
     layout: Deployment, x: Tensor, y: Tensor, comm_cmd_info: Tensor, quant_mode: int, expert_token_nums_type: int
 ) -> tuple[Tensor, ...]:
     """The rows for this rank's experts, their scales, where they came from, and each expert's count."""
-    require_shape("x", x, layout.tokens, None)
     require_choice("expert_token_nums_type", expert_token_nums_type, 0, 1)
+    layout.check_limits(x.shape[1])
     message, ranks = _Message(x, quant_mode), layout.ep_world_size
     require_shape("y", y, layout.tokens * (layout.k + layout.shared_expert_num), message.size // y.itemsize)
-    require_shape("comm_cmd_info", comm_cmd_info, (len(y) + ranks * layout.local_experts) * _COMMAND_WIDTH)
+    require_shape("comm_cmd_info", comm_cmd_info, (y.shape[0] + ranks * layout.local_experts) * _COMMAND_WIDTH)
     rows, counts = y.contiguous().view(torch.uint8), y.new_empty(1, layout.local_experts, ranks, dtype=torch.int64)
     if has_values(x):
         sent = _counted("comm_cmd_info", comm_cmd_info, _COMMAND_WIDTH, ranks * layout.places)
         (rows, _, _), counts, _ = send(layout, Rows(rows[: int(sent.sum())], None, None), sent.view(ranks, -1))
     rows, of_experts = padded(rows, layout.capacity), counts.sum((0, 2))
-    scales = rows.new_zeros(len(rows), dtype=torch.float32)
+    scales = rows.new_zeros(rows.shape[0], dtype=torch.float32)
     if quant_mode > 1:
-        scales = rows[:, message.scales].view(message.scale_dtype).reshape(len(rows), *message.scale_shape)
+        scales = rows[:, message.scales].view(message.scale_dtype).reshape(rows.shape[0], *message.scale_shape)
     return (
         rows[:, message.values].view(y.dtype),
         scales,
@@ -145,8 +147,8 @@ def npu_moe_distribute_combine_setup(
     layout: Deployment, expand_x: Tensor, assist_info_for_combine: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Room for quantised rows, which nothing fills yet, and the way back for each row."""
-    require_shape("expand_x", expand_x, None, None)
     rows, hidden = expand_x.shape
+    layout.check_limits(hidden, "expand_x")
     require_shape("assist_info_for_combine", assist_info_for_combine, rows * ASSIST_WIDTH)
     width = round_up(round_up(hidden, 32) + round_up(hidden, 8) // 2, _ROW_ALIGNMENT)
     commands = assist_info_for_combine.reshape(rows, ASSIST_WIDTH)[:, :_COMMAND_WIDTH].int()
@@ -172,11 +174,9 @@ def npu_moe_distribute_combine_teardown(
     shared_expert_x: Tensor | None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' rows."""
-    require_shape("expand_x", expand_x, None, None)
     require_shape("quant_expand_x", quant_expand_x, expand_x.shape[0], None)
     require_shape("comm_cmd_info", comm_cmd_info, (expand_x.shape[0] + layout.ep_world_size) * _COMMAND_WIDTH)
-    ends = comm_cmd_info
-    if has_values(expand_x):
-        ends = _counted("comm_cmd_info", ends, _COMMAND_WIDTH, layout.local_experts * layout.ep_world_size).cumsum(0)
-    routes = Routes(expand_idx, ends, None)
+    layout.check_limits(expand_x.shape[1], "expand_x")
+    runs = layout.local_experts * layout.ep_world_size
+    routes = Routes(expand_idx, _counted("comm_cmd_info", comm_cmd_info, _COMMAND_WIDTH, runs).cumsum(0), None)
     return combine(layout, expand_x, routes, expert_scales, AtHome(shared_expert_x)).to(expand_x.dtype)
