@@ -105,7 +105,7 @@ def test_refusals(inputs):
         call(V3, *inputs, *caches())
     with refused("weight_uq_qr must hold int8"):
         call(V3, *inputs, *caches(), cache_index=SLOTS, weight_quant_mode=1)
-    inputs[3], inputs[4] = inputs[3][..., :256], inputs[4][:, :320]
+    inputs[3], inputs[4], inputs[6] = inputs[3][..., :256], inputs[4][:, :320], inputs[6][:256]
     with refused("[npu_mla_prolog_v3.sizes]"):
         call(V3, *inputs, *caches(), cache_index=SLOTS)
 
@@ -141,8 +141,36 @@ def test_atb_preprocess(mode):
         "q_out1": half(3, 2, 64),
         "kv_cache_out1": empty[1],
     }
+    if mode == "per_token_quant_symm":
+        with pytest.warns(UserWarning, match="quant_scale. has no effect"):
+            call("atb::npu_mla_preprocess", *arguments, **options)
     for found in (
         run_op("atb::npu_mla_preprocess", *arguments, **options),
         call("atb::npu_mla_preprocess.out", *arguments, **options, **outputs),
     ):
         assert_quantised([found[0], stored(found[1]), found[2], stored(found[3])], expected)
+
+
+@pytest.mark.parametrize("name", ["dequant_scale_x", "quant_scale_ckv", "smooth_scales_cq", "k_nope_clip_alpha"])
+def test_a_scale_that_the_modes_do_not_read_is_refused(inputs, name):
+    with refused(f"{name} has no use"):
+        call(V3, *inputs, *caches(), cache_index=SLOTS, **{name: torch.ones(1)})
+
+
+def test_tile_size_warns_without_tiles(inputs):
+    with pytest.warns(UserWarning, match="tile_size has no effect"):
+        call(V3, *inputs, *caches(), cache_index=SLOTS, tile_size=64)
+
+
+def test_modes_that_the_chip_lacks_are_computed_without_their_rules(inputs, request):
+    codes, scales, expected = quantised(inputs, torch.int8)
+    index = scales.pop("cache_index")
+    modes = {"weight_quant_mode": 2, "kv_cache_quant_mode": 1, "quant_scale_ckv": torch.tensor([16.0])}
+    with refused("[npu_mla_prolog_v3.modes]"):
+        call(V3, *codes, *caches(torch.int8), cache_index=index, **modes, **scales)
+    with refused("[npu_mla_prolog.int8_tokens]"):
+        call("npu_mla_prolog", *codes, index, *caches(), **scales)
+    request.getfixturevalue("rules_off")
+    found = call(V3, *codes, *caches(torch.int8), cache_index=index, **modes, **scales)
+    assert_quantised([*found[:2], stored(found[5]) / 16], expected[:3])
+    assert_quantised(call("npu_mla_prolog", *codes, index, *caches(), **scales)[:2], expected[:2])

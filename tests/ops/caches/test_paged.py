@@ -90,7 +90,7 @@ def test_gather(new):
     )
     later = call("atb::npu_paged_cache_load", *caches, table, ints(2, 1), seq_starts=ints(16, 0))
     assert_near(later[0], expected[0][16:19])
-    with refused("the entries of the block table must lie in [0, 3)"):
+    with refused("the entries of block_table must lie in [0, 3)"):
         call("atb::npu_paged_cache_load", *caches, table + 1, ints(18, 3))
     with refused("key must have room for"):
         call("npu_gather_pa_kv_cache", *caches, table, ints(18, 4), *outputs)
@@ -104,3 +104,15 @@ def test_caches_tagged_nz_are_in_strips(new, internal_formats):
     outputs = to_npu([half(3, 64), half(3, 32)])
     torch_npu.npu_gather_pa_kv_cache(*caches, ints([1]).npu(), ints(3).npu(), *outputs)
     assert_near(outputs, [cache[1, :3].flatten(1) for cache in expected])
+
+
+@pytest.mark.parametrize("name, wrong", [("compress_lens", ints([-1])), ("compress_seq_offsets", ints(7))])
+def test_compression_stays_within_the_sequence(name, wrong):
+    options = {"key_cache": half(1, 8, 1, 4), "compress_lens": ints([3]), "seq_lens": ints(5), name: wrong}
+    with refused(f"{name} must lie in"):
+        call("npu_scatter_pa_cache.value", half(1, 6, 1, 4), ints([1]), **options)
+
+
+def test_lengths_without_compression_warn(new):
+    with pytest.warns(UserWarning, match="seq_lens has no effect"):
+        call("npu_scatter_pa_kv_cache", *new, SLOTS, seq_lens=ints(4), cache_mode="Norm")

@@ -59,7 +59,7 @@ def test_quantised_caches(latent):
         assert (cache.flatten() - (8 * tokens).clamp(-128, 127).flatten()).abs().max() < 0.501
     with pytest.warns(UserWarning, match=f"{NAME}.offset"):
         assert torch.equal(call(NAME, *arguments, c_kv_offset=torch.ones(512), **scales)[1], found[1])
-    with refused("k_cache has dtype torch.int8, so it needs a scale"):
+    with refused("k_rope_scale must be given as k_cache has dtype torch.int8"):
         call(NAME, *arguments, cache_mode="PA")
 
 
@@ -93,3 +93,16 @@ def test_rope_then_quantise(name):
     assert_near(found[:3], expected)
     for cache, tokens in zip(found[3:], expected[1:]):
         assert (cache[[0, 1], [3, 1]] - 8 * tokens[:, 0]).abs().max() < 0.501
+
+
+def test_new_keys_are_returned_only_when_asked_for(latent):
+    found = call(NAME, *latent[0], torch.arange(6), *zeros(1, 6, 1), cache_mode="PA")
+    assert_near([cache.flatten() for cache in found[:2]], [tokens.flatten() for tokens in latent[1]])
+    assert all(part.isnan().all() for part in found[2:])
+
+
+def test_a_padded_sequence_of_several_tokens_writes_nothing():
+    x, table, scale = half(2, 2, 48), half(2, 2, 1, 16), torch.full((16,), 0.125)
+    caches = [torch.zeros(2, 4, 1, 16, dtype=torch.int8)] * 2
+    cache = call("npu_rope_quant_kvcache", x, table, table, *caches, ints(-1, 0), scale, scale, [16, 16, 16])[4]
+    assert cache.flatten(2).any(2).tolist() == [[False] * 4, [True, True, False, False]]

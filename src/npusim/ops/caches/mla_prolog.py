@@ -1,11 +1,20 @@
 """Everything that multi-head latent attention does before attending: projections, norms, rotation, cache writes."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from npusim.numerics.preconditions import given, has_values, require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import (
+    given,
+    has_values,
+    require_absent,
+    require_choice,
+    require_rank,
+    require_shape,
+    require_values,
+)
 from npusim.numerics.quant.microscaling import MX_BLOCK, mx_quantize
 from npusim.numerics.quant.number_formats import E4M3, E8M0, HIFLOAT8, INT8, NumberFormat, encode
 from npusim.numerics.quant.products import int_matmul, spread
@@ -13,7 +22,7 @@ from npusim.numerics.quant.quantiser import divide_by_scale, quantize_dynamic
 from npusim.numerics.rotary import rotate
 from npusim.ops.bodies import on_copies, takes
 from npusim.ops.caches.pages import as_strips, block_slots, for_cache, spans, write_slots
-from npusim.ops.limits import limit, page
+from npusim.ops.limits import limit, page, warn_unread
 from npusim.ops.norms.rms import rms_normalise
 from npusim.ops.quant.chip_formats import decode, find_format
 from npusim.ops.registry import operator
@@ -21,7 +30,7 @@ from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
 # weight_quant_mode: what the quantised weights hold. Mode 1 quantises only the query's second projection.
-_KINDS = {0: None, 1: INT8, 2: INT8, 3: E4M3, 4: E4M3, 5: HIFLOAT8}
+_KINDS = {1: INT8, 2: INT8, 3: E4M3, 4: E4M3, 5: HIFLOAT8}
 _MX_MODE = 3
 _PER_TENSOR, _PER_CHANNEL, _PER_TILE = 1, 2, 3  # kv_cache_quant_mode
 
@@ -30,6 +39,8 @@ _SIZES = limit(
     "and its earlier versions need a key-value latent of 512 and 64 rotated features",
     "Use separate matmul, npu_rms_norm and rotary operators for other sizes.",
 )
+_MODES = limit("npu_mla_prolog_v3.modes", "takes only the quantisation modes that its page pairs", "Use such a set.")
+_INT8_TOKENS = limit("npu_mla_prolog.int8_tokens", "takes no int8 `token_x`", "Use npu_mla_prolog_v3.")
 
 
 @dataclass
@@ -74,12 +85,8 @@ class _Prolog:
     kv_cache_dtype: int | None = None
 
     @property
-    def kind(self) -> NumberFormat | None:
-        return _KINDS[self.weight_quant_mode]
-
-    @property
-    def quantises_query(self) -> bool:
-        return self.weight_quant_mode > 1 and self.kv_cache_quant_mode == _PER_TENSOR
+    def kind(self) -> NumberFormat:
+        return _KINDS.get(self.weight_quant_mode, INT8)
 
     def needed(self, name: str) -> Tensor:
         modes = f"weight_quant_mode {self.weight_quant_mode}, kv_cache_quant_mode {self.kv_cache_quant_mode}"
@@ -88,28 +95,36 @@ class _Prolog:
 
 def _check(call: _Prolog) -> None:
     require_choice("cache_mode", call.cache_mode, "PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND", "TND")
-    require_choice("weight_quant_mode", call.weight_quant_mode, *_KINDS)
-    cache_modes = {0: (0,), 1: (0, _PER_CHANNEL, _PER_TILE)}.get(call.weight_quant_mode, (0, _PER_TENSOR, _PER_TILE))
-    require_choice("kv_cache_quant_mode, for this weight_quant_mode,", call.kv_cache_quant_mode, *cache_modes)
-    require_choice("query_quant_mode, for these modes,", call.query_quant_mode, int(call.quantises_query))
+    weights, cache = call.weight_quant_mode, call.kv_cache_quant_mode
+    require_choice("weight_quant_mode", weights, 0, *_KINDS)
+    require_choice("kv_cache_quant_mode", cache, 0, _PER_TENSOR, _PER_CHANNEL, _PER_TILE)
+    require_choice("query_quant_mode", call.query_quant_mode, 0, int(cache == _PER_TENSOR))
+    paired = {0: (0,), 1: (0, _PER_CHANNEL, _PER_TILE)}.get(weights, (0, _PER_TENSOR, _PER_TILE))
+    found = f"weight_quant_mode {weights}, kv_cache_quant_mode {cache} and query_quant_mode {call.query_quant_mode}"
+    _MODES.check(cache in paired and call.query_quant_mode == (cache == _PER_TENSOR), found)
+    is_read = {
+        **dict.fromkeys(("dequant_scale_x", "dequant_scale_w_dq", "dequant_scale_w_dkv_kr"), weights > 1),
+        "dequant_scale_w_uq_qr": weights > 0,
+        "smooth_scales_cq": weights not in (0, _MX_MODE),
+        "k_nope_clip_alpha": cache == _PER_TILE,
+        "quant_scale_ckv": cache in (_PER_TENSOR, _PER_CHANNEL),
+        "quant_scale_ckr": cache == _PER_CHANNEL,
+        "cache_index": "PA" in call.cache_mode,
+        "actual_seq_len": "BLK" in call.cache_mode and call.token_x.dim() == 2,
+    }
+    unread = {name: getattr(call, name) for name in is_read if not is_read[name]}
+    require_absent(f"for {found} and cache_mode {call.cache_mode}", **unread)
+    warn_unread("without per-tile quantisation", tile_size=call.tile_size != 128 and cache != _PER_TILE)
     for name in ("ckvkr_repo_mode", "quant_scale_repo_mode"):
-        require_choice(f"{name}, for these modes,", getattr(call, name), int(call.kv_cache_quant_mode == _PER_TILE))
+        require_choice(f"{name}, for these modes,", getattr(call, name), int(cache == _PER_TILE))
     for name in ("token_x", "weight_dq", "weight_uq_qr", "weight_dkv_kr"):
-        wanted = call.kind if call.weight_quant_mode > 1 or name == "weight_uq_qr" else None
+        wanted = _KINDS.get(weights) if weights > 1 or name == "weight_uq_qr" else None
         dtype, code = getattr(call, name).dtype, getattr(call, f"{name}_dtype")
-        require(
-            find_format(dtype if code is None else code) is wanted,
-            f"{name} must hold {wanted or 'bfloat16'} for weight_quant_mode {call.weight_quant_mode}, but is {dtype}",
-        )
+        fits = find_format(dtype if code is None else code) is wanted
+        require(fits, f"{name} must hold {wanted or 'bfloat16'} for weight_quant_mode {weights}, but is {dtype}")
     require_rank("token_x", call.token_x, 2, 3)
-    require_rank("weight_uk", call.weight_uk, 3)
-    require_shape("rope_sin", call.rope_sin, *call.token_x.shape[:-1], None)
-    require_shape("rope_cos", call.rope_cos, *call.rope_sin.shape)
-    (heads, size, latent), rotated = call.weight_uk.shape, call.rope_sin.shape[-1]
-    require_shape("weight_dq", call.weight_dq, call.token_x.shape[-1], None)
-    require_shape("weight_uq_qr", call.weight_uq_qr, call.weight_dq.shape[1], heads * (size + rotated))
-    require_shape("weight_dkv_kr", call.weight_dkv_kr, call.token_x.shape[-1], latent + rotated)
-    _SIZES.check(latent == 512 and rotated == 64, f"{latent} and {rotated}")
+    latent, rotated = call.weight_uk.shape[2], call.rope_sin.shape[-1]
+    _SIZES.check((latent, rotated) == (512, 64), f"{latent} in weight_uk and {rotated} in rope_sin")
 
 
 def _project(call: _Prolog, x: Tensor, x_scale: Tensor | None, name: str) -> Tensor:
@@ -133,7 +148,7 @@ def _compress_query(call: _Prolog, x: Tensor, x_scale: Tensor | None) -> tuple[T
     low_rank = _project(call, x, x_scale, "dq")
     low_rank = low_rank.bfloat16() if x_scale is None else low_rank
     normalised = rms_normalise(low_rank, call.rmsnorm_gamma_cq, call.rmsnorm_epsilon_cq)[0] * call.qc_qr_scale
-    if call.kind is None:
+    if not call.weight_quant_mode:
         return normalised.bfloat16(), None
     if call.weight_quant_mode == _MX_MODE:
         codes, scales = mx_quantize(normalised.bfloat16(), E4M3)
@@ -156,7 +171,8 @@ def _slots(call: _Prolog) -> Tensor:
         return index.new_empty(tokens)
     lengths = ends.diff(prepend=ends.new_zeros(1))
     blocks = (lengths + size - 1) // size
-    require_shape("cache_index", index, int(blocks.sum()))
+    fits = (lengths >= 0).all() and lengths.sum() == tokens[0] and index.shape == (blocks.sum(),)
+    require_values(fits, f"actual_seq_len, {ends}, must rise to {tokens[0]} over cache_index, {list(index.shape)}")
     sequence, position = spans(lengths)
     return index[(blocks.cumsum(0) - blocks)[sequence] + position // size] * size + position % size
 
@@ -167,13 +183,15 @@ def _write(call: _Prolog, name: str, cache: Tensor, tokens: Tensor) -> None:
         cache.copy_(tokens.reshape(cache.shape))
     elif cache.numel():
         require_shape(name, cache, None, None, 1, tokens.shape[-1])
-        write_slots(name, as_strips(name, cache) if "NZ" in call.cache_mode else cache, _slots(call), tokens)
+        write_slots(
+            name, as_strips(name, cache) if "NZ" in call.cache_mode else cache, _slots(call), tokens, "cache_index"
+        )
 
 
 def _pack_tiles(call: _Prolog, latent: Tensor, rotated: Tensor) -> Tensor:
     """One row of bytes a token: the quantised latent, the bfloat16 rotated key, then a float32 scale a tile."""
-    assert call.kind
-    require(call.tile_size > 0 and latent.shape[-1] % call.tile_size == 0, "tile_size must divide the latent's size")
+    fits = call.tile_size > 0 and latent.shape[-1] % call.tile_size == 0
+    require(fits, f"tile_size must divide the latent's {latent.shape[-1]} features, but is {call.tile_size}")
     tiles = latent.unflatten(-1, (-1, call.tile_size))
     bound = tiles.abs().amax(-1, keepdim=True).clamp(min=1e-8)
     if call.k_nope_clip_alpha is not None:
@@ -194,8 +212,9 @@ def _update_caches(call: _Prolog, projected: Tensor, cos: Tensor, sin: Tensor) -
         return
     latent_scale = call.needed("quant_scale_ckv") if call.kv_cache_quant_mode else None
     rotated_scale = call.needed("quant_scale_ckr") if call.kv_cache_quant_mode == _PER_CHANNEL else None
-    latent = for_cache("kv_cache", call.kv_cache, latent, latent_scale, type_code=call.kv_cache_dtype)
-    rotated = for_cache("kr_cache", call.kr_cache, rotated, rotated_scale)
+    code = call.kv_cache_dtype
+    latent = for_cache("kv_cache", call.kv_cache, latent, latent_scale, type_code=code, spelling="quant_{}_ckv")
+    rotated = for_cache("kr_cache", call.kr_cache, rotated, rotated_scale, spelling="quant_{}_ckr")
     _write(call, "kv_cache", call.kv_cache, latent)
     _write(call, "kr_cache", call.kr_cache, rotated)
 
@@ -217,13 +236,13 @@ def _prolog(call: _Prolog) -> tuple[Tensor, ...]:
     expanded = expanded.bfloat16() if compressed_scale is None else expanded
     query = torch.einsum("tnd,ndc->tnc", expanded[..., :size].bfloat16().float(), call.weight_uk.float()).bfloat16()
     query_rope, query_scale = rotate(expanded[..., size:], cos, sin, "interleave-half").bfloat16(), nothing
-    if call.quantises_query and call.kind:
+    _update_caches(call, _project(call, x, x_scale, "dkv_kr"), cos, sin)
+    if call.query_quant_mode:
         query, query_scale = quantize_dynamic(query, call.kind)
         query_scale = query_scale[..., None]
         # Attention will scale the whole score by the query's and the cache's scales, so this part undoes them.
         cache_scale = call.needed("quant_scale_ckv").flatten()[:1]
         query_rope = divide_by_scale(query_rope * cache_scale, query_scale).bfloat16()
-    _update_caches(call, _project(call, x, x_scale, "dkv_kr"), cos, sin)
 
     compressed_scale = nothing.clone() if compressed_scale is None else compressed_scale
     kept = (compressed.unflatten(0, tokens), compressed_scale)
@@ -231,21 +250,15 @@ def _prolog(call: _Prolog) -> tuple[Tensor, ...]:
     return query.unflatten(0, tokens), query_rope.unflatten(0, tokens), query_scale, *extras
 
 
-_WEIGHTS = """Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk, Tensor weight_dkv_kr,
-    Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, Tensor rope_cos"""
-_SCALES = """Tensor? dequant_scale_x=None, Tensor? dequant_scale_w_dq=None, Tensor? dequant_scale_w_uq_qr=None,
-    Tensor? dequant_scale_w_dkv_kr=None, Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None,
-    Tensor? smooth_scales_cq=None"""
-_SETTINGS = 'float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND"'
-_V3_KEYWORDS = f"""Tensor? cache_index=None, {_SCALES}, Tensor? actual_seq_len=None, Tensor? k_nope_clip_alpha=None,
-    {_SETTINGS}, bool query_norm_flag=False, int weight_quant_mode=0, int kv_cache_quant_mode=0, int query_quant_mode=0,
-    int ckvkr_repo_mode=0, int quant_scale_repo_mode=0, int tile_size=128, float qc_qr_scale=1.0, float kc_scale=1.0,
-    int? token_x_dtype=None, int? weight_dq_dtype=None, int? weight_uq_qr_dtype=None, int? weight_dkv_kr_dtype=None,
-    int? kv_cache_dtype=None"""
-_DTYPES = {"weight_uk": (torch.bfloat16,), "rope_sin": (torch.bfloat16,), "cache_index": (torch.int64,)}
-_LIMITS = "The chip wants the three projection weights in FRACTAL_NZ; any format is taken here."
-_V1_OPTIONS = {"writes": ("kv_cache", "kr_cache"), "dtypes": _DTYPES, "chips": A2_A3, "limits": _LIMITS}
-_V3_OPTIONS = {"dtypes": _DTYPES, "chips": FROM_A2, "limits": _LIMITS, "source": page("npu_mla_prolog_v3")}
+_OPTIONS: dict[str, Any] = {
+    "shapes": """token_x[*T,H+] weight_dq[H,Q+] weight_uk[N+,D+,C+] rope_sin[*T,R+] rope_cos[*T,R] rmsnorm_gamma_cq[Q]
+        weight_uq_qr[Q,N*(D+R)] weight_dkv_kr[H,C+R] rmsnorm_gamma_ckv[C] smooth_scales_cq[1|Q]|[1,1|Q]""",
+    "dtypes": {"weight_uk": (torch.bfloat16,), "rope_sin": (torch.bfloat16,), "cache_index": (torch.int64,)},
+    "limits": "The chip wants the three projection weights in FRACTAL_NZ; any format is taken here.",
+}
+_V1_OPTIONS = _OPTIONS | {"writes": ("kv_cache", "kr_cache"), "chips": A2_A3, "deprecated": True}
+_V3_OPTIONS = _OPTIONS | {"chips": FROM_A2, "source": page("npu_mla_prolog_v3")}
+_V3_OPTIONS["shapes"] += " actual_seq_len[_] k_nope_clip_alpha[]|[1]"
 
 
 def _prolog_by_dtypes(call: _Prolog) -> tuple[Tensor, ...]:
@@ -254,7 +267,7 @@ def _prolog_by_dtypes(call: _Prolog) -> tuple[Tensor, ...]:
     cache = 0 if call.kv_cache.dtype != torch.int8 else _PER_TENSOR if weights == 2 else _PER_CHANNEL
     modes = replace(call, weight_quant_mode=weights, kv_cache_quant_mode=cache, query_quant_mode=cache == _PER_TENSOR)
     query, query_rope, scale, _, _ = _prolog(modes)
-    return query, query_rope, call.kv_cache, call.kr_cache, scale if modes.quantises_query else scale.new_zeros(1)
+    return query, query_rope, call.kv_cache, call.kr_cache, scale if modes.query_quant_mode else scale.new_zeros(1)
 
 
 @operator(
@@ -265,13 +278,12 @@ def _prolog_by_dtypes(call: _Prolog) -> tuple[Tensor, ...]:
     Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None,
     float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND")
     -> (Tensor, Tensor, Tensor, Tensor)""",
-    deprecated=True,
     **_V1_OPTIONS,
 )
 @takes(_Prolog)
 def npu_mla_prolog(call: _Prolog) -> tuple[Tensor, ...]:
     """Latent attention's prologue: the query's two parts, and both caches written."""
-    require(call.token_x.dtype != torch.int8, "token_x may be int8 only from npu_mla_prolog_v2 on")
+    _INT8_TOKENS.check(call.token_x.dtype != torch.int8, "int8")
     return _prolog_by_dtypes(call)[:4]
 
 
@@ -283,11 +295,19 @@ operator(
     Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None,
     float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND")
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    deprecated=True,
     **_V1_OPTIONS,
 )(takes(_Prolog)(_prolog_by_dtypes))
 npu_mla_prolog_v3 = operator(
-    f"""npu::npu_mla_prolog_v3({_WEIGHTS}, Tensor(a!) kv_cache, Tensor(b!) kr_cache, *, {_V3_KEYWORDS})
+    """npu::npu_mla_prolog_v3(Tensor token_x, Tensor weight_dq, Tensor weight_uq_qr, Tensor weight_uk,
+    Tensor weight_dkv_kr, Tensor rmsnorm_gamma_cq, Tensor rmsnorm_gamma_ckv, Tensor rope_sin, Tensor rope_cos,
+    Tensor(a!) kv_cache, Tensor(b!) kr_cache, *, Tensor? cache_index=None, Tensor? dequant_scale_x=None,
+    Tensor? dequant_scale_w_dq=None, Tensor? dequant_scale_w_uq_qr=None, Tensor? dequant_scale_w_dkv_kr=None,
+    Tensor? quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None,
+    Tensor? actual_seq_len=None, Tensor? k_nope_clip_alpha=None, float rmsnorm_epsilon_cq=1e-05,
+    float rmsnorm_epsilon_ckv=1e-05, str cache_mode="PA_BSND", bool query_norm_flag=False, int weight_quant_mode=0,
+    int kv_cache_quant_mode=0, int query_quant_mode=0, int ckvkr_repo_mode=0, int quant_scale_repo_mode=0,
+    int tile_size=128, float qc_qr_scale=1.0, float kc_scale=1.0, int? token_x_dtype=None, int? weight_dq_dtype=None,
+    int? weight_uq_qr_dtype=None, int? weight_dkv_kr_dtype=None, int? kv_cache_dtype=None)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     **_V3_OPTIONS,
 )(takes(_Prolog)(_prolog))

@@ -1,9 +1,19 @@
 """A paged cache is handled as a view [blocks, block size, ...] in which a slot numbers one token's features."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from npusim.numerics.preconditions import has_values, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import (
+    given,
+    has_values,
+    require_absent,
+    require_choice,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from npusim.numerics.quant.quantiser import quantize
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.quant.chip_formats import find_format
@@ -21,7 +31,6 @@ def from_strips(name: str, cache: Tensor) -> Tensor:
 
 def as_strips(name: str, cache: Tensor) -> Tensor:
     """The view of a cache that has the shape [blocks, block size, heads, size] but holds its bytes in NZ order."""
-    require_rank(name, cache, 4)
     blocks, block_size, heads, size = cache.shape
     width = _STRIP_BYTES // cache.itemsize
     require(size % width == 0, f"the heads of {name} must be a multiple of {width} wide for NZ, but are {size}")
@@ -29,21 +38,20 @@ def as_strips(name: str, cache: Tensor) -> Tensor:
     return from_strips(name, cache.view(blocks, heads * size // width, block_size, width))
 
 
-def write_slots(name: str, pages: Tensor, slots: Tensor, tokens: Tensor) -> None:
-    """Put each of `tokens` in its slot. A negative slot marks padding, which is skipped."""
+def write_slots(name: str, pages: Tensor, slots: Tensor, tokens: Tensor, index: str = "the index") -> None:
+    """Put each of `tokens` in its slot, which the argument `index` gave. A negative slot is padding, and skipped."""
     slots = slots.flatten().long()
     count, features = slots.shape[0], pages.shape[2:]
     require(tokens.dtype == pages.dtype, f"{name} has dtype {pages.dtype}, but its new entries have {tokens.dtype}")
     require(
-        tokens.numel() == count * features.numel(),
-        f"{name} holds {list(features)} in each slot, so {count} slots cannot take a tensor of {list(tokens.shape)}",
+        tokens.numel() == count * math.prod(features),
+        f"{name} holds {list(features)} in each slot, so the {count} of {index} cannot take {list(tokens.shape)}",
     )
-    if not has_values(pages):
-        return
-    real = slots >= 0
-    slots, bits, size = slots[real], _BITS[pages.itemsize], pages.shape[1]
-    require_within(f"the slots of {name}", slots, 0, pages.shape[0] * size)
-    pages.view(bits)[slots // size, slots % size] = tokens.view(bits).reshape(count, *features)[real]
+    if has_values(pages):
+        real = slots >= 0
+        slots, bits, size = slots[real], _BITS[pages.itemsize], pages.shape[1]
+        require_within(f"from {index}, the slots of {name}", slots, 0, pages.shape[0] * size)
+        pages.view(bits)[slots // size, slots % size] = tokens.view(bits).reshape(count, *features)[real]
 
 
 def read_slots(pages: Tensor, slots: Tensor) -> Tensor:
@@ -54,19 +62,18 @@ def read_slots(pages: Tensor, slots: Tensor) -> Tensor:
 def spans(lengths: Tensor) -> tuple[Tensor, Tensor]:
     """For sequences of these lengths laid end to end: each token's sequence, and its position there."""
     lengths = lengths.long()
-    require_within("the sequence lengths", lengths, 0, 2**31)
     sequence = torch.repeat_interleave(lengths)
     return sequence, torch.arange(len(sequence)) - (lengths.cumsum(0) - lengths)[sequence]
 
 
-def table_slots(table: Tensor, sequence: Tensor | int, position: Tensor, pages: Tensor) -> Tensor:
-    """The slots that a block table gives to these positions of these sequences."""
+def table_slots(
+    table: Tensor, sequence: Tensor | int, position: Tensor, pages: Tensor, name: str = "block_table"
+) -> Tensor:
+    """The slots that a block table, which has a row for each sequence, gives to these positions of them."""
     blocks, size = pages.shape[:2]
-    require_rank("the block table", table, 2)
-    require_within("the sequences, which are rows of the block table,", torch.as_tensor(sequence), 0, len(table))
-    require_within("the positions, which the block table must cover,", position, 0, table.shape[1] * size)
+    require_within(f"the positions, which {name} must cover,", position, 0, table.shape[1] * size)
     block = table[sequence, position // size].long()
-    require_within("the entries of the block table", block, 0, blocks)
+    require_within(f"the entries of {name}", block, 0, blocks)
     return block * size + position % size
 
 
@@ -94,25 +101,21 @@ def for_cache(
     *,
     divide: bool = False,
     type_code: int | None = None,
+    spelling: str = "{}",
 ) -> Tensor:
-    """Round or quantise [..., heads, size] values to what the cache holds. Scales are by channel, or by both."""
-    kind = find_format(cache.dtype if type_code is None else type_code)
-    require(
-        (kind is None) == (scale is None) and (offset is None or kind),
-        f"{name} has dtype {cache.dtype}, so it {'needs a scale' if kind else 'takes no scale or offset'}",
-    )
+    """Round or quantise [..., heads, size] values to what the cache holds. Scales are by channel, or by both.
+
+    `spelling` makes the names of the operator's arguments out of "scale" and "offset".
+    """
+    kind, when = find_format(cache.dtype if type_code is None else type_code), f"as {name} has dtype {cache.dtype}"
+    factors, (heads, size) = {spelling.format("scale"): scale, spelling.format("offset"): offset}, values.shape[-2:]
     if kind is None:
+        require_absent(when, **factors)
         return values.to(cache.dtype)
-
-    def by_channel(factor: Tensor | None) -> Tensor | None:
-        if factor is None:
-            return None
-        heads, size = values.shape[-2:]
-        count = factor.numel()
-        require(
-            count == 1 or count == size or count == heads * size,
-            f"the scale and offset of {name} must fit {heads} heads of {size}, but one has {list(factor.shape)}",
-        )
-        return factor.reshape(-1, 1 if count == 1 else size)
-
-    return quantize(values, by_channel(scale), by_channel(offset), kind, divide=divide)
+    given(spelling.format("scale"), scale, when)
+    for argument, factor in factors.items():
+        if factor is not None:
+            require_choice(f"for {name}, the number of values in {argument}", factor.numel(), 1, size, heads * size)
+            factors[argument] = factor.reshape(-1, 1 if factor.numel() == 1 else size)
+    scale, offset = factors.values()
+    return quantize(values, scale, offset, kind, divide=divide)

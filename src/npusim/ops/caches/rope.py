@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import require_choice, require_shape
 from npusim.numerics.quant.products import dequantize
 from npusim.numerics.rotary import rotate, rotate_leading
 from npusim.ops.bodies import on_copies, takes
@@ -21,6 +23,7 @@ from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
 _CANN_PAGE = "ChunnX/ops-transformer:posembedding/kv_rms_norm_rope_cache/README.md"
+_QKV_SHAPES = "cos[T,D+] sin[T,D] q_gamma[D] k_gamma[D]"
 _DTYPES = same_dtype("npu_kv_rmsnorm_rope_cache", "kv", "gamma", "cos", "sin", "v", source=_CANN_PAGE)
 _SIZES = limit(
     "npu_kv_rmsnorm_rope_cache.sizes",
@@ -54,17 +57,18 @@ class _Latent:
     v: Tensor | None
     epsilon: float
     cache_mode: str
+    is_output_kv: bool = False
     k_cache_dtype: int | None = None
     ckv_cache_dtype: int | None = None
 
     def keys_and_values(self) -> tuple[Tensor, Tensor]:
         """Both as [batch, heads, tokens, size], unrounded."""
         if self.v is not None:  # separate values: the whole key is normalised, then its start rotated
-            require_shape("v", self.v, *self.kv.shape[:3], None)
+            require_shape("with v, gamma", self.gamma, self.kv.shape[3])
             normalised, _ = rms_normalise(self.kv, self.gamma, self.epsilon)
             return rotate_leading(normalised, self.cos, self.sin, "interleave-half"), self.v.clone()
         split = self.gamma.shape[0]
-        require_shape("kv", self.kv, None, None, None, split + self.cos.shape[3])
+        require_shape("for this gamma and cos, kv", self.kv, None, None, None, split + self.cos.shape[3])
         _SIZES.check(self.kv.shape[1] == 1 and split == 512 and self.cos.shape[3] == 64, (self.kv.shape, split))
         latent, _ = rms_normalise(self.kv[..., :split], self.gamma, self.epsilon)
         return rotate(self.kv[..., split:], self.cos, self.sin, "interleave-half"), latent
@@ -72,47 +76,38 @@ class _Latent:
     def locate(self, name: str, cache: Tensor) -> tuple[Tensor, Tensor]:
         """The cache as pages, and each token's slot."""
         batch, _, length, _ = self.kv.shape
-        require_rank(name, cache, 4)
         if self.cache_mode == "Norm":
             require_shape("index", self.index, batch, length)
             return cache.transpose(1, 2), row_slots("index", self.index, cache.transpose(1, 2))
-        size = cache.shape[1]
-        slots = (
-            block_slots("index", self.index // size, batch, length, size) if "BLK" in self.cache_mode else self.index
-        )
+        slots, size = self.index, cache.shape[1]
+        if "BLK" in self.cache_mode:
+            slots = block_slots("index", slots // size, batch, length, size)
         return as_strips(name, cache) if "NZ" in self.cache_mode else cache, slots
 
 
 def _write_latent(call: _Latent) -> tuple[Tensor, Tensor]:
     """Normalise the latent and rotate the key, write both into their caches, and return them."""
-    require_rank("kv", call.kv, 4)
-    require_rank("gamma", call.gamma, 1)
-    require_rank("cos", call.cos, 4)
     require_choice("cache_mode", call.cache_mode, "Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
     check_same_dtype(_DTYPES, call.kv, call.gamma, call.cos, call.sin, call.v)
     keys, values = call.keys_and_values()
-    for name, cache, tokens, scale, offset, code in (
-        ("k_cache", call.k_cache, keys, call.k_rope_scale, call.k_rope_offset, call.k_cache_dtype),
-        ("ckv_cache", call.ckv_cache, values, call.c_kv_scale, call.c_kv_offset, call.ckv_cache_dtype),
-    ):
+    for name, tokens, prefix in (("k_cache", keys, "k_rope"), ("ckv_cache", values, "c_kv")):
+        cache, code, scale, offset = attrgetter(name, f"{name}_dtype", f"{prefix}_scale", f"{prefix}_offset")(call)
         if offset is not None and call.v is None and _OFFSETS.active:
             _OFFSETS.broken(f"{machine.chip().name} ignores the quantisation offset of {name}")
             offset = None
-        stored = for_cache(name, cache, tokens.transpose(1, 2), scale, offset, type_code=code)
-        write_slots(name, *call.locate(name, cache), stored)
+        stored = for_cache(name, cache, tokens.transpose(1, 2), scale, offset, type_code=code, spelling=prefix + "_{}")
+        write_slots(name, *call.locate(name, cache), stored, "index")
+    if not call.is_output_kv:  # the chip leaves them unwritten
+        keys, values = keys.fill_(math.nan), values.fill_(math.nan)
     return keys.to(call.kv.dtype), values.to(call.kv.dtype)
 
 
-_LATENT = "Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor index"
-_LATENT_KEYWORDS = """Tensor? k_rope_scale=None, Tensor? c_kv_scale=None, Tensor? k_rope_offset=None,
-    Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False"""
-_V2_KEYWORDS = f"{_LATENT_KEYWORDS}, int? k_cache_dtype=None, int? ckv_cache_dtype=None"
-_LATENT_OPTIONS = {
+_LATENT_OPTIONS: dict[str, Any] = {
+    "shapes": "kv[B,N,S,_+] gamma[_+] cos[1|B,1|N,1|S,_+] v[B,N,S,_+] k_cache[_,_+,_,_] ckv_cache[_,_+,_,_]",
     "dtypes": {"kv": HALVES, "index": (torch.int64,)},
     "chips": FROM_A2,
     "source": page("npu_kv_rmsnorm_rope_cache"),
-    "hints": ("is_output_kv",),
-    "limits": "The new keys and values are always returned; the chip leaves them unwritten without `is_output_kv`.",
+    "limits": "Without `is_output_kv`, the returned keys and values are NaN; the chip leaves them unwritten.",
 }
 
 
@@ -131,8 +126,10 @@ def npu_kv_rmsnorm_rope_cache(call: _Latent) -> tuple[Tensor, ...]:
 
 
 npu_kv_rmsnorm_rope_cache_v2 = operator(
-    f"""npu::npu_kv_rmsnorm_rope_cache_v2({_LATENT}, Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, {_V2_KEYWORDS})
-    -> (Tensor, Tensor)""",
+    """npu::npu_kv_rmsnorm_rope_cache_v2(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor index,
+    Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, Tensor? k_rope_scale=None, Tensor? c_kv_scale=None,
+    Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm',
+    bool is_output_kv=False, int? k_cache_dtype=None, int? ckv_cache_dtype=None) -> (Tensor, Tensor)""",
     **_LATENT_OPTIONS,
 )(takes(_Latent)(_write_latent))
 operator(
@@ -148,7 +145,8 @@ operator(
     """npu::npu_qkv_rms_norm_rope_cache(Tensor qkv, Tensor q_gamma, Tensor k_gamma, Tensor cos, Tensor sin,
     Tensor index, Tensor(a!) q_out, Tensor(b!) k_cache, Tensor(c!) v_cache, int[4] qkv_size, int[3] head_nums, *,
     Tensor? k_scale=None, Tensor? v_scale=None, Tensor? k_offset=None, Tensor? v_offset=None, float epsilon=1e-6,
-    str cache_mode='PA_NZ', bool is_output_qkv=False) -> (Tensor, Tensor, Tensor)"""
+    str cache_mode='PA_NZ', bool is_output_qkv=False) -> (Tensor, Tensor, Tensor)""",
+    shapes=_QKV_SHAPES,
 )
 def npu_qkv_rms_norm_rope_cache(
     qkv: Tensor,
@@ -171,26 +169,24 @@ def npu_qkv_rms_norm_rope_cache(
     is_output_qkv: bool,
 ) -> tuple[Tensor | None, ...]:
     """Split `qkv`, normalise and rotate query and key, and write key and value into NZ caches."""
-    require(
-        len(qkv_size) == 4 and len(head_nums) == 3 and sum(head_nums) == qkv_size[2],
-        f"qkv_size must be [B, S, N, D] and head_nums three counts that sum to N, but are {qkv_size} and {head_nums}",
+    fits = (
+        len(qkv_size) == 4 and len(head_nums) == 3 and sum(head_nums) == qkv_size[2] and min(*qkv_size, *head_nums) >= 0
     )
+    require(fits, f"qkv_size, {qkv_size}, must be [B, S, N, D], and head_nums, {head_nums}, three parts of N")
     require_choice("cache_mode", cache_mode, "PA_NZ")
     batch, length, heads, size = qkv_size
-    require_shape("qkv", qkv, batch * length, heads * size)
+    require_shape("for this qkv_size, qkv", qkv, batch * length, heads * size)
     require_shape("q_out", q_out, batch * length, head_nums[0] * size)
-    rows = batch if cos.dim() and cos.shape[0] == batch else batch * length
-    require_shape("cos", cos, rows, size)
-    require_shape("sin", sin, rows, size)
-    cos, sin = (table.reshape(batch, -1, 1, size) for table in (cos, sin))
+    rows = 1 if cos.shape[0] == batch else length
+    require_shape("cos", cos, batch * rows, size)
+    cos, sin = (table.reshape(batch, rows, 1, size) for table in (cos, sin))
     query, key, value = qkv.reshape(qkv_size).split(head_nums, 2)
     query = rotate(rms_normalise(query, q_gamma, epsilon)[0], cos, sin)
     key = rotate(rms_normalise(key, k_gamma, epsilon)[0], cos, sin)
-    for name, cache, tokens, scale, offset in (
-        ("k_cache", k_cache, key, k_scale, k_offset),
-        ("v_cache", v_cache, value, v_scale, v_offset),
-    ):
-        write_slots(name, from_strips(name, cache), index, for_cache(name, cache, tokens, scale, offset, divide=True))
+    key_codes = for_cache("k_cache", k_cache, key, k_scale, k_offset, divide=True, spelling="k_{}")
+    value_codes = for_cache("v_cache", v_cache, value, v_scale, v_offset, divide=True, spelling="v_{}")
+    write_slots("k_cache", from_strips("k_cache", k_cache), index, key_codes, "index")
+    write_slots("v_cache", from_strips("v_cache", v_cache), index, value_codes, "index")
     q_out.copy_(query.reshape(q_out.shape))
     if not is_output_qkv:
         return None, None, None
@@ -201,25 +197,20 @@ operator(
     """npu::npu_qkv_rms_norm_rope_cache_functional(Tensor qkv, Tensor q_gamma, Tensor k_gamma, Tensor cos, Tensor sin,
     Tensor index, Tensor q_out, Tensor k_cache, Tensor v_cache, int[4] qkv_size, int[3] head_nums, *,
     Tensor? k_scale=None, Tensor? v_scale=None, Tensor? k_offset=None, Tensor? v_offset=None, float epsilon=1e-6,
-    str cache_mode='PA_NZ', bool is_output_qkv=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"""
+    str cache_mode='PA_NZ', bool is_output_qkv=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    shapes=_QKV_SHAPES,
 )(on_copies(npu_qkv_rms_norm_rope_cache, "q_out", "k_cache", "v_cache"))
 
 
-def _dequantise(x: Tensor, weight_scale: Tensor | None, activation_scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    def flat(name: str, factor: Tensor | None, count: int) -> Tensor | None:
-        if factor is not None:
-            factor = factor.flatten()
-            require_shape(name, factor, count)
-        return factor
-
-    columns = x.shape[-1]
-    by_row = flat("activation_scale", activation_scale, math.prod(x.shape[:-1]))
-    by_row = None if by_row is None else by_row.reshape(*x.shape[:-1], 1)
-    return dequantize(x, flat("weight_scale", weight_scale, columns), by_row, flat("bias", bias, columns))
+def _shaped(name: str, tensor: Tensor | None, *shape: int) -> Any:
+    if tensor is not None:
+        require_shape(f"{name}, flattened,", tensor.flatten(), math.prod(shape))
+        return tensor.reshape(shape)
 
 
 _ROPE_QUANT_DTYPES = {"cos": HALVES, "k_cache": (torch.int8,), "v_cache": (torch.int8,), "indices": (torch.int32,)}
-_ROPE_QUANT_OPTIONS = {
+_ROPE_QUANT_OPTIONS: dict[str, Any] = {
+    "shapes": "x[B,_]|[B,_,_] v_cache[P,S,N,D+] k_cache[P,S,N,D] cos[*C] sin[*C] size_splits[3]",
     "writes": ("k_cache", "v_cache"),
     "source": "hicann/ops-transformer:posembedding/dequant_rope_quant_kvcache/README.md",
 }
@@ -262,26 +253,24 @@ def npu_rope_quant_kvcache(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Dequantise and split `x`, rotate query and key, and cache key and value as int8."""
-    require_rank("x", x, 2, 3)
-    require_rank("v_cache", v_cache, 4)
-    require_shape("k_cache", k_cache, *v_cache.shape)
     require_choice("cache_mode", cache_mode, "contiguous", "page")
-    size, tokens = v_cache.shape[3], x.shape[:-1]
-    require(
-        len(size_splits) == 3 and sum(size_splits) == x.shape[-1] and not any(part % size for part in size_splits),
-        f"size_splits must cut x's {x.shape[-1]} features into three runs of heads of {size}, but is {size_splits}",
-    )
-    require_shape("cos, flattened,", cos.flatten(), math.prod(tokens) * size)
-    require_shape("sin", sin, *cos.shape)
-    cos, sin = (table.reshape(*tokens, 1, size) for table in (cos, sin))
-    values = _dequantise(x, weight_scale, activation_scale, bias).to(cos.dtype)
+    size, tokens, columns = v_cache.shape[3], x.shape[:-1], x.shape[-1]
+    fits = sum(size_splits) == columns and all(part >= 0 and part % size == 0 for part in size_splits)
+    require(fits, f"size_splits must cut x's {columns} features into heads of {size}, but is {size_splits}")
+    cos, sin = (_shaped("cos", table, *tokens, 1, size) for table in (cos, sin))
+    by_row = _shaped("activation_scale", activation_scale, *tokens, 1)
+    by_column, bias = _shaped("weight_scale", weight_scale, columns), _shaped("bias", bias, columns)
+    values = dequantize(x, by_column, by_row, bias).to(cos.dtype)
     query, key, value = (part.unflatten(-1, (-1, size)) for part in values.split(size_splits, -1))
     query, key = rotate(query, cos, sin), rotate(key, cos, sin)
     slots = indices
     if cache_mode == "contiguous":
         require_shape("indices", indices, x.shape[0])
-        slots = row_slots("indices", indices[:, None] + torch.arange(tokens[1:].numel(), device=x.device), k_cache)
-    write_slots("k_cache", k_cache, slots, for_cache("k_cache", k_cache, key, scale_k, offset_k, divide=True))
-    write_slots("v_cache", v_cache, slots, for_cache("v_cache", v_cache, value, scale_v, offset_v, divide=True))
+        positions = indices[:, None] + torch.arange(math.prod(tokens[1:]), device=x.device)
+        slots = row_slots("indices", positions.masked_fill(indices[:, None] < 0, -1), k_cache)
+    key_codes = for_cache("k_cache", k_cache, key, scale_k, offset_k, divide=True, spelling="{}_k")
+    value_codes = for_cache("v_cache", v_cache, value, scale_v, offset_v, divide=True, spelling="{}_v")
+    write_slots("k_cache", k_cache, slots, key_codes, "indices")
+    write_slots("v_cache", v_cache, slots, value_codes, "indices")
     key, value = (part.to(cos.dtype, copy=True) if kv_output else cos.new_empty(0) for part in (key, value))
     return query.to(cos.dtype), key, value, k_cache, v_cache
