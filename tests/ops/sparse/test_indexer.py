@@ -135,3 +135,37 @@ def test_dense_statistics_and_loss():
         call("npu_dense_lightning_indexer_grad_kl_loss", query[..., :64], key[..., :64], *arguments, **SEQUENCES)
     with refused("npu_dense_lightning_indexer_softmax_lse.size"):
         call("npu_dense_lightning_indexer_softmax_lse", *operands(heads=4), **SEQUENCES)
+
+
+def test_a_key_of_two_heads_breaks_its_rule():
+    query, key, weights = operands()
+    with refused("npu_lightning_indexer.key_heads"):
+        call("npu_lightning_indexer", query, key.repeat(1, 2, 1), weights, **PACKED)
+
+
+def test_the_gradient_takes_no_window():
+    query, key, weights = operands()
+    arguments = query, key, half(7, 6), pick(RANGES, 2, 6), weights, totals(QUERIES), totals(KEYS), "TND"
+    call("npu_lightning_indexer_grad", *arguments, pre_tokens=2**63 - 1)
+    with pytest.raises(NotImplementedError, match="pre_tokens"):
+        call("npu_lightning_indexer_grad", *arguments, pre_tokens=2)
+
+
+def test_the_statistics_are_causal_only_by_rule(request):
+    index, name = operands(), "npu_dense_lightning_indexer_softmax_lse"
+    with refused("npu_dense_lightning_indexer_grad_kl_loss.sparse_mode"):
+        call(name, *index, **SEQUENCES, sparse_mode=0)
+    request.getfixturevalue("rules_off")
+    rows = zip(index_scores(*exact(index)), visible(QUERIES, KEYS, causal=False))
+    assert_near(
+        call(name, *index, **SEQUENCES, sparse_mode=0)[0][0], torch.stack([row[seen].max() for row, seen in rows])
+    )
+
+
+@pytest.mark.parametrize("options", [{"pre_tokens": 2}, {"actual_seq_klen": [20]}])
+def test_the_statistics_warn_of_what_they_do_not_read(options, recwarn):
+    index = [part[None] for part in operands()]
+    plain = call("npu_dense_lightning_indexer_softmax_lse", *index)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"{next(iter(options))} has no effect"):
+        assert_near(call("npu_dense_lightning_indexer_softmax_lse", *index, **options), plain)

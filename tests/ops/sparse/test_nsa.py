@@ -150,3 +150,18 @@ def test_selected_attention_rounds_its_normalised_weights():
     out = call("npu_nsa_select_attention", query, key, value, ints(0, 1, 2)[None, None], 1.0, 1, 16, 3, **ends)[0]
     twice, once = torch.tensor(1 / 48).bfloat16() * 1.25, torch.tensor(1.25 / 48).bfloat16()
     assert twice != once and (out == twice).all()
+
+
+def test_paged_compressed_attention_takes_no_hidden_size_by_rule(request):
+    query, (table, *pages) = half(2, 1, 4, 16), paged([31, 40], half(71, 32), half(71, 16))
+    options = {"block_table": table, "actual_cmp_seq_kvlen": [31, 40]}
+
+    def run(query, layout):
+        arguments = query, *pages, 0.3, 4, 2, 64, 5, 16, 32, 16
+        return call("npu_nsa_compress_attention_infer", *arguments, layout=layout, **options)
+
+    expected = [part.flatten(2) for part in run(query, "BSND")]
+    with refused("npu_nsa_compress_attention_infer.layout"):
+        run(query.flatten(2), "BSH")
+    request.getfixturevalue("rules_off")
+    assert_near(run(query.flatten(2), "BSH"), expected)

@@ -64,7 +64,7 @@ def test_padded_and_paged_layouts_agree_with_packed():
     assert torch.equal(found[0], out) and found[1].shape == (0,)
     with refused("npu_sparse_flash_attention.paged_statistics"):
         run(indices, query, key, value, query_rope, key_rope, runner=call, return_softmax_lse=True, **pages)
-    with refused("entries of the block table"):
+    with refused("entries of block_table"):
         run(indices, query, key, value, query_rope, key_rope, runner=call, **pages | {"block_table": table + 9})
 
 
@@ -121,13 +121,13 @@ def test_the_950_has_sinks_and_any_head_count_but_no_blocks(use_chip):
     [
         ({"attention_mode": 0}, "npu_sparse_flash_attention.attention_mode"),
         ({"sparse_block_size": 3}, "npu_sparse_flash_attention.block_size"),
-        ({"sparse_block_size": 0}, "at least one key"),
+        ({"sparse_block_size": 0}, "sparse_block_size must be at least 1"),
         ({"pre_tokens": 4}, "npu_sparse_flash_attention.window"),
         ({"sparse_mode": 1}, "sparse_mode must be one of"),
-        ({"layout_kv": "BSND"}, "the layout of key"),
+        ({"layout_kv": "BSND"}, "layout_kv must be one of"),
         ({"actual_seq_lengths_kv": None}, "must be given in layout TND"),
         ({"actual_seq_lengths_kv": ints(*KEYS)}, "running totals"),
-        ({"actual_seq_lengths_kv": ints(61)}, "3 sequences of queries, but 1 of keys"),
+        ({"actual_seq_lengths_kv": ints(61)}, "B is 3 as in actual_seq_lengths_query"),
         ({"actual_seq_lengths_kv": totals(KEYS).long()}, "DT_INT64"),
     ],
 )
@@ -167,3 +167,22 @@ def test_keys_have_one_head():
     key, value, key_rope = (part.repeat(1, 2, 1) for part in (key, value, key_rope))
     with refused("npu_sparse_flash_attention.key_heads"):
         run(pick(visible(QUERIES, KEYS), 6, 9, heads=2), query, key, value, query_rope, key_rope, runner=call)
+
+
+def test_an_index_past_the_end_of_its_sequence_warns(recwarn):
+    tensors, indices = operands(), ints(19, -1, 1000).repeat(8, 1, 1)
+    run(indices, *tensors, runner=call)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="npu_nsa_select_attention.index_range"):
+        assert not run(ints(20).repeat(8, 1, 1), *tensors, runner=call)[0][:3].any()
+
+
+@pytest.mark.parametrize("name, usual", [("pre_tokens", 2**63 - 1), ("next_tokens", None), ("attention_mode", 2)])
+def test_the_gradient_warns_of_what_it_does_not_read(name, usual, recwarn):
+    (query, key, value, *ropes), indices = operands(), pick(visible(QUERIES, KEYS), 6, 9)
+    saved = run(indices, query, key, value, *ropes, runner=call, return_softmax_lse=True)
+    arguments = query, key, value, indices, query, *saved, SCALE, 1, *ropes, totals(QUERIES), totals(KEYS), "TND"
+    call("npu_sparse_flash_attention_grad", *arguments, **{name: usual})
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"{name} has no effect"):
+        call("npu_sparse_flash_attention_grad", *arguments, **{name: 1})

@@ -10,15 +10,35 @@ from torch import Tensor
 
 from npusim.numerics.attention.layouts import runs
 from npusim.numerics.attention.tiles import BLOCK
-from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import (
+    BadValuesError,
+    given,
+    has_values,
+    require_absent,
+    require_choice,
+    require_shape,
+)
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import length
 from npusim.ops.attention.arguments import Lengths, integers
 from npusim.ops.caches.pages import read_slots, table_slots
+from npusim.ops.limits import DOCSTRINGS
+from npusim.rules.rule import Rule
 from npusim.target.errors import require
 
 PAGED = "PA_BSND"
 EVERY_KEY, CAUSAL = 0, 3  # values of sparse_mode
 _SCORES_AT_ONCE = 1 << 21
+# layout: the shapes of a tensor and of its lengths
+_SHAPES = {"BSND": "{}[B+,_+,_+,_+] {}[0|B]", "TND": "{}[_+,_+,_+] {}[B+]", PAGED: "{}[_+,_+,_+,_+] {}[B+]"}
+_INDEX_RANGE = Rule(
+    "npu_nsa_select_attention.index_range",
+    "`npu_nsa_select_attention` and the other operators over chosen keys need indices that lie within their sequence",
+    "Pad the lists with -1.",
+    DOCSTRINGS,
+    severity="warning",
+    reads_values=True,
+)
 
 
 class Strip(NamedTuple):
@@ -29,6 +49,7 @@ class Strip(NamedTuple):
     positions: Tensor  # of the queries in their sequence
     reach: Tensor
     slots: Tensor
+    key_count: int = 2**31  # of the whole sequence
 
     @property
     def hidden(self) -> Tensor:
@@ -40,8 +61,11 @@ class Strip(NamedTuple):
         `indices` [tokens, key heads, count] number blocks of keys, up to the first negative one. Amounts default to 1.
         """
         picks, width = indices[self.rows].transpose(0, 1).long(), len(self.slots)
+        listed, block_size = (picks < 0).cumsum(2) == 0, min(block_size, self.key_count)
+        farthest = int((picks * listed).max())
+        _INDEX_RANGE.check(farthest * block_size < self.key_count, "one past the end, which is skipped here")
         keys = picks[..., None] * block_size + torch.arange(block_size)
-        real = ((picks < 0).cumsum(2) == 0)[..., None] & (keys < self.reach[:, None, None])
+        real = listed[..., None] & (keys < self.reach[:, None, None])
         keys = keys.masked_fill_(~real, width).flatten(2)  # one spare column takes what is not real
         terms = torch.ones(()).expand(keys.shape) if amounts is None else amounts[self.rows].transpose(0, 1)
         sums = torch.zeros(*keys.shape[:2], width + 1, dtype=torch.float32).scatter_add_(2, keys, terms.float())
@@ -51,7 +75,7 @@ class Strip(NamedTuple):
 
 @dataclass
 class Batch:
-    """Lengths are running totals in layout TND, and otherwise those of each sequence. Only `strips` reads them."""
+    """Lengths are running totals in layout TND, and otherwise those of each sequence. Only `sequences` reads them."""
 
     query: Tensor
     key: Tensor
@@ -61,17 +85,26 @@ class Batch:
     key_lengths: Lengths = None
     sparse_mode: int = EVERY_KEY
     block_table: Tensor | None = None
+    names: str = "query key layout layout actual_seq_qlen actual_seq_kvlen"  # the operator's, for the first six
 
     def __post_init__(self) -> None:
-        require_choice("the layout of query", self.query_layout, "BSND", "TND")
-        require_choice("the layout of key", self.key_layout, self.query_layout, PAGED)
+        query, key, query_layout, key_layout, query_lengths, key_lengths = self._names = self.names.split()
+        require_choice(query_layout, self.query_layout, "BSND", "TND")
+        require_choice(key_layout, self.key_layout, self.query_layout, PAGED)
         require_choice("sparse_mode", self.sparse_mode, EVERY_KEY, CAUSAL)
-        for name, tensor, layout in (("query", self.query, self.query_layout), ("key", self.key, self.key_layout)):
-            require_rank(f"In layout {layout}, {name}", tensor, 3 if layout == "TND" else 4)
-            require(tensor.numel() > 0, f"Tensor {name} is empty.")
-        require(self.key_layout == PAGED or self.block_table is None, f"block_table needs keys in layout {PAGED}")
+        declared = " ".join((_SHAPES[self.query_layout], _SHAPES[self.key_layout], "block_table[B,_]"))
+        arguments = {query: self.query, key: self.key, query_lengths: self.query_lengths, key_lengths: self.key_lengths}
+        require_shapes(
+            declared.format(query, query_lengths, key, key_lengths), **arguments, block_table=self.block_table
+        )
+        for name, layout in ((query_lengths, self.query_layout), (key_lengths, self.key_layout)):
+            require(layout == "BSND" or arguments[name] is not None, f"{name} must be given in layout {layout}")
+        if self.key_layout == PAGED:
+            given("block_table", self.block_table, "for paged keys")
+        else:
+            require_absent(f"unless {key_layout} is {PAGED}", block_table=self.block_table)
         self.heads, self.key_heads = self.query.shape[-2], self.key.shape[-2]
-        require(self.heads % self.key_heads == 0, f"the {self.key_heads} heads of key must divide {self.heads}")
+        require(self.heads % self.key_heads == 0, f"{key} has {self.key_heads} heads, but {query} has {self.heads}")
         self.token_shape = self.query.shape[:-2]
 
     def by_query(self, name: str, tensor: Tensor, *features: int | None) -> Tensor:
@@ -100,12 +133,19 @@ class Batch:
         require_shape(name, stored, *batch, self.key_heads, queries, self.heads // self.key_heads)
         return stored.transpose(-2, -3).reshape(-1, self.heads).float()
 
+    def sequences(self) -> list[tuple[slice, slice]]:
+        """The queries and the keys of each sequence, or nothing if that takes values which are not there."""
+        queries = _tokens(self._names[4], self.query, self.query_layout, self.query_lengths)
+        keys = _tokens(self._names[5], self.key, self.key_layout, self.key_lengths, self.block_table)
+        return list(zip(queries, keys))
+
     def strips(self, scores_per_pair: int = 1) -> Iterator[Strip]:
-        """Every strip that sees a key, each small enough for this many floats for each query and key."""
-        queries, keys = _tokens("query", self.query, self.query_layout, self.query_lengths), self._slots()
-        require(len(queries) == len(keys), f"there are {len(queries)} sequences of queries, but {len(keys)} of keys")
-        for sequence, (tokens, slots) in enumerate(zip(queries, keys)):
-            count, key_count = length(tokens), len(slots)
+        """Each strip that sees a key, small enough for this many floats a query and key. Without values, none."""
+        sequences = self.sequences()
+        for sequence, (tokens, keys) in enumerate(sequences if has_values(self.query) else ()):
+            count, key_count, slots = length(tokens), length(keys), torch.arange(keys.start, keys.stop)
+            if self.block_table is not None:
+                slots = table_slots(self.block_table, sequence, slots, self.key)
             height = max(1, min(BLOCK, _SCORES_AT_ONCE // max(1, scores_per_pair * key_count)))
             for top in range(0, count, height):
                 positions = torch.arange(top, min(top + height, count))
@@ -113,31 +153,23 @@ class Batch:
                 reach = reach.clamp_(min=0) if self.sparse_mode == CAUSAL else reach.fill_(key_count)
                 if farthest := int(reach[-1]):
                     rows = slice(tokens.start + top, tokens.start + top + len(positions))
-                    yield Strip(sequence, rows, positions, reach, slots[:farthest])
-
-    def _slots(self) -> list[Tensor]:
-        if self.key_layout != PAGED:
-            tokens = _tokens("key", self.key, self.key_layout, self.key_lengths)
-            return [torch.arange(part.start, part.stop) for part in tokens]
-        table, lengths = given("block_table", self.block_table, "for paged keys"), integers(self.key_lengths)
-        require(lengths and min(lengths) >= 0, f"paged keys need the length of each sequence, but got {lengths}")
-        require_rank("block_table", table, 2)
-        room = table.shape[1] * self.key.shape[1]
-        require(max(lengths) <= room, f"block_table covers {room} keys of each sequence, but one has {max(lengths)}")
-        return [table_slots(table, row, torch.arange(count), self.key) for row, count in enumerate(lengths)]
+                    yield Strip(sequence, rows, positions, reach, slots[:farthest], key_count)
 
 
-def _tokens(name: str, tensor: Tensor, layout: str, lengths: Lengths) -> list[slice]:
-    """Where each sequence lies once the axes before the heads are flattened."""
-    counts, name = integers(lengths), f"the actual sequence lengths of {name}"
+def _tokens(name: str, tensor: Tensor, layout: str, lengths: Lengths, table: Tensor | None = None) -> list[slice]:
+    """Where each sequence lies once the axes before the heads are flattened, or within its row of the table."""
+    if not (isinstance(lengths, list) or has_values(tensor)):
+        return []
+    error = BadValuesError if isinstance(lengths, Tensor) else RuntimeError
     if layout == "TND":
-        require(counts, f"{name} must be given in layout TND")
-        return runs(counts, len(tensor), name)
-    batch, padded = tensor.shape[:2]
-    counts = counts or [padded] * batch
-    fits = len(counts) == batch and all(0 <= count <= padded for count in counts)
-    require(fits, f"{name} must be {batch} numbers from 0 to {padded}, but are {counts}")
-    return [slice(entry * padded, entry * padded + count) for entry, count in enumerate(counts)]
+        try:
+            return runs(integers(lengths), tensor.shape[0], name)
+        except RuntimeError as refusal:
+            raise error(*refusal.args) from None
+    room, step = (tensor.shape[1],) * 2 if table is None else (table.shape[1] * tensor.shape[1], 0)
+    counts = integers(lengths) or [room] * len(tensor)
+    require(0 <= min(counts) <= max(counts) <= room, f"{name} must lie from 0 to {room}, but is {counts}", error=error)
+    return [slice(entry * step, entry * step + count) for entry, count in enumerate(counts)]
 
 
 def read_joined(slots: Tensor, *pages: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.attention.core import Attended, Scoring, attend, differentiate, require_matching
-from npusim.numerics.attention.layouts import Span, from_bnsd, longest, packed_spans, runs_of, to_bnsd
+from npusim.numerics.attention.layouts import Span, from_bnsd, packed_spans, runs_of, to_bnsd
 from npusim.numerics.attention.tiles import Tile
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_choice, require_range, require_shape
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.bodies import takes
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
@@ -48,41 +48,36 @@ class _Call:
         require_choice("q_input_layout", self.q_input_layout, "TND", "BNSD")
         require_choice("kv_input_layout", self.kv_input_layout, self.q_input_layout)
         self.q, self.k, self.v = (self.view(name, getattr(self, name)) for name in ("query", "key", "value"))
+        require_matching(self.q, self.k, self.v)
+        check_same_dtype(_SAME_DTYPE, self.query, self.key, self.value)
 
     def view(self, name: str, tensor: Tensor) -> Tensor:
         return to_bnsd(tensor, self.q_input_layout, 1, name)
 
-    def _spans(self) -> list[Span]:
+    def _spans(self, height: int, width: int) -> list[Span]:
+        """Without values, there are none."""
         queries, keys = self.actual_seq_lengths or [], self.actual_seq_lengths_kv or []
-        (batch, _, rows, _), columns = self.q.shape, self.k.shape[2]
-        if self.q_input_layout == "TND" or queries or keys:
-            when = "in layout TND, and whenever the other lengths are"
-            require(queries, f"actual_seq_lengths must be specified {when}")
-            require(keys, f"actual_seq_lengths_kv must be specified {when}")
-        if self.q_input_layout == "TND":
-            key_runs = runs_of(keys, columns, "actual_seq_lengths_kv")
-            return packed_spans(runs_of(queries, rows, "actual_seq_lengths"), key_runs)
-        queries, keys = queries or [rows] * batch, keys or [columns] * batch
+        rows, columns, packed = self.q.shape[2], self.k.shape[2], self.q_input_layout == "TND"
         for name, lengths, most in (("actual_seq_lengths", queries, rows), ("actual_seq_lengths_kv", keys, columns)):
-            fits = len(lengths) == batch and all(0 <= count <= most for count in lengths)
-            require(fits, f"{name} must be {batch} numbers from 0 to {most}, but is {lengths}")
-        return [Span(n, slice(n, n + 1), slice(0, queries[n]), slice(0, keys[n])) for n in range(batch)]
+            require(lengths or not (packed or queries or keys), f"{name} must be specified in TND, and with the other")
+            require_range(name, lengths, 0, most)
+        needed = [ceil_div(max(queries, default=rows), height), ceil_div(max(keys, default=columns), width)]
+        batch, _, *blocks = shape = list(self.block_sparse_mask.shape)
+        covers = blocks[0] >= needed[0] and blocks[1] >= needed[1]
+        require(covers, f"block_sparse_mask must cover {needed} blocks of block_shape, but has shape {shape}")
+        if packed:
+            key_runs = runs_of(keys, columns, "actual_seq_lengths_kv")
+            spans = packed_spans(runs_of(queries, rows, "actual_seq_lengths"), key_runs)
+            return spans if has_values(self.query) else []
+        sizes = zip(queries or [rows] * batch, keys or [columns] * batch) if has_values(self.query) else ()
+        return [Span(n, slice(n, n + 1), slice(0, size[0]), slice(0, size[1])) for n, size in enumerate(sizes)]
 
     def problems(self) -> Iterator[tuple[Span, tuple[Tensor, Tensor, Tensor, Scoring]]]:
-        require_matching(self.q, self.k, self.v)
-        require_shape("value", self.value, *self.key.shape)
-        heads = self.k.shape[1]
-        require(heads == self.num_key_value_heads, f"num_key_value_heads is {self.num_key_value_heads}, not {heads}")
-        check_same_dtype(_SAME_DTYPE, self.query, self.key, self.value)
         shape = [128, 128] if self.block_shape is None else self.block_shape[:2]
         require(len(shape) == 2 and min(shape) > 0, f"block_shape must be two positive sizes, but is {shape}")
-        _BLOCK_WIDTH.check(shape[1] % 128 == 0, shape[1])
-        spans, mask = self._spans(), self.block_sparse_mask
-        require_shape("block_sparse_mask", mask, len(spans), self.q.shape[1], None, None)
-        needed = [ceil_div(size, block) for size, block in zip(longest(spans), shape)]
-        covers = mask.shape[2] >= needed[0] and mask.shape[3] >= needed[1]
-        require(covers, f"block_sparse_mask must cover {needed} blocks, but has shape {list(mask.shape)}")
-        for span, bias in zip(spans, torch.where(mask == 0, -math.inf, 0.0)):
+        _BLOCK_WIDTH.check(shape[1] % 128 == 0, f"block_shape {shape}")
+        for span in self._spans(*shape):
+            bias = torch.where(self.block_sparse_mask[span.number] == 0, -math.inf, 0.0)
             scoring = Scoring(self.scale_value, bias=partial(_tile_bias, bias, shape[0], shape[1]))
             yield span, (span.of_queries(self.q), span.of_keys(self.k), span.of_keys(self.v), scoring)
 
@@ -102,6 +97,8 @@ def _gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Te
 
 
 _OPTIONS: dict[str, Any] = {
+    "shapes": """query[T,N,D]|[B,N,T,D] key[S,num_key_value_heads,D]|[B,num_key_value_heads,S,D]
+        value[S,_,D]|[B,_,S,D] block_sparse_mask[B,N,_,_] actual_seq_lengths[0|B] actual_seq_lengths_kv[0|B]""",
     "dtypes": {"query": HALVES, "block_sparse_mask": (torch.int8,)},
     "chips": FROM_A2,
     "source": page(_NAME),
@@ -113,7 +110,6 @@ _OPTIONS: dict[str, Any] = {
     int[] block_shape, *, str q_input_layout='TND', str kv_input_layout='TND', int num_key_value_heads=1,
     float scale_value=0.0, int inner_precise=1, int[]? actual_seq_lengths=None, int[]? actual_seq_lengths_kv=None,
     int? softmax_lse_flag=0) -> (Tensor, Tensor)""",
-    shape=lambda query: (query, query[..., :1].float()),
     gradient=_gradient,
     non_differentiable=(1,),
     limits="The softmax is in float32 whatever `inner_precise` says. Without its flag, the log-sum-exp is NaN.",
@@ -122,14 +118,16 @@ _OPTIONS: dict[str, Any] = {
 @takes(_Call)
 def npu_block_sparse_attention(call: _Call, inner_precise: int, softmax_lse_flag: int | None) -> tuple[Tensor, Tensor]:
     """Attention over the blocks whose mask is not 0, and the log-sum-exp of each row."""
-    _HEAD_SIZE.check(call.q.shape[3] in (64, 128), call.q.shape[3])
+    _HEAD_SIZE.check(call.q.shape[3] in (64, 128), f"{call.q.shape[3]} in query")
     _PRECISION.check(inner_precise == 0 or call.query.dtype != torch.bfloat16, inner_precise)
-    whole = Attended.of_nothing(call.q, call.q.shape[3], call.query.dtype)
+    out, unset = call.query.new_zeros(call.query.shape), -math.inf if softmax_lse_flag else math.nan
+    lse = out.new_full((*out.shape[:-1], 1), unset, dtype=torch.float32)
     for span, problem in call.problems():
-        for target, part in zip(whole, attend(*problem)):
-            span.of_queries(target).copy_(part)
-    lse = whole.log_sum_exp(-math.inf) if softmax_lse_flag else whole.total.fill_(math.nan)  # the chip leaves it unset
-    return from_bnsd(whole.out, call.q_input_layout), from_bnsd(lse, call.q_input_layout)
+        found = attend(*problem)
+        span.of_queries(call.view("out", out)).copy_(found.out)
+        if softmax_lse_flag:
+            span.of_queries(call.view("lse", lse)).copy_(found.log_sum_exp(-math.inf))
+    return out, lse
 
 
 @operator(
@@ -137,7 +135,6 @@ def npu_block_sparse_attention(call: _Call, inner_precise: int, softmax_lse_flag
     Tensor attention_out, Tensor softmax_lse, Tensor block_sparse_mask, int[]? block_shape, int[]? actual_seq_lengths,
     int[]? actual_seq_lengths_kv, str q_input_layout, str kv_input_layout, int num_key_value_heads, float scale_value)
     -> (Tensor, Tensor, Tensor)""",
-    shape=lambda query, key, value: (query, key, value),
     **_OPTIONS,
 )
 @takes(_Call)

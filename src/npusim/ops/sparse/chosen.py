@@ -1,5 +1,6 @@
 """Attention over chosen keys. A strip attends over all that its queries choose, with the rest of each row masked."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,7 +34,7 @@ def softmax_weights(query: Tensor, key: Tensor, scale: float, maximum: Tensor, t
 
 def with_rope(batch: Batch, query_rope: Tensor | None, key_rope: Tensor | None) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The [tokens, heads, size] query with its rotary part appended, and the pages of the key's parts."""
-    query = batch.by_query("query", batch.query, None, None)
+    query = batch.query.flatten(0, -3)
     key = batch.by_key("key", batch.key, None, query.shape[2])
     if query_rope is None or key_rope is None:
         require(query_rope is key_rope, "query_rope and key_rope must be given together")
@@ -59,10 +60,6 @@ class Chosen:
     scale: float
     sinks: Tensor | None = None
     round_weights: Rounding | None = None
-
-    def __post_init__(self) -> None:
-        require(self.block_size > 0, f"a block must hold at least one key, but its size is {self.block_size}")
-        require(self.indices.numel() > 0, "Tensor sparse_indices is empty.")
 
     def _grouped(self, tokens: Tensor) -> Tensor:
         return grouped(tokens, self.batch.key_heads)
@@ -91,7 +88,7 @@ class Chosen:
         batch = self.batch
         query_grad = batch.new(*self.query.shape[1:])
         key_grad, value_grad = (
-            query_grad.new_zeros(batch.key.shape[:-2].numel(), batch.key_heads, part.shape[2])
+            query_grad.new_zeros(math.prod(batch.key.shape[:-2]), batch.key_heads, part.shape[2])
             for part in (self.query, out)
         )
         for strip in batch.strips(batch.key_heads):

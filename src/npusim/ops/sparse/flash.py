@@ -8,15 +8,15 @@ from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.preconditions import require_choice, require_range
 from npusim.ops.bodies import takes
 from npusim.ops.caches.pages import read_slots
-from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype, warn_unread
 from npusim.ops.quant.chip_formats import decode
 from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, PAGED, Batch
 from npusim.ops.sparse.chosen import Chosen, Reader, like, reader, with_rope
-from npusim.ops.sparse.limits import NO_WINDOW, CacheLimits, require_hifloat8_or_none
+from npusim.ops.sparse.limits import NO_WINDOW, CacheLimits, require_hifloat8_or_none, warn_of_window
 from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.target.errors import require
 
@@ -44,25 +44,25 @@ class _Call:
     pre_tokens: int = NO_WINDOW
     next_tokens: int = NO_WINDOW
     sinks: Tensor | None = None
+    names = "query key layout_query layout_kv actual_seq_lengths_query actual_seq_lengths_kv"
 
     def __post_init__(self) -> None:
         layout, lengths = self.layout_query or "BSND", (self.actual_seq_lengths_query, self.actual_seq_lengths_kv)
-        mode = CAUSAL if self.sparse_mode is None else self.sparse_mode
-        self.batch = Batch(self.query, self.key, layout, self.layout_kv or layout, *lengths, mode, self.block_table)
+        layouts, mode = (layout, self.layout_kv or layout), CAUSAL if self.sparse_mode is None else self.sparse_mode
+        self.batch = Batch(self.query, self.key, *layouts, *lengths, mode, self.block_table, self.names)
+        require_range("sparse_block_size", self.sparse_block_size, 1)
 
     def chosen(self, query: Tensor, read: Reader) -> Chosen:
-        batch = self.batch
-        if self.sinks is not None:
-            require_shape("sinks", self.sinks, batch.heads)
-            require(batch.key_heads == 1, f"sinks need keys of one head, but they have {batch.key_heads}")
-        indices = batch.by_query("sparse_indices", self.sparse_indices, batch.key_heads, None)
-        return Chosen(batch, query, read, indices, self.sparse_block_size, self.scale_value, self.sinks)
+        if self.sinks is not None and self.batch.key_heads != 1:
+            raise NotImplementedError("npusim does not simulate sinks with a key of several heads.")
+        indices = self.batch.by_query("sparse_indices", self.sparse_indices, self.batch.key_heads, None)
+        return Chosen(self.batch, query, read, indices, self.sparse_block_size, self.scale_value, self.sinks)
 
     def plain(self) -> Chosen:
         query, keys = with_rope(self.batch, self.query_rope, self.key_rope)
         check_same_dtype(_SAME_DTYPE, self.query, self.key, self.value, self.query_rope, self.key_rope)
         size, rope = self.query.shape[-1], query.shape[2] - self.query.shape[-1]
-        _SIZES.check((size, rope) == (_LATENT, _ROPE), f"{size} and {rope}")
+        _SIZES.check((size, rope) == (_LATENT, _ROPE), f"{size} in query and {rope} in query_rope")
         return self.chosen(query, reader(keys, self.batch.by_key("value", self.value, self.batch.key_heads, size)))
 
 
@@ -87,7 +87,7 @@ class _Limits(CacheLimits):
         batch, block = call.batch, call.sparse_block_size
         self.check(batch, call.pre_tokens, call.next_tokens)
         self._mode.check(attention_mode == _ABSORBED, attention_mode)
-        self._query_heads.check(128 % batch.heads == 0, batch.heads)
+        self._query_heads.check(128 % batch.heads == 0, f"{batch.heads} in query")
         divides = batch.key_layout != PAGED or batch.key.shape[1] % block == 0
         self._blocks.check(self._largest_block % block == 0 and divides, block)
         self._tokens.check(block == 1, block)
@@ -111,30 +111,20 @@ _PAGED_STATISTICS = limit(
 _INTEGERS = dict.fromkeys(
     ("sparse_indices", "block_table", "actual_seq_lengths_query", "actual_seq_lengths_kv"), (torch.int32,)
 )
-_OPTIONS: dict[str, Any] = {"dtypes": {"query": HALVES, **_INTEGERS, "sinks": (torch.float32,)}, "chips": FROM_A2}
+_OPTIONS: dict[str, Any] = {
+    "shapes": "query[...,N,_] sinks[N] sparse_indices[...,_+]",
+    "dtypes": {"query": HALVES, **_INTEGERS, "sinks": (torch.float32,)},
+    "chips": FROM_A2,
+}
 _OPERANDS = ("query", "key", "value", "query_rope", "key_rope")
-
-
-def _outputs(batch: Batch, out: Tensor, maximum: Tensor, total: Tensor, wanted: bool) -> tuple[Tensor, ...]:
-    statistics = (batch.store_statistics(part) if wanted else part.new_empty(0) for part in (maximum, total))
-    return batch.unflatten(out), *statistics
-
-
-@takes(_Call)
-def _shapes(call: _Call, return_softmax_lse: bool) -> tuple[Tensor, ...]:
-    batch = call.batch
-    out = batch.new(*call.query.shape[-2:], dtype=call.query.dtype)
-    return _outputs(batch, out, batch.new(batch.heads), batch.new(batch.heads), return_softmax_lse)
 
 
 @takes(_Call)
 def _gradient(
     call: _Call, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], return_softmax_lse: bool
 ) -> Arguments:
-    require(
-        return_softmax_lse and call.layout_kv != PAGED,
-        f"the gradient of {_PLAIN} needs return_softmax_lse=True, and keys that are not paged",
-    )
+    is_saved = return_softmax_lse and call.layout_kv != PAGED
+    require(is_saved, f"the gradient of {_PLAIN} needs return_softmax_lse=True, and keys that are not paged")
     found = torch.ops.npu.npu_sparse_flash_attention_grad(
         *(call.query, call.key, call.value, call.sparse_indices, grads[0], *outputs),
         *(call.scale_value, call.sparse_block_size, call.query_rope, call.key_rope),
@@ -150,7 +140,6 @@ def _gradient(
     str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3, int pre_tokens=9223372036854775807,
     int next_tokens=9223372036854775807, int attention_mode=0, bool return_softmax_lse=False, Tensor? sinks=None)
     -> (Tensor, Tensor, Tensor)""",
-    shape=_shapes,
     gradient=_gradient,
     **_OPTIONS,
 )
@@ -160,17 +149,13 @@ def npu_sparse_flash_attention(call: _Call, attention_mode: int, return_softmax_
     chosen = call.plain()
     _PLAIN_LIMITS.check_call(call, attention_mode)
     _PAGED_STATISTICS.check(not (return_softmax_lse and call.layout_kv == PAGED), f"layout {PAGED}")
-    return _outputs(call.batch, *chosen.forward(call.value.shape[-1]), return_softmax_lse)
+    out, *statistics = chosen.forward(call.value.shape[-1])
+    kept = (call.batch.store_statistics(part) if return_softmax_lse else part.new_empty(0) for part in statistics)
+    return call.batch.unflatten(out), *kept
 
 
-_takes_grad_call = takes(
-    _Call, layout="layout_query", actual_seq_qlen="actual_seq_lengths_query", actual_seq_kvlen="actual_seq_lengths_kv"
-)
-
-
-def _operands(call: _Call) -> list[Tensor]:
-    """An absent rotary part has an empty gradient."""
-    return [call.query.new_empty(0) if part is None else part for part in (getattr(call, name) for name in _OPERANDS)]
+class _GradientCall(_Call):
+    names = Batch.names
 
 
 @operator(
@@ -179,18 +164,24 @@ def _operands(call: _Call) -> list[Tensor]:
     Tensor? query_rope=None, Tensor? key_rope=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None,
     str? layout="BSND", int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
     int? attention_mode=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_takes_grad_call(lambda call: tuple(_operands(call))),
+    shapes="sparse_indices[...,_+]",
     dtypes={"query": HALVES, "sparse_indices": (torch.int32,)},
     chips=FROM_A2,
     source=page(_PLAIN),
-    hints=("attention_mode",),
-    limits="As on the chip, `pre_tokens` and `next_tokens` have no effect.",
+    limits="As on the chip, `pre_tokens`, `next_tokens` and `attention_mode` have no effect.",
 )
-@_takes_grad_call
+@takes(
+    _GradientCall,
+    layout="layout_query",
+    actual_seq_qlen="actual_seq_lengths_query",
+    actual_seq_kvlen="actual_seq_lengths_kv",
+)
 def npu_sparse_flash_attention_grad(
-    call: _Call, d_out: Tensor, out: Tensor, softmax_max: Tensor, softmax_sum: Tensor
+    call: _Call, d_out: Tensor, out: Tensor, softmax_max: Tensor, softmax_sum: Tensor, attention_mode: int | None = 0
 ) -> tuple[Tensor, ...]:
     """The gradients of the query, the key, the value and the two rotary parts."""
+    warn_of_window(call.pre_tokens, call.next_tokens)
+    warn_unread("in the gradient", attention_mode=attention_mode not in (None, 0, _ABSORBED))
     batch, (heads, size) = call.batch, call.query.shape[-2:]
     query, key, value = call.plain().backward(
         batch.by_query("d_out", d_out, heads, size),
@@ -198,9 +189,9 @@ def npu_sparse_flash_attention_grad(
         batch.load_statistics("softmax_max", softmax_max),
         batch.load_statistics("softmax_sum", softmax_sum),
     )
-    return tuple(
-        map(like, _operands(call), (query[..., :size], key[..., :size], value, query[..., size:], key[..., size:]))
-    )
+    grads = query[..., :size], key[..., :size], value, query[..., size:], key[..., size:]
+    operands = (getattr(call, name) for name in _OPERANDS)
+    return tuple(call.query.new_empty(0) if part is None else like(part, grad) for part, grad in zip(operands, grads))
 
 
 @operator(
@@ -211,8 +202,7 @@ def npu_sparse_flash_attention_grad(
     int sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807, int attention_mode=0,
     int quant_scale_repo_mode=1, int tile_size=128, int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None,
     Tensor? sinks=None) -> Tensor""",
-    shape=lambda query, rope_head_dim: query[..., rope_head_dim:],
-    limits="The values are the latents in `key`; only the dtype of `value` is read.",
+    limits="The values are the latents in `key`; `value` is only checked.",
     **_OPTIONS,
 )
 @takes(_Call)
@@ -235,10 +225,12 @@ def npu_kv_quant_sparse_flash_attention(
     require_choice("the dtype of key", stored, *((torch.uint8,) if key_dtype else (torch.int8, torch.float8_e4m3fn)))
     latent = call.query.shape[-1] - rope_head_dim
     fits = min(latent, tile_size, rope_head_dim) > 0 and latent % tile_size == 0
-    require(fits, f"a head of {call.query.shape[-1]} is not tiles of {tile_size} and a rotary part of {rope_head_dim}")
-    _PACKING.check((latent, tile_size, rope_head_dim) == (_LATENT, _TILE, _ROPE), [latent, tile_size, rope_head_dim])
+    require(fits, f"a head of query is not tiles of tile_size, {tile_size}, and then rope_head_dim, {rope_head_dim}")
+    sizes = latent, tile_size, rope_head_dim
+    _PACKING.check(sizes == (_LATENT, _TILE, _ROPE), f"{sizes} from query, tile_size and rope_head_dim")
     widths = latent, rope_head_dim * dtype.itemsize, latent // tile_size * torch.float32.itemsize
     pages = batch.by_key("key", call.key, None, sum(widths))
+    batch.by_key("value", call.value, batch.key_heads, None)
 
     def read(slots: Tensor) -> tuple[Tensor, Tensor]:
         codes, rope, scales = (part.contiguous() for part in read_slots(pages, slots).split(widths, 2))
@@ -246,6 +238,5 @@ def npu_kv_quant_sparse_flash_attention(
         values = tiles.flatten(2).to(dtype)
         return torch.cat((values, rope.view(dtype)), 2), values
 
-    chosen = call.chosen(batch.by_query("query", call.query, None, None), read)
     _QUANTISED_LIMITS.check_call(call, attention_mode)
-    return batch.unflatten(chosen.forward(latent)[0])
+    return batch.unflatten(call.chosen(call.query.flatten(0, -3), read).forward(latent)[0])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -41,24 +42,20 @@ class _Call:
     next_tokens: int
 
     def __post_init__(self) -> None:
-        require(self.sparse_count > 0, f"sparse count should be greater than 0, but now is {self.sparse_count}")
-        layouts = self.layout_query, self.layout_key
-        lengths = self.actual_seq_lengths_query, self.actual_seq_lengths_key
-        self.batch = Batch(self.query, self.key, *layouts, *lengths, self.sparse_mode, self.block_table)
+        require(self.sparse_count > 0, f"sparse_count should be greater than 0, but now is {self.sparse_count}")
+        names = "query key layout_query layout_key actual_seq_lengths_query actual_seq_lengths_key"
+        self.batch = Batch(*attrgetter(*names.split(), "sparse_mode", "block_table")(self), names=names)
 
-    def rank(self, score: Callable[[slice, Tensor], Tensor] | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def rank(self, score: Callable[[slice, Tensor], Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The best keys in order, the earlier first among equals, and their scores. -1 and -inf pad the lists."""
         batch, count = self.batch, self.sparse_count
-        indices, values = (
-            batch.new(1, count, dtype=torch.int32, fill=-1),
-            batch.new(1, count, dtype=dtype, fill=-math.inf),
-        )
-        if score:
-            for strip in batch.strips(batch.heads):
-                scores = score(strip.rows, strip.slots).masked_fill_(strip.hidden, -math.inf)
-                best, order = (part[:, :count] for part in scores.sort(dim=1, descending=True, stable=True))
-                filled = strip.rows, 0, slice(order.shape[1])
-                indices[filled], values[filled] = order.masked_fill(order >= strip.reach[:, None], -1), best
+        indices = batch.new(1, count, dtype=torch.int32, fill=-1)
+        values = batch.new(1, count, dtype=dtype, fill=-math.inf)
+        for strip in batch.strips(batch.heads):
+            scores = score(strip.rows, strip.slots).masked_fill_(strip.hidden, -math.inf)
+            best, order = (part[:, :count] for part in scores.sort(dim=1, descending=True, stable=True))
+            filled = strip.rows, 0, slice(order.shape[1])
+            indices[filled], values[filled] = order.masked_fill(order >= strip.reach[:, None], -1), best
         return batch.unflatten(indices), batch.unflatten(values)
 
 
@@ -73,14 +70,13 @@ class _Limits(CacheLimits):
         others = "".join(f" or {count}" for count in larger_counts)
         self._count = limit(f"{name}.count", f"takes a `sparse_count` of up to 2048{others}", "Choose fewer keys.")
 
-    def check_call(self, call: _Call) -> None:
+    def scorer(self, call: _Call) -> Scorer:
         self.check(call.batch, call.pre_tokens, call.next_tokens)
-        heads, size = call.query.shape[-2:]
-        self._sizes.check(heads <= 64 and size == 128, f"{heads} of {size}")
-        self._head_counts.check(heads in (8, 16, 24, 32, 64), heads)
-        self._count.check(
-            call.sparse_count <= _USUAL_COUNT or call.sparse_count in self._larger_counts, call.sparse_count
-        )
+        (heads, size), count = call.query.shape[-2:], call.sparse_count
+        self._sizes.check(heads <= 64 and size == 128, f"{heads} of {size} in query")
+        self._head_counts.check(heads in (8, 16, 24, 32, 64), f"{heads} in query")
+        self._count.check(count <= _USUAL_COUNT or count in self._larger_counts, count)
+        return Scorer(call.batch, call.weights)
 
 
 _PLAIN_LIMITS, _QUANTISED_LIMITS = _Limits(_PLAIN, tuple(range(3072, 8193, 1024))), _Limits(_QUANTISED)
@@ -99,11 +95,6 @@ _INTEGERS = dict.fromkeys(("actual_seq_lengths_query", "actual_seq_lengths_key",
 _NEAR_TIES = "Keys whose scores differ only by rounding may be ordered otherwise than on the chip."
 
 
-def _outputs(ranked: tuple[Tensor, Tensor], return_value: bool) -> tuple[Tensor, Tensor]:
-    indices, values = ranked
-    return indices, values if return_value else values.new_empty(0)
-
-
 @takes(_Call)
 def _gradient(call: _Call, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...], return_value: bool) -> Arguments:
     require(return_value and call.layout_key != PAGED, f"the gradient of {_PLAIN} needs return_value=True, unpaged")
@@ -119,7 +110,6 @@ def _gradient(call: _Call, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...
     Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query="BSND", str layout_key="BSND",
     int sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807,
     bool return_value=False) -> (Tensor, Tensor)""",
-    shape=takes(_Call)(lambda call, return_value: _outputs(call.rank(None, call.query.dtype), return_value)),
     gradient=_gradient,
     non_differentiable=(0,),
     unsaved=lambda: (1,),
@@ -130,23 +120,22 @@ def _gradient(call: _Call, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...
 @takes(_Call)
 def npu_lightning_indexer(call: _Call, return_value: bool) -> tuple[Tensor, Tensor]:
     """The positions of the `sparse_count` keys that score highest for each query, padded with -1, and their scores."""
-    scorer = Scorer(call.batch, call.weights)
+    scorer = _PLAIN_LIMITS.scorer(call)
     scorer.check_dtypes()
-    _PLAIN_LIMITS.check_call(call)
     _HALF_WEIGHTS.check(call.weights.dtype != torch.float32, "float32")
     _PAGED_VALUES.check(not (return_value and call.layout_key == PAGED), f"layout {PAGED}")
-    return _outputs(call.rank(lambda rows, slots: scorer.score(rows, slots)[0], call.query.dtype), return_value)
+    indices, values = call.rank(lambda rows, slots: scorer.score(rows, slots)[0], call.query.dtype)
+    return indices, values if return_value else values.new_empty(0)
 
 
 @operator(
     """npu::npu_lightning_indexer_grad(Tensor query, Tensor key, Tensor dy, Tensor sparse_indices, Tensor weights,
     Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None, str? layout="BSND", int? sparse_mode=3,
     int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807) -> (Tensor, Tensor, Tensor)""",
-    shape=lambda query, key, weights: (query, key, weights),
+    shapes="sparse_indices[...,_+]",
     dtypes={"query": HALVES, "sparse_indices": (torch.int32,)},
     chips=FROM_A2,
     source=page(_PLAIN),
-    hints=("pre_tokens", "next_tokens"),
 )
 def npu_lightning_indexer_grad(
     query: Tensor,
@@ -160,18 +149,14 @@ def npu_lightning_indexer_grad(
     sparse_mode: int | None,
 ) -> tuple[Tensor, ...]:
     """The gradients of the query, the key and the weights, from that of the listed keys' scores."""
-    layout = layout or "BSND"
-    batch = Batch(
-        query, key, layout, layout, actual_seq_lengths_query, actual_seq_lengths_key, sparse_mode or EVERY_KEY
-    )
+    layouts, lengths = (layout or "BSND",) * 2, (actual_seq_lengths_query, actual_seq_lengths_key)
+    names = "query key layout layout actual_seq_lengths_query actual_seq_lengths_key"
+    batch = Batch(query, key, *layouts, *lengths, sparse_mode or EVERY_KEY, names=names)
     scorer = Scorer(batch, weights)
     scorer.check_dtypes()
-
-    def with_head(tensor: Tensor) -> Tensor:
-        return tensor.unsqueeze(-2) if tensor.dim() == weights.dim() else tensor
-
-    indices = batch.by_query("sparse_indices", with_head(sparse_indices), 1, None)
-    dy = batch.by_query("dy", with_head(dy), *indices.shape[1:])
+    indices, dy = (part.unsqueeze(-2) if part.dim() == weights.dim() else part for part in (sparse_indices, dy))
+    indices = batch.by_query("sparse_indices", indices, 1, None)
+    dy = batch.by_query("dy, like sparse_indices,", dy, *indices.shape[1:])
     gradients = ScoreGradients(scorer)
     for strip in batch.strips(batch.heads):
         slots, slopes = strip.spread(indices, dy)
@@ -185,7 +170,6 @@ def npu_lightning_indexer_grad(
     Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query="BSND", str layout_key="BSND",
     int sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807,
     int? query_dtype=None, int? key_dtype=None) -> Tensor""",
-    shape=takes(_Call)(lambda call: call.rank(None, torch.float32)[0]),
     dtypes=_INTEGERS,
     chips=FROM_A2,
     limits=_NEAR_TIES,
@@ -206,11 +190,8 @@ def npu_quant_lightning_indexer(
     require_choice("key_quant_mode", key_quant_mode, 0)
     require_hifloat8_or_none(query_dtype=query_dtype, key_dtype=key_dtype)
     require((stored, query_dtype) == (call.key.dtype, key_dtype), "query and key must have one dtype")
-    require_choice(
-        "the dtype of query", stored, *((torch.uint8,) if query_dtype else (torch.int8, torch.float8_e4m3fn))
-    )
-    scorer = Scorer(batch, call.weights)
-    _QUANTISED_LIMITS.check_call(call)
+    require_choice("query's dtype", stored, *((torch.uint8,) if query_dtype else (torch.int8, torch.float8_e4m3fn)))
+    scorer = _QUANTISED_LIMITS.scorer(call)
     factors = call.weights.dtype, query_dequant_scale.dtype, key_dequant_scale.dtype
     _FACTOR_DTYPES.check(factors in _FACTORS[stored], ", ".join(map(short_name, factors)))
     weights = scorer.weights.float() * batch.by_query("query_dequant_scale", query_dequant_scale, batch.heads)

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from npusim.numerics.attention.core import LOWEST
 from npusim.numerics.dtypes import FLOATS, HALVES
-from npusim.numerics.preconditions import require_choice, require_shape
+from npusim.numerics.preconditions import require_shape
 from npusim.ops.bodies import takes
-from npusim.ops.limits import check_same_dtype, limit, same_dtype
+from npusim.ops.limits import check_same_dtype, limit, same_dtype, warn_unread
 from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, Batch, read_joined
 from npusim.ops.sparse.chosen import softmax_weights, with_rope
+from npusim.ops.sparse.limits import warn_of_window
 from npusim.ops.sparse.scores import ScoreGradients, Scorer
 from npusim.target.chips import A2_A3, FROM_A2
-from npusim.target.errors import require
 
 _SPARSE, _DENSE = "npu_sparse_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_grad_kl_loss"
 _STATISTICS = "npu_dense_lightning_indexer_softmax_lse"
@@ -44,9 +44,10 @@ _DENSE_SIZES = limit(
 _INDEX_SIZES = limit(
     f"{_STATISTICS}.size", "and both losses take 8, 16, 32 or 64 index heads of 128", "Add heads of weight 0.", A2_A3
 )
+_CAUSAL_ONLY = limit(f"{_DENSE}.sparse_mode", "and its two companions take only `sparse_mode=3`", "Leave it out.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Indexing:
     query_index: Tensor
     key_index: Tensor
@@ -55,22 +56,27 @@ class _Indexing:
     actual_seq_klen: list[int] | None
     layout: str | None
     sparse_mode: int | None
+    pre_tokens: int | None = None
+    next_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        require_choice("sparse_mode", CAUSAL if self.sparse_mode is None else self.sparse_mode, CAUSAL)
-        self.batch = self.batch_of(self.query_index, self.key_index)
+        self.batch = self.batch_of("query_index", "key_index")
         self.scorer = Scorer(self.batch, self.weights)
-        self.statistics_shape = *self.batch.token_shape[:-1], 1, self.batch.token_shape[-1]
-
-    def batch_of(self, query: Tensor, key: Tensor) -> Batch:
-        layout = self.layout or "BSND"
-        lengths = (self.actual_seq_qlen, self.actual_seq_klen) if layout == "TND" else (None, None)
-        return Batch(query, key, layout, layout, *lengths, CAUSAL)
-
-    def check(self) -> None:
         self.scorer.check_dtypes()
         heads, size = self.query_index.shape[-2:]
-        _INDEX_SIZES.check(heads in (8, 16, 32, 64) and size == 128, f"{heads} of {size}")
+        _INDEX_SIZES.check(heads in (8, 16, 32, 64) and size == 128, f"{heads} of {size} in query_index")
+        _CAUSAL_ONLY.check(self.batch.sparse_mode == CAUSAL, self.sparse_mode)
+        warn_of_window(self.pre_tokens, self.next_tokens)
+        self.statistics_shape = *self.batch.token_shape[:-1], 1, self.batch.token_shape[-1]
+
+    def batch_of(self, query: str, key: str) -> Batch:
+        layout, lengths = self.layout or "BSND", (self.actual_seq_qlen, self.actual_seq_klen)
+        if layout == "BSND":
+            warn_unread("in layout BSND", actual_seq_qlen=bool(lengths[0]), actual_seq_klen=bool(lengths[1]))
+            lengths = None, None
+        mode = CAUSAL if self.sparse_mode is None else self.sparse_mode
+        names = f"{query} {key} layout layout actual_seq_qlen actual_seq_klen"
+        return Batch(getattr(self, query), getattr(self, key), layout, layout, *lengths, mode, names=names)
 
 
 @dataclass
@@ -83,16 +89,14 @@ class _Loss(_Indexing):
     softmax_sum: Tensor
     scale_value: float
 
-    def start(self) -> None:
-        self.check()
-        self.attention = batch = self.batch_of(self.query, self.key)
-        same_tokens = batch.token_shape == self.batch.token_shape and self.key.shape[:-2] == self.key_index.shape[:-2]
-        require(same_tokens, "query_index and key_index must have as many tokens as query and key")
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.attention = batch = self.batch_of("query", "key")
         check_same_dtype(_SAME_DTYPE, self.query, self.key, self.query_index, self.key_index)
         self._query, self._keys = with_rope(batch, self.query_rope, self.key_rope)
         self._maximum = batch.load_statistics("softmax_max", self.softmax_max)
         self._total = batch.load_statistics("softmax_sum", self.softmax_sum)
-        self._gradients, self._loss = ScoreGradients(self.scorer), torch.zeros(1, dtype=torch.float32)
+        self._gradients, self._loss = ScoreGradients(self.scorer), self.query.new_zeros(1, dtype=torch.float32)
 
     def target(self, rows: slice, slots: Tensor, hidden: Tensor) -> Tensor:
         key, statistics = read_joined(slots, *self._keys), (self._maximum[rows], self._total[rows])
@@ -110,15 +114,8 @@ class _Loss(_Indexing):
         return *self._gradients.rounded(), self._loss
 
 
-def _loss_shapes(query_index: Tensor, key_index: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-    return query_index, key_index, weights, weights.new_empty(1, dtype=torch.float32)
-
-
-_OPTIONS: dict[str, Any] = {
-    "dtypes": {"query_index": HALVES, "weights": FLOATS},
-    "chips": FROM_A2,
-    "hints": ("pre_tokens", "next_tokens"),
-}
+_SHAPES = "query[*T,N,_] key[*S,_,_] query_index[*T,_,_] key_index[*S,_,_]"
+_OPTIONS: dict[str, Any] = {"dtypes": {"query_index": HALVES, "weights": FLOATS}, "chips": FROM_A2}
 
 
 @operator(
@@ -127,7 +124,7 @@ _OPTIONS: dict[str, Any] = {
     Tensor? query_rope=None, Tensor? key_rope=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None,
     str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
     Tensor? sinks=None) -> (Tensor, Tensor, Tensor, Tensor)""",
-    shape=_loss_shapes,
+    shapes=f"{_SHAPES} sparse_indices[*T,1,_+] sinks[N]",
     limits="With `sinks`, the statistics must count them, as those of `npu_sparse_flash_attention` do.",
     **_OPTIONS | {"dtypes": _OPTIONS["dtypes"] | {"sparse_indices": (torch.int32,)}},
 )
@@ -136,14 +133,11 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     call: _Loss, sparse_indices: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, ...]:
     """The gradients of the indexer's query, key and weights, and its loss over the keys that it chose."""
-    call.start()
-    indices = call.batch.by_query("sparse_indices", sparse_indices, 1, None)
+    indices = sparse_indices.flatten(0, -3)
     (heads, size), key_heads, count = call.query.shape[-2:], call.attention.key_heads, indices.shape[2]
-    usual = heads in (32, 64, 128) and (size, key_heads) == (512, 1) and count in range(1024, 8193, 1024)
-    _SPARSE_SIZES.check(usual, f"{heads} heads of {size} over {key_heads}, and lists of {count}")
+    usual = heads in (32, 64, 128) and (size, key_heads) == (512, 1) and count % 1024 == 0 and count <= 8192
+    _SPARSE_SIZES.check(usual, f"{heads} heads of {size} over {key_heads} in key, and sparse_indices of {count}")
     _SINKS.check(sinks is None, "a tensor")
-    if sinks is not None:
-        require_shape("sinks", sinks, heads)
     for strip in call.batch.strips(max(heads, call.batch.heads)):
         slots, (counts,) = strip.spread(indices)
         if not len(slots):
@@ -160,13 +154,11 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     """npu::npu_dense_lightning_indexer_softmax_lse(Tensor query_index, Tensor key_index, Tensor weights, *,
     SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3,
     int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807) -> (Tensor, Tensor)""",
-    shape=takes(_Indexing)(lambda call: (call.batch.new().view(call.statistics_shape),) * 2),
     **_OPTIONS,
 )
 @takes(_Indexing)
 def npu_dense_lightning_indexer_softmax_lse(call: _Indexing) -> tuple[Tensor, Tensor]:
     """The maximum and sum of the softmax of the indexer's causal scores."""
-    call.check()
     maximum, total = call.batch.new(fill=LOWEST), call.batch.new()
     for strip in call.batch.strips(call.batch.heads):
         scores = call.scorer.score(strip.rows, strip.slots)[0].masked_fill_(strip.hidden, -math.inf)
@@ -181,7 +173,7 @@ def npu_dense_lightning_indexer_softmax_lse(call: _Indexing) -> tuple[Tensor, Te
     float scale_value, *, Tensor? query_rope=None, Tensor? key_rope=None, SymInt[]? actual_seq_qlen=None,
     SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807,
     int? next_tokens=9223372036854775807) -> (Tensor, Tensor, Tensor, Tensor)""",
-    shape=_loss_shapes,
+    shapes=_SHAPES,
     **_OPTIONS,
 )
 @takes(_Loss)
@@ -189,11 +181,9 @@ def npu_dense_lightning_indexer_grad_kl_loss(
     call: _Loss, softmax_max_index: Tensor, softmax_sum_index: Tensor
 ) -> tuple[Tensor, ...]:
     """The gradients of the indexer's query, key and weights, and its loss over every earlier key."""
-    call.start()
     (heads, size), key_heads = call.query.shape[-2:], call.attention.key_heads
-    _DENSE_SIZES.check(
-        heads in (32, 64, 128) and (size, key_heads) == (128, heads), f"{heads} and {key_heads} of {size}"
-    )
+    usual = heads in (32, 64, 128) and (size, key_heads) == (128, heads)
+    _DENSE_SIZES.check(usual, f"{heads} and {key_heads} of {size}")
     require_shape("softmax_max_index", softmax_max_index, *call.statistics_shape)
     require_shape("softmax_sum_index", softmax_sum_index, *call.statistics_shape)
     maximum, total = softmax_max_index.reshape(-1, 1), softmax_sum_index.reshape(-1, 1)

@@ -1,13 +1,11 @@
 """Limits that the pages of the indexers and of sparse flash attention all state."""
 
 from npusim.numerics import dtypes
-from npusim.ops.limits import limit
+from npusim.ops.limits import limit, warn_unread
 from npusim.ops.sparse.batches import PAGED, Batch
 from npusim.target.errors import require
 
 NO_WINDOW = 2**63 - 1
-WINDOW = f"int pre_tokens={NO_WINDOW}, int next_tokens={NO_WINDOW}"
-OPTIONAL_WINDOW = WINDOW.replace("int ", "int? ")
 
 
 class CacheLimits:
@@ -21,10 +19,17 @@ class CacheLimits:
         )
 
     def check(self, batch: Batch, pre_tokens: int, next_tokens: int) -> None:
-        self._heads.check(batch.key_heads == 1, batch.key_heads)
+        self._heads.check(batch.key_heads == 1, f"{batch.key_heads} in key")
         if batch.key_layout == PAGED:
-            self._pages.check(batch.key.shape[1] % 16 == 0 and batch.key.shape[1] <= 1024, batch.key.shape[1])
+            self._pages.check(
+                batch.key.shape[1] % 16 == 0 and batch.key.shape[1] <= 1024, f"{batch.key.shape[1]} in key"
+            )
         self._window.check(pre_tokens == next_tokens == NO_WINDOW, f"{pre_tokens} and {next_tokens}")
+
+
+def warn_of_window(pre_tokens: int | None, next_tokens: int | None) -> None:
+    unset = None, NO_WINDOW
+    warn_unread("in sparse modes 0 and 3", pre_tokens=pre_tokens not in unset, next_tokens=next_tokens not in unset)
 
 
 def require_hifloat8_or_none(**codes: int | None) -> None:

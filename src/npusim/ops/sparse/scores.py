@@ -7,7 +7,6 @@ from npusim.ops.caches.pages import read_slots
 from npusim.ops.limits import limit
 from npusim.ops.sparse.batches import Batch
 from npusim.ops.sparse.chosen import like
-from npusim.target.errors import require
 
 _INDEXER = "npu_lightning_indexer"
 _SAME_DTYPE = limit(
@@ -27,10 +26,9 @@ class Scorer:
     """The operands of an indexer, by token."""
 
     def __init__(self, batch: Batch, weights: Tensor) -> None:
-        require(batch.key_heads == 1, f"the indexer's key must have one head, but has {batch.key_heads}")
         self.operands = batch.query, batch.key, weights
-        self.query = batch.by_query("the indexer's query", batch.query, None, None)
-        self.key = batch.by_key("the indexer's key", batch.key, 1, self.query.shape[2])
+        self.query = batch.query.flatten(0, -3)
+        self.key = batch.by_key(batch.names.split()[1], batch.key, 1, self.query.shape[2])
         self.weights = batch.by_query("weights", weights, batch.heads)
 
     def check_dtypes(self) -> None:
@@ -46,8 +44,8 @@ class ScoreGradients:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
-        shapes = scorer.query.shape, (scorer.key.shape[:2].numel(), scorer.query.shape[2]), scorer.weights.shape
-        self._query, self._key, self._weights = (torch.zeros(shape, dtype=torch.float32) for shape in shapes)
+        operands = scorer.query, scorer.key.flatten(0, 2), scorer.weights
+        self._query, self._key, self._weights = (part.new_zeros(part.shape, dtype=torch.float32) for part in operands)
 
     def add(self, rows: slice, slots: Tensor, terms: Tensor, slopes: Tensor) -> None:
         """`slopes` is the gradient of the scores that `Scorer.score` gave along with `terms`, which are used up."""
