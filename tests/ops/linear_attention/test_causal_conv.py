@@ -94,10 +94,31 @@ def test_pangu_drops_windows_that_start_before_the_sequence_and_v2_works_in_plac
         (48, {}, "npu_fused_causal_conv1d.size"),
         (64, {"cache_indices": ints(0, 2)}, "so no line 2"),
         (64, {"query_start_loc": ints(0, 5, 9)}, "must rise from 0 to 8"),
-        (64, {"num_accepted_tokens": ints(1, 2)}, "from 1 to 1"),
+        (64, {"num_accepted_tokens": ints(1, 2)}, "num_accepted_tokens must lie in [1, 2)"),
         (64, {"conv_mode": "pangu"}, "num_computed_tokens must be given"),
+        (64, {"initial_state_idx": ints(0, 0)}, "initial_state_idx has no use"),
+        (64, {"num_computed_tokens": ints(0, -1)}, "num_computed_tokens must lie in"),
     ],
 )
 def test_refusals(channels, options, complaint):
     with refused(complaint):
         call("npu_fused_causal_conv1d", half(2, 4, channels), half(3, channels), half(2, 2, channels), **options)
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("bias", half(64)),
+        ("activation", "silu"),
+        ("run_mode", 1),
+        ("initial_state_mode", ints(0, 1)),
+        ("conv_mode", "qwen"),
+        ("block_size", 256),
+    ],
+)
+def test_what_the_chip_ignores_warns(name, value, recwarn):
+    arguments = half(2, 4, 64), half(3, 64), half(2, 2, 64)
+    plain = call("npu_fused_causal_conv1d", *arguments)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"{name} has no effect"):
+        assert torch.equal(call("npu_fused_causal_conv1d", *arguments, **{name: value}), plain)

@@ -4,16 +4,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import (
+    given,
+    has_values,
+    require_absent,
+    require_choice,
+    require_range,
+    require_shape,
+    require_values,
+    require_within,
+)
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import length
 from npusim.ops.bodies import takes
-from npusim.ops.gradients import pull_back
-from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.limits import check_same_dtype, limit, page, same_dtype, warn_unread
 from npusim.ops.registry import operator
 from npusim.target.chips import ONLY_950
 from npusim.target.errors import require
@@ -33,8 +41,18 @@ def _convolve(padded: Tensor, weight: Tensor) -> Tensor:
     count, padded = padded.shape[0] - weight.shape[0] + 1, padded.float()
     out = padded[:count] * weight[0]
     for shift in range(1, weight.shape[0]):
-        out = out.addcmul(padded[shift : shift + count], weight[shift])
+        out += padded[shift : shift + count] * weight[shift]
     return out
+
+
+def _after_zeros(tokens: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat((tokens.new_zeros(weight.shape[0] - 1, *tokens.shape[1:]), tokens))
+
+
+def _masked(values: Tensor, input: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
+    check_same_dtype(_MASKED_DTYPE, input, weight)
+    _WIDTH.check(weight.shape[0] == 3, f"{weight.shape[0]} in weight")
+    return values if mask is None else values.where(mask.T[..., None].bool(), 0)
 
 
 def _gradient(arguments: Arguments, grads: tuple[Tensor, ...]) -> Arguments:
@@ -42,6 +60,7 @@ def _gradient(arguments: Arguments, grads: tuple[Tensor, ...]) -> Arguments:
 
 
 _MASKED_OPTIONS: dict[str, Any] = {
+    "shapes": "input[S,B,C] weight[_+,C] mask[B,S]",
     "dtypes": {"input": HALVES, "mask": (torch.bool,)},
     "chips": ONLY_950,
     "source": page(_MASKED),
@@ -55,22 +74,12 @@ _MASKED_OPTIONS: dict[str, Any] = {
 )
 def npu_masked_causal_conv1d(input: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
     """The convolution of [length, batch, channels] tokens, with zeros where the [batch, length] mask is False."""
-    require_rank("input", input, 3)
-    require_shape("weight", weight, None, input.shape[2])
-    require(weight.shape[0] > 0, "weight cannot be empty")
-    check_same_dtype(_MASKED_DTYPE, input, weight)
-    _WIDTH.check(weight.shape[0] == 3, weight.shape[0])
-    out = _convolve(F.pad(input, (0, 0, 0, 0, weight.shape[0] - 1, 0)), weight.float())
-    if mask is not None:
-        require_shape("mask", mask, input.shape[1], input.shape[0])
-        out = out.where(mask.T[..., None].bool(), 0)
-    return out.to(input.dtype)
+    return _masked(_convolve(_after_zeros(input, weight), weight.float()), input, weight, mask).to(input.dtype)
 
 
 @operator(
     """npu::npu_masked_causal_conv1d_backward(Tensor grad_output, Tensor input, Tensor weight, *, Tensor? mask=None)
     -> (Tensor, Tensor)""",
-    shape=lambda input, weight: (input, weight),
     **_MASKED_OPTIONS,
 )
 def npu_masked_causal_conv1d_backward(
@@ -78,7 +87,10 @@ def npu_masked_causal_conv1d_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of the tokens and of the kernel."""
     require_shape("grad_output", grad_output, *input.shape)
-    return tuple(pull_back(lambda x, w: npu_masked_causal_conv1d(x, w, mask), (input, weight), (grad_output,)))
+    grad, padded = _masked(grad_output, input, weight, mask).float(), _after_zeros(input, weight)
+    by_shift = [(padded[shift : shift + grad.shape[0]] * grad).sum((0, 1)) for shift in range(weight.shape[0])]
+    input_grad = _convolve(_after_zeros(grad.flip(0), weight), weight.float()).flip(0)
+    return input_grad.to(input.dtype), torch.stack(by_shift).to(weight.dtype)
 
 
 @dataclass
@@ -99,52 +111,55 @@ class _Cached:
     residual_connection: int | None
     block_size: int | None
     conv_mode: str | None
+    initial_state_mode: Tensor | None = None
+    bias: Tensor | None = None
+    activation: str | None = None
+    run_mode: int | None = None
 
     def __post_init__(self) -> None:
-        require_rank("x", self.x, 2, 3)
-        channels = self.x.shape[-1]
-        require_shape("weight", self.weight, None, channels)
-        require_shape("conv_states", self.conv_states, None, None, channels)
-        require(self.x.numel() and self.weight.numel(), "x and weight cannot be empty")
         require_choice("residual_connection", self.residual_connection or 0, 0, 1)
         check_same_dtype(_FUSED_DTYPE, self.x, self.weight, self.conv_states)
-        self.history, self.room = len(self.weight) - 1, self.conv_states.shape[1]
+        self.history, (_, self.room, channels) = self.weight.shape[0] - 1, self.conv_states.shape
         require(self.room >= self.history, f"conv_states must hold {self.history} tokens, but holds {self.room}")
-        self.tokens = self.x.flatten(0, -2)
-        self.sequences = self._sequences()
-        count = len(self.sequences)
-        fits = self.history == 2 and channels in range(64, 16385, 16) and count <= 256
-        _SIZES.check(fits, f"{len(self.weight)}, {channels} and {count}")
+        self.tokens, count = self.x.flatten(0, -2), self.x.shape[0]
+        if self.x.dim() == 2 or self.query_start_loc is not None:
+            count = given("query_start_loc", self.query_start_loc, "for a two-dimensional x").shape[0] - 1
         self.caches_prefixes = self.block_idx_last_scheduled_token is not None
-        if self.caches_prefixes or self.cache_indices is not None:
-            lines = given("cache_indices", self.cache_indices, "when prefixes are cached")
-            require_shape("cache_indices", lines, count, *[None] * self.caches_prefixes)
+        self.size = 128 if self.block_size is None else self.block_size
+        if self.caches_prefixes:
+            require_range("block_size", self.size, 2)
+            for name in ("cache_indices", "num_computed_tokens", *_BLOCKS):
+                given(name, getattr(self, name), "when prefixes are cached")
+        else:
+            require_absent("without block_idx_last_scheduled_token", **{name: getattr(self, name) for name in _BLOCKS})
+            warn_unread("unless prefixes are cached", block_size=self.size != 128)
         if self.conv_mode == "pangu":
             given("num_computed_tokens", self.num_computed_tokens, "in conv_mode 'pangu'")
+        lines = "cache_indices[count,_]" if self.caches_prefixes else "cache_indices[count]"
+        require_shapes(" ".join([lines, *(f"{name}[count]" for name in _BY_SEQUENCE)]), count=count, **vars(self))
+        fits = (self.history == 2) & (channels % 16 == 0) & (channels >= 64) & (channels <= 16384) & (count <= 256)
+        _SIZES.check(fits, f"weight {list(self.weight.shape)} and {count} sequences")
+        warn_unread(f"in {_FUSED}", bias=self.bias, initial_state_mode=self.initial_state_mode)
+        warn_unread(f"in {_FUSED}", activation=self.activation not in (None, "None"), run_mode=bool(self.run_mode))
+        warn_unread("unless it is 'pangu'", conv_mode=self.conv_mode not in (None, "default", "pangu"))
 
     def _sequences(self) -> list[slice]:
-        if self.query_start_loc is None and self.x.dim() == 3:
-            bounds = list(range(0, len(self.tokens) + 1, self.x.shape[1]))
-        else:
-            bounds = given("query_start_loc", self.query_start_loc, "for a two-dimensional x").flatten().tolist()
-        rising = [0, *bounds, len(self.tokens)]
-        require(rising == sorted(rising), f"query_start_loc must rise from 0 to {len(self.tokens)}, but is {bounds}")
+        total, starts = len(self.tokens), self.query_start_loc
+        bounds = list(range(0, total + 1, self.x.shape[1])) if starts is None else starts.tolist()
+        rising = [0, *bounds, total]
+        require_values(rising == sorted(rising), f"query_start_loc must rise from 0 to {total}, but is {bounds}")
         return list(map(slice, bounds, bounds[1:]))
 
-    def _entry(self, name: str, number: int) -> int:
-        values = given(name, getattr(self, name), "when prefixes are cached")
-        require_shape(name, values, len(self.sequences))
-        return int(values[number])
+    def _entry(self, name: str, number: int, low: int = 0, high: int = 2**31) -> int:
+        require_within(name, value := getattr(self, name)[number], low, high)
+        return int(value)
 
     def _line(self, number: int, block: int) -> int:
-        if self.cache_indices is None:
-            return number
-        lines = self.cache_indices[number].reshape(-1)
-        require(0 <= block < len(lines), f"cache_indices has {len(lines)} blocks, so sequence {number} has no {block}")
-        return int(lines[block])
+        return number if self.cache_indices is None else int(self.cache_indices[number].reshape(-1)[block])
 
     def _state(self, line: int) -> Tensor:
-        require(0 <= line < len(self.conv_states), f"conv_states has {len(self.conv_states)} lines, so no line {line}")
+        lines = len(self.conv_states)
+        require_values(0 <= line < lines, f"conv_states has {lines} lines, so no line {line} for cache_indices to name")
         return self.conv_states[line]
 
     def _past(self, number: int, line: int, computed: int | None) -> Tensor:
@@ -153,26 +168,24 @@ class _Cached:
             return self.tokens.new_zeros(self.history, self.tokens.shape[1])
         if self.num_accepted_tokens is None:
             return self._state(line)
-        accepted, most = self._entry("num_accepted_tokens", number), self.room - self.history + 1
-        require(1 <= accepted <= most, f"num_accepted_tokens must lie from 1 to {most} here, but has {accepted}")
+        accepted = self._entry("num_accepted_tokens", number, 1, self.room - self.history + 2)
         return self._state(line)[: accepted - 1 + self.history]
 
     def _store_blocks(self, number: int, last: int, padded: Tensor) -> None:
         """Cache the end of each block that the new tokens fill, but for the last block."""
-        size, count = 128 if self.block_size is None else self.block_size, len(padded) - self.history
-        require(size >= 2, f"block_size must be at least 2, but is {size}")
+        size, count = self.size, len(padded) - self.history
         last_start = count - 1 - (self._entry("num_computed_tokens", number) + count - 1) % size
-        for block in range(self._entry("block_idx_first_scheduled_token", number), last):
+        for block in range(self._entry("block_idx_first_scheduled_token", number, 0, last + 1), last):
             end = last_start - (last - 1 - block) * size
-            require(end > 0, f"the {count} new tokens of sequence {number} do not reach from block {block} to {last}")
+            require_values(end > 0, f"{count} tokens in blocks of block_size do not reach from block {block} to {last}")
             self._state(self._line(number, block))[self.room - self.history :] = padded[end : end + self.history]
 
     def run(self, out: Tensor) -> Tensor:
         """Write the results of the sequences that are not padding into [tokens, channels], and update the cache."""
-        for number, rows in enumerate(self.sequences):
+        for number, rows in enumerate(self._sequences() if has_values(out) else ()):
             first, last = 0, 0
-            if self.caches_prefixes:
-                first, last = (self._entry(name, number) for name in _FIRST_AND_LAST)
+            if self.caches_prefixes and self.cache_indices is not None:
+                first, last = (self._entry(name, number, 0, self.cache_indices.shape[1]) for name in _BLOCKS[1:])
             line = self._line(number, first)
             if line == (-1 if self.pad_slot_id is None else self.pad_slot_id) or not length(rows):
                 continue
@@ -190,13 +203,14 @@ class _Cached:
         return out.view(self.x.shape)
 
 
-_FIRST_AND_LAST = ("initial_state_idx", "block_idx_last_scheduled_token")
-_BY_SEQUENCE = ("query_start_loc", "cache_indices", "num_accepted_tokens", "num_computed_tokens", *_FIRST_AND_LAST)
+_BLOCKS = ("block_idx_first_scheduled_token", "initial_state_idx", "block_idx_last_scheduled_token")
+_BY_SEQUENCE = ("num_accepted_tokens", "num_computed_tokens", *_BLOCKS)
 _FUSED_OPTIONS: dict[str, Any] = {
-    "dtypes": {"x": HALVES, **dict.fromkeys(_BY_SEQUENCE, (torch.int32,))},
+    "shapes": "x[_+,C+]|[_+,_+,C+] weight[_+,C] conv_states[_,_,C] query_start_loc[_+]",
+    "dtypes": {"x": HALVES, **dict.fromkeys(("query_start_loc", "cache_indices", *_BY_SEQUENCE), (torch.int32,))},
     "chips": ONLY_950,
     "source": page(_FUSED),
-    "hints": ("initial_state_mode", "bias", "activation", "run_mode", "max_query_len"),
+    "hints": ("max_query_len",),
     "limits": "The chip too ignores `bias`, `activation`, `initial_state_mode` and `run_mode`.",
 }
 
@@ -208,7 +222,6 @@ _FUSED_OPTIONS: dict[str, Any] = {
     Tensor? num_computed_tokens=None, Tensor? block_idx_first_scheduled_token=None,
     Tensor? block_idx_last_scheduled_token=None, Tensor? initial_state_idx=None, int? block_size=128,
     str? conv_mode="default") -> Tensor""",
-    shape=lambda x: x,
     **_FUSED_OPTIONS,
 )
 @takes(_Cached)
@@ -224,7 +237,6 @@ def npu_fused_causal_conv1d(call: _Cached) -> Tensor:
     int? residual_connection=0, int? max_query_len=-1, Tensor? num_computed_tokens=None,
     Tensor? block_idx_first_scheduled_token=None, Tensor? block_idx_last_scheduled_token=None,
     Tensor? initial_state_idx=None, int? block_size=128, str? conv_mode="default") -> ()""",
-    shape=lambda: None,
     **_FUSED_OPTIONS,
 )
 @takes(_Cached)

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.numerics.attention.layouts import runs_of
-from npusim.numerics.preconditions import given, require_rank, require_shape, require_within
-from npusim.numerics.sizes import length
+from npusim.numerics.preconditions import given, has_values, require_values, require_within
 from npusim.ops.bodies import on_copies, takes
 from npusim.ops.limits import limit, page
 from npusim.ops.registry import operator
+from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
@@ -19,10 +18,12 @@ _RECURRENT, _CHUNKED = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_
 _CHUNK = 64
 _STATES_AT_ONCE = 1 << 20  # floats
 
-_RECURRENT_SIZES = limit(
+_RECURRENT_SIZES = Rule(
     f"{_RECURRENT}.size",
-    "takes sequences of up to 8 tokens, and up to 256 heads of up to 512",
+    f"`{_RECURRENT}` takes sequences of up to 8 tokens, and up to 256 heads of up to 512",
     f"Use {_CHUNKED} for longer sequences.",
+    page(_RECURRENT),
+    reads_values=True,
 )
 _CHUNKED_SIZES = limit(f"{_CHUNKED}.size", "takes up to 64 heads of up to 128", "Split the heads between calls.")
 _HALF_STATE = limit(
@@ -41,22 +42,16 @@ class _Tokens:
     actual_seq_lengths: Tensor | None
 
     def __post_init__(self) -> None:
-        require_rank("value", self.value, 3)
-        count, self.heads, self.value_size = self.value.shape
-        require_shape("query", self.query, count, None, None)
-        require_shape("key", self.key, *self.query.shape)
-        require(self.value.numel() and self.query.numel(), "query, key and value cannot be empty")
         require(self.scale is not None, "scale cannot be empty")
-        self._scale = self.scale or 0.0
-        key_heads, self.key_size = self.key.shape[1:]
-        require(self.heads % key_heads == 0, f"the {key_heads} heads of key must divide the {self.heads} of value")
-        self._beta = given("beta", self.beta, "to the gated delta rule")
-        require_shape("beta", self._beta, count, self.heads)
-        if self.g is not None:
-            require_shape("g", self.g, count, self.heads)
-        lengths = given("actual_seq_lengths", self.actual_seq_lengths, "to the gated delta rule")
-        require_rank("actual_seq_lengths", lengths, 1)
-        self.sequences = runs_of(lengths.tolist(), count, "actual_seq_lengths")
+        heads, key_heads = self.value.shape[1], self.key.shape[1]
+        require(heads % key_heads == 0, f"the {key_heads} heads of key must divide the {heads} of value")
+        self.heads, self.size = heads, max(self.key.shape[2], self.value.shape[2])
+        self._beta = given("beta", self.beta)
+        self.lengths = lengths = given("actual_seq_lengths", self.actual_seq_lengths).long()
+        self.starts, count = lengths.cumsum(0) - lengths, self.value.shape[0]
+        if has_values(lengths):
+            fits = (lengths >= 0).all() and lengths.sum() <= count
+            require_values(fits, f"actual_seq_lengths must add up to at most {count}, but is {lengths.tolist()}")
 
     def read(self, rows: Tensor | slice) -> tuple[Tensor, ...]:
         """The scaled query, key, value, beta and log of the decay, each in float32 as [tokens, heads, size or 1]."""
@@ -64,9 +59,10 @@ class _Tokens:
         query, key = (part[rows].float().repeat_interleave(share, 1) for part in (self.query, self.key))
         beta = self._beta[rows].float()[..., None]
         log_decay = torch.zeros_like(beta) if self.g is None else self.g[rows].float()[..., None]
-        return query * self._scale, key, self.value[rows].float(), beta, log_decay
+        return query * (self.scale or 0.0), key, self.value[rows].float(), beta, log_decay
 
 
+_SHAPES = "value[T+,N+,V+] query[T,K+,D+] key[T,K,D] beta[T,N] g[T,N] actual_seq_lengths[B]"
 _DTYPES = {
     **dict.fromkeys(("query", "key", "value", "beta"), (torch.bfloat16,)),
     "g": (torch.float32,),
@@ -74,6 +70,7 @@ _DTYPES = {
 }
 _STATE_DTYPES = (torch.bfloat16, torch.float32)
 _RECURRENT_OPTIONS: dict[str, Any] = {
+    "shapes": f"{_SHAPES} state[_,N,V,D] gk[T,N,D] ssm_state_indices[_] num_accepted_tokens[B]",
     "dtypes": _DTYPES | {"state": _STATE_DTYPES, "gk": (torch.float32,)},
     "chips": FROM_A2,
     "source": "hicann/ops-transformer:attention/recurrent_gated_delta_rule/README.md",
@@ -84,7 +81,6 @@ _RECURRENT_OPTIONS: dict[str, Any] = {
     """npu::npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) state, *,
     Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, Tensor? ssm_state_indices=None,
     Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None) -> Tensor""",
-    shape=lambda value: value,
     **_RECURRENT_OPTIONS,
 )
 @takes(_Tokens)
@@ -96,25 +92,20 @@ def npu_recurrent_gated_delta_rule(
     gk: Tensor | None,
 ) -> Tensor:
     """A few steps of each sequence from the state of its last accepted token, storing the state after every token."""
-    require_shape("state", state, None, tokens.heads, tokens.value_size, tokens.key_size)
-    if gk is not None:
-        require_shape("gk", gk, len(tokens.value), tokens.heads, tokens.key_size)
-    starts = torch.tensor([sequence.start for sequence in tokens.sequences], dtype=torch.int64)
-    lengths = torch.tensor(list(map(length, tokens.sequences)), dtype=torch.int64)
-    steps, size = max(lengths.tolist(), default=0), max(tokens.key_size, tokens.value_size)
-    _RECURRENT_SIZES.check(steps <= 8 and tokens.heads <= 256 and size <= 512, f"{steps}, {tokens.heads} and {size}")
-    slots = given("ssm_state_indices", ssm_state_indices, "to place the states")
-    require_rank("ssm_state_indices", slots, 1)
-    accepted = torch.ones_like(starts) if num_accepted_tokens is None else num_accepted_tokens
-    require_shape("num_accepted_tokens", accepted, len(starts))
-    starts, accepted, lengths = (part[lengths > 0] for part in (starts, accepted, lengths))
+    slots, out = given("ssm_state_indices", ssm_state_indices), tokens.value.new_zeros(tokens.value.shape)
+    _RECURRENT_SIZES.check(tokens.heads <= 256 and tokens.size <= 512, f"{tokens.heads} heads of {tokens.size}")
+    if not has_values(out):
+        return out
+    accepted = torch.ones_like(tokens.starts) if num_accepted_tokens is None else num_accepted_tokens
+    starts, accepted, lengths = (part[tokens.lengths > 0] for part in (tokens.starts, accepted, tokens.lengths))
+    steps, count = max(lengths.tolist(), default=0), int(lengths.sum())
+    _RECURRENT_SIZES.check(steps <= 8, f"{steps} in actual_seq_lengths")
     fits = ((accepted >= 1) & (accepted <= lengths)).all()
-    require(fits, f"num_accepted_tokens, {accepted.tolist()}, must lie from 1 to the lengths, {lengths.tolist()}")
-    count = int(lengths.sum())
-    require(len(slots) >= count, f"ssm_state_indices must have {count} entries, one a token, but has {len(slots)}")
+    require_values(
+        fits, f"num_accepted_tokens, {accepted.tolist()}, must lie from 1 to the lengths, {lengths.tolist()}"
+    )
+    require_values(len(slots) >= count, f"ssm_state_indices must cover {count} tokens, but has {len(slots)} entries")
     require_within("ssm_state_indices", slots[:count], 0, len(state))
-
-    out = torch.zeros(tokens.value.shape, dtype=tokens.value.dtype)
     for group in torch.arange(len(starts)).split(max(1, _STATES_AT_ONCE // state.shape[1:].numel())):
         group = group[lengths[group].argsort(descending=True)]  # so that those still running are a prefix
         current = state[slots[starts[group] + accepted[group] - 1]].float()
@@ -132,7 +123,6 @@ operator(
     """npu::npu_recurrent_gated_delta_rule_functional(Tensor query, Tensor key, Tensor value, Tensor state, *,
     Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, Tensor? ssm_state_indices=None,
     Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None) -> (Tensor, Tensor)""",
-    shape=lambda value, state: (value, state),
     **_RECURRENT_OPTIONS,
 )(on_copies(npu_recurrent_gated_delta_rule, "state"))
 
@@ -152,7 +142,7 @@ def _advance(state: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
     """npu::npu_chunk_gated_delta_rule(Tensor query, Tensor key, Tensor value, *, Tensor? beta=None,
     Tensor? initial_state=None, Tensor? actual_seq_lengths=None, float? scale=None, Tensor? g=None)
     -> (Tensor, Tensor)""",
-    shape=lambda value, initial_state: (value, given("initial_state", initial_state, "to the gated delta rule")),
+    shapes=f"{_SHAPES} initial_state[B,N,V,D]",
     dtypes=_DTYPES | {"initial_state": _STATE_DTYPES},
     chips=FROM_A2,
     source=page(_CHUNKED),
@@ -160,16 +150,15 @@ def _advance(state: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
 @takes(_Tokens)
 def npu_chunk_gated_delta_rule(tokens: _Tokens, initial_state: Tensor | None) -> tuple[Tensor, Tensor]:
     """The results of whole packed sequences, and the state after each."""
-    states = given("initial_state", initial_state, "to the gated delta rule").clone()
-    require_shape("initial_state", states, len(tokens.sequences), tokens.heads, tokens.value_size, tokens.key_size)
-    size = max(tokens.key_size, tokens.value_size)
-    _CHUNKED_SIZES.check(tokens.heads <= 64 and size <= 128, f"{tokens.heads} of {size}")
-    _HALF_STATE.check(states.dtype != torch.float32, "float32")
-    out = torch.zeros(tokens.value.shape, dtype=tokens.value.dtype)
-    for sequence, stored in zip(tokens.sequences, states):
+    states, out = given("initial_state", initial_state).clone(), tokens.value.new_zeros(tokens.value.shape)
+    _CHUNKED_SIZES.check(tokens.heads <= 64 and tokens.size <= 128, f"{tokens.heads} of {tokens.size} in key and value")
+    _HALF_STATE.check(states.dtype != torch.float32, "a float32 initial_state")
+    if not has_values(out):
+        return out, states
+    for first, count, stored in zip(tokens.starts.tolist(), tokens.lengths.tolist(), states):
         state = stored.float()
-        for start in range(sequence.start, sequence.stop, _CHUNK):
-            rows = slice(start, min(start + _CHUNK, sequence.stop))
+        for start in range(first, first + count, _CHUNK):
+            rows = slice(start, min(start + _CHUNK, first + count))
             out[rows], state = _advance(state, *tokens.read(rows))
         stored.copy_(state)
     return out, states
