@@ -57,6 +57,10 @@ def test_mm_all_reduce(rank, size):
     exactly(found, (total * first / second).round() * second, torch.bfloat16)
 
     refused(r"npu_mm_all_reduce_base\.dtype", run, x1.float(), x2.float())
+    refused(r"npu_mm_all_reduce_base\.result_dtype", run, x1, x2, x3=x3[rank].float())
+    refused("group_sizes has no use when x1 is", run, x1, x2, group_sizes=[1, 1, 32])
+    with pytest.warns(UserWarning, match="y_dtype has no effect"):
+        assert run(x1, x2, y_dtype=torch.float32).dtype == torch.float16
     refused("K-axis .* 64 and 63", run, x1, x2[:, 1:])
     refused("reduce_op must be one of 'sum'", run, x1, x2, reduce_op="max")
     refused("antiquant_scale must be given", run, x1, x2.char())
@@ -76,6 +80,8 @@ def test_gather_and_scatter_products(rank, size):
     product, gathered = run_fused("npu_all_gather_base_mm", *arguments, gather_output=False, **scales)
     exactly(product, rows.double() @ x2[rank].double() * by_row.flatten(0, 1) * by_column[rank], torch.bfloat16)
     assert gathered.shape == (0,)
+    with pytest.warns(UserWarning, match="output_dtype has no effect"):
+        run_fused("npu_all_gather_base_mm", x1[rank], x2[rank], hcom(), size, output_dtype=torch.bfloat16)
 
     shares = x1.double() @ x2.double()
     found = run_fused("npu_mm_reduce_scatter_base", x1[rank], x2[rank], hcom(), size)
@@ -129,6 +135,10 @@ def test_float8_products(rank, size):
 
     refused("y_dtype should be provided", run_fused, "npu_all_gather_quant_mm", *arguments)
     halves = (x1[0].half(), x2[0].half(), hcom(), size)
+    run_fused("npu_all_gather_quant_mm", *halves, y_dtype=torch.float16)
+    refused(r"sequence_mm\.y_dtype", run_fused, "npu_all_gather_quant_mm", *halves, y_dtype=torch.bfloat16)
+    bare = mx | {"x1_scale_dtype": None, "x2_scale_dtype": None}
+    refused(r"quant_matmul\.mx_scale_dtype", run_fused, "npu_all_gather_quant_mm", *arguments, **bare)
     refused("the same as input dtype", run_fused, "npu_all_gather_quant_mm", *halves, y_dtype=torch.bfloat16)
     refused("'amax_output'", run_fused, "npu_all_gather_quant_mm", *halves, amax_output=True, error=NotImplementedError)
 
@@ -163,6 +173,8 @@ def test_all_to_all_products(rank, size):
     product, _ = run_fused("npu_all_to_all_quant_matmul", x1[rank].to(E4M3), *arguments[1:], **mx)
     exactly(product, torch.cat(list(x1 * left), 1).chunk(size)[rank] @ (tall * right.T), torch.float32)
 
+    mx["x1_quant_dtype"] = torch.float8_e5m2
+    refused("x1_quant_dtype has no use", run_fused, "npu_all_to_all_quant_matmul", x1[0].to(E4M3), *arguments[1:], **mx)
     refused("first-axis should be divisible", run_fused, "npu_all_to_all_matmul", x1[0, 1:], tall, hcom(), size)
     refused("second-axis should be divisible", run_fused, "npu_matmul_all_to_all", x1[0], wide[:, 1:], hcom(), size)
     refused(r"all_to_all_mm\.world_size", run_fused, "npu_matmul_all_to_all", x1[0], wide, hcom(), 3)
@@ -226,8 +238,9 @@ def test_grouped_products(rank, size):
     refused("gmm_x_quant_mode must be provided", run_fused, "npu_quant_gmm_alltoallv", *arguments)
     refused("send_counts must sum to", run_fused, "npu_alltoallv_gmm", tokens[rank][1:], mine, *there)
     refused("must hold 2 x 2 counts", run_fused, "npu_alltoallv_gmm", tokens[rank], mine[1:], *there)
-    swapped = (hcom(), size, sent, received[::-1])
-    refused("the size .* for expert 0", run_fused, "npu_alltoallv_gmm", tokens[rank], mine, *swapped)
+    refused("sends itself", run_fused, "npu_alltoallv_gmm", tokens[rank], mine, hcom(), size, sent, received[::-1])
+    received[(1 - rank) * experts] += 1
+    refused("the size .* for expert 0", run_fused, "npu_alltoallv_gmm", tokens[rank], mine, *there)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_linear():
     check_formula("npu_linear", F.linear, x, weight, bias)
     check_formula("npu_linear_backward", lambda g, x, w: (g @ w, g.T @ x), grad, x, weight)
     check_gradients(torch_npu.npu_linear, F.linear, x, weight, bias)
-    with refused("weight must have shape [*, 4]"):
+    with refused("weight must have shape [N, K], where K is 4"):
         call("npu_linear", x, weight.T)
 
 
@@ -101,5 +101,23 @@ def test_each_row_has_its_own_adapter(name):
     changed = y.npu()
     assert_near(getattr(torch_npu, name)(changed, *to_npu(arguments)), y + F.pad(change / 4, (2, 4)))
     same(changed.cpu(), run_op(name, y, *arguments, opcheck=("test_faketensor",)))
-    with refused("indices must lie in [0, 2)"):
+    with refused("indices must lie in [-1, 2)"):
         call(name, y, x, up, adapters + 1, *arguments[3:])
+
+
+def test_a_row_with_no_adapter_is_left_alone():
+    y, x, up = half(2, 6), half(2, 4), half(2, 1, 6, 4)
+    found = call("npu_batch_gather_matmul", y, x, up, ints(-1, 1), None, 0, 1.0)
+    assert_near(found, torch.stack([y[0].double(), y[1] + up[1, 0].double() @ x[1].double()]))
+    with refused("spans -2 to 1"):
+        call("npu_batch_gather_matmul", y, x, up, ints(-2, 1))
+
+
+@pytest.mark.parametrize("shapes", [((4,), (4,)), ((4,), (2, 4, 5)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (5, 4, 2))])
+def test_double_backward_of_vectors_and_batches(shapes):
+    a, b, for_a, for_b = map(torch.randn, shapes * 2)
+    grad = torch.randn_like(a @ b)
+    leaves = [tensor.clone().requires_grad_() for tensor in (grad, a, b)]
+    first = torch.autograd.grad(leaves[1] @ leaves[2], leaves[1:], leaves[0], create_graph=True)
+    expected = torch.autograd.grad(first, leaves, (for_a, for_b))
+    assert_near(run_op("matmul_double_backward", for_a, for_b, grad, a, b, [True] * 3), expected)

@@ -185,9 +185,9 @@ def test_nz_weights_must_fill_their_tiles(internal_formats, dtype, k, refused_sh
         ({"group_list": torch.tensor([[3, 9]]), "group_list_type": 2}, "only the 3 groups that have a weight"),
         ({"group_list": None}, "without a group_list"),
         ({"group_type": None}, "Requires manual passing group_type"),
-        ({"bias": [half(2, 8)]}, "an entry for each of 3 groups"),
+        ({"bias": [half(2, 8)]}, "where e is 3 and n is 8, but has [2, 8]"),
         ({"scale": [torch.ones(3, 8)]}, "need a quantised x"),
-        ({"weight": [half(3, 12, 8)]}, "do not fit a weight of shape [3, 12, 8]"),
+        ({"weight": [half(3, 12, 8)]}, "k of x and weight should be equal, but they are 16 and 12"),
     ],
 )
 def test_bad_calls(options, phrase):

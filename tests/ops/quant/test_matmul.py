@@ -96,8 +96,8 @@ def test_mx(use_chip, four_bits):
         ((A[0], B, COLUMNS), {}, r"x1 shape dim should be greater than 1.*\[64\]"),
         ((A.half(), B, COLUMNS), {}, "dtype of x1 must be one of.*float16"),
         ((A, B, COLUMNS[:3]), {}, r"must hold 1 or 16 values, but has shape \[3\]"),
-        ((A, B, COLUMNS), {"bias": BIAS[:3]}, r"bias must have one of the shapes.*\[3\]"),
-        ((A, B, COLUMNS), {"pertoken_scale": ROWS[:3], "output_dtype": HALF}, r"must have shape \[5\]"),
+        ((A, B, COLUMNS), {"bias": BIAS[:3]}, r"bias must have shape.*n is 16, but has \[3\]"),
+        ((A, B, COLUMNS), {"pertoken_scale": ROWS[:3], "output_dtype": HALF}, r"pertoken_scale must .* m is 5"),
         ((A, B, COLUMNS), {"group_sizes": [1, 1]}, "three elements"),
     ],
 )

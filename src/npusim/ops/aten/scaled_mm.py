@@ -5,18 +5,26 @@ from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, HALVES, SCALAR_TYPES
 from npusim.ops.aten.stand_ins import stand_in
+from npusim.ops.limits import limit
 from npusim.ops.quant.matmul import npu_quant_matmul
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950
 from npusim.target.errors import require
 
+_SOURCE = "op-plugin:op_plugin/ops/opapi/ScaledMmKernelNpuOpApi.cpp"
 _CHIP = Rule(
     "_scaled_mm.chip",
     "`torch._scaled_mm` exists only on the 950",
     "Use npu_quant_matmul with int8, or target the 950.",
-    "op-plugin:op_plugin/ops/opapi/ScaledMmKernelNpuOpApi.cpp",
+    _SOURCE,
     BEFORE_950,
+)
+_DTYPES = limit(
+    "_scaled_mm.dtypes",
+    "takes at most one float8_e5m2 matrix, and a `bias` only in the half dtype of the result",
+    "Keep one matrix in float8_e4m3fn. Cast the bias, or add it afterwards.",
+    source=_SOURCE,
 )
 _CODES = {dtype: code for code, dtype in SCALAR_TYPES.items()}
 
@@ -31,10 +39,10 @@ def _require_operand(name: str, matrix: Tensor, scale: Tensor) -> None:
 
 def _require_bias(bias: Tensor, columns: int, dtype: torch.dtype) -> None:
     require(bias.numel() == columns, f"Bias must be size {columns}, but has {bias.numel()} elements")
-    require(dtype != torch.float32, "Bias is not supported when out_dtype is set to Float32; add it afterwards")
-    require(bias.dtype in HALVES, f"Bias must be BFloat16 or Half, but is {bias.dtype}")
+    _DTYPES.require(dtype != torch.float32, "Bias is not supported when out_dtype is set to Float32")
+    _DTYPES.require(bias.dtype in HALVES, f"Bias must be BFloat16 or Half, but is {bias.dtype}")
     wanted = "Float16" if dtype == torch.float16 else "BFloat16"
-    require(bias.dtype == dtype, f"Bias must be {wanted} to compute such a result, but is {bias.dtype}")
+    _DTYPES.require(bias.dtype == dtype, f"Bias must be {wanted} to compute such a result, but is {bias.dtype}")
 
 
 @stand_in("_scaled_mm")
@@ -51,7 +59,8 @@ def _scaled_mm(
     _CHIP.broken(f"_scaled_mm is supported only on the Ascend950 platform, not on {machine.chip().name}")
     _require_operand("a", a, scale_a)
     _require_operand("b", b, scale_b)
-    require(torch.float8_e4m3fn in (a.dtype, b.dtype), "Multiplication of two Float8_e5m2 matrices is not supported")
+    has_e4m3 = torch.float8_e4m3fn in (a.dtype, b.dtype)
+    _DTYPES.require(has_e4m3, "Multiplication of two Float8_e5m2 matrices is not supported")
     require(a.shape[1] == len(b), f"mat_a and mat_b shapes cannot be multiplied ({list(a.shape)}, {list(b.shape)})")
     require(scale_result is None, "scale_result is not supported currently, as no result is float8")
     require(out_dtype in (None, *FLOATS), f"out_dtype must be Float32, BFloat16, or Float16, but is {out_dtype}")

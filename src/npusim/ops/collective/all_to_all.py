@@ -5,30 +5,33 @@ from torch import Tensor
 
 from npusim.hccl.communicator import Communicator
 from npusim.numerics.dtypes import FLOATS, HALVES
-from npusim.numerics.preconditions import require_choice
+from npusim.numerics.preconditions import require_absent, require_choice
 from npusim.numerics.quant.number_formats import E5M2, FLOAT8, INT8
 from npusim.numerics.quant.quantiser import quantize_dynamic
-from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
-from npusim.ops.collective.products import Matrix, multiply, require_two_matrices
+from npusim.numerics.shapes import require_shapes
+from npusim.ops.collective import groups
+from npusim.ops.collective.groups import check_group_size, find_group, kernel_file, mc2_page
+from npusim.ops.collective.products import multiply
 from npusim.ops.quant.arguments import plain_dtype, times, vector
-from npusim.ops.quant.chip_formats import number_format
+from npusim.ops.quant.chip_formats import find_format, number_format
+from npusim.ops.quant.operands import Operand
 from npusim.ops.registry import operator
 from npusim.target import machine
 from npusim.target.chips import FROM_A2, Family
 from npusim.target.errors import require
 
-_SIZES = GroupSizes(
+_SIZES = groups.group_sizes(
     "all_to_all_mm.world_size", "the all-to-all products", (2, 4, 8, 16), kernel_file("AlltoAllMatmulKernelNpuOpApi")
 )
 _BEFORE, _AFTER = mc2_page("allto_all_matmul"), mc2_page("matmul_allto_all")
 _QUANT_CHIPS = (Family.A2, Family.A5)
 _PER_CHANNEL, _PER_TOKEN, _MX, _DYNAMIC = 2, 3, 6, 7
 _UNDEFINED = -1
+_MATRICES = "x1[_,_] x2[_,_]"
 
 
-def _checked_group(x1: Tensor, x2: Tensor, hcom: str, world_size: int, comm_mode: str | None) -> Communicator:
-    require_two_matrices(x1, x2)
-    _SIZES.check(world_size)
+def _checked_group(x1: Tensor, hcom: str, world_size: int, comm_mode: str | None) -> Communicator:
+    check_group_size(_SIZES, world_size)
     return find_group(hcom, world_size, x1, comm_mode)
 
 
@@ -59,7 +62,7 @@ def _quant_dtype(y_dtype: int | None, common_quant_mode: int | None, comm_quant_
     return torch.float32 if y_dtype in (None, _UNDEFINED) else plain_dtype("y_dtype", y_dtype, FLOATS)
 
 
-def _require_modes(x2: Matrix, x1_mode: int, x2_mode: int | None, *x1_modes: int) -> None:
+def _require_modes(x2: Operand, x1_mode: int, x2_mode: int | None, *x1_modes: int) -> None:
     require_choice("x1_quant_mode", x1_mode, *((_MX,) if x2.is_mx else x1_modes))
     require_choice("x2_quant_mode", _PER_CHANNEL if x2_mode is None else x2_mode, _MX if x2.is_mx else _PER_CHANNEL)
 
@@ -68,6 +71,7 @@ def _require_modes(x2: Matrix, x1_mode: int, x2_mode: int | None, *x1_modes: int
     """npu::npu_all_to_all_matmul(Tensor x1, Tensor x2, str hcom, int world_size, Tensor? bias=None,
     int[]? all2all_axes=None, bool all2all_out_flag=True, str? comm_mode=None) -> (Tensor, Tensor)""",
     dtypes={"x1": HALVES},
+    shapes=_MATRICES,
     chips=FROM_A2,
     source=_BEFORE,
 )
@@ -83,14 +87,15 @@ def npu_all_to_all_matmul(
 ) -> tuple[Tensor, Tensor | None]:
     """Trade `[m, h]` for `[m / ranks, h * ranks]`, then multiply. Also returns the traded matrix."""
     require_choice("all2all_axes", all2all_axes, None, [], [-2, -1])
-    left = _rows_for_columns(_checked_group(x1, x2, hcom, world_size, comm_mode), x1, "npu_all_to_all_matmul")
-    return multiply(Matrix(left), Matrix(x2), bias).to(x1.dtype), left if all2all_out_flag else None
+    left = _rows_for_columns(_checked_group(x1, hcom, world_size, comm_mode), x1, "npu_all_to_all_matmul")
+    return multiply(Operand("x1", left), Operand("x2", x2), bias).to(x1.dtype), left if all2all_out_flag else None
 
 
 @operator(
     """npu::npu_matmul_all_to_all(Tensor x1, Tensor x2, str hcom, int world_size, Tensor? bias=None,
     int[]? all2all_axes=None, str? comm_mode=None) -> Tensor""",
     dtypes={"x1": HALVES},
+    shapes=_MATRICES,
     chips=FROM_A2,
     source=_AFTER,
 )
@@ -105,8 +110,9 @@ def npu_matmul_all_to_all(
 ) -> Tensor:
     """Multiply, then trade `[m, n]` for `[m * ranks, n / ranks]`."""
     require_choice("all2all_axes", all2all_axes, None, [], [-1, -2])
-    group = _checked_group(x1, x2, hcom, world_size, comm_mode)
-    return _columns_for_rows(group, multiply(Matrix(x1), Matrix(x2), bias).to(x1.dtype), "npu_matmul_all_to_all")
+    group = _checked_group(x1, hcom, world_size, comm_mode)
+    product = multiply(Operand("x1", x1), Operand("x2", x2), bias)
+    return _columns_for_rows(group, product.to(x1.dtype), "npu_matmul_all_to_all")
 
 
 @operator(
@@ -117,9 +123,11 @@ def npu_matmul_all_to_all(
     int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None,
     int? output_scale_dtype=None, int? comm_scale_dtype=None, int? y_dtype=None,
     str? comm_mode=None) -> (Tensor, Tensor)""",
+    shapes=_MATRICES,
     chips=_QUANT_CHIPS,
     source=_BEFORE,
-    limits="`x1_quant_mode` must be 6 (MX) or 7 (dynamic), and in mode 7 the weight has eight bits.",
+    limits="`x1_quant_mode` must be 6 (MX) or 7 (dynamic), and in mode 7 the weight has eight bits. "
+    "Only mode 7 reads `x1_quant_dtype`.",
 )
 def npu_all_to_all_quant_matmul(
     x1: Tensor,
@@ -146,19 +154,24 @@ def npu_all_to_all_quant_matmul(
 ) -> tuple[Tensor, Tensor | None]:
     """`npu_all_to_all_matmul` with MX operands, or quantising each traded row; `x1_scale` then smooths its columns."""
     require_choice("all2all_axes", all2all_axes, None, [], [-2, -1])
-    left, right = Matrix(x1, x1_scale, x1_dtype, x1_scale_dtype), Matrix(x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype)
+    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     _require_modes(right, _DYNAMIC if x1_quant_mode is None else x1_quant_mode, x2_quant_mode, _DYNAMIC)
     dtype = _quant_dtype(y_dtype, common_quant_mode, comm_quant_dtype)
     require(right.is_mx or x1.dtype in HALVES, f"dynamic quantisation needs a half x1, but it is {x1.dtype}")
     require(right.is_mx or x2.itemsize == 1, f"dynamic quantisation needs an eight-bit x2, but it is {x2.dtype}")
-    group = _checked_group(x1, x2, hcom, world_size, comm_mode)
+    require_shapes("x1[M,_] x1_scale[M,_,2]|[M,_]" if right.is_mx else "x1[_,_+]", x1=x1, x1_scale=x1_scale)
+    group = _checked_group(x1, hcom, world_size, comm_mode)
     left = traded = left.moved(lambda rows: _rows_for_columns(group, rows, "npu_all_to_all_quant_matmul"), right.is_mx)
-    if not right.is_mx:
+    if right.is_mx:
+        is_other = x1_quant_dtype not in (None, _UNDEFINED) and find_format(x1_quant_dtype) is not left.kind
+        require_absent("with MX operands", x1_quant_dtype=is_other)
+    else:
         kinds = FLOAT8 if machine.chip().family is Family.A5 else (INT8,)
         kind = number_format(x1_quant_dtype, kinds, "x1_quant_dtype", default=E5M2 if E5M2 in kinds else INT8)
-        smoothed = times(left.values.float(), vector("x1_scale", x1_scale, left.values.shape[1]))
-        left = Matrix(*quantize_dynamic(smoothed, kind))
-    return multiply(left, right, bias, group_sizes).to(dtype), traded.values if all2all_out_flag else None
+        smoothed = times(left.stored.float(), vector("x1_scale", x1_scale, left.stored.shape[1]))
+        left = Operand("x1", *quantize_dynamic(smoothed, kind))
+    return multiply(left, right, bias, group_sizes).to(dtype), traded.stored if all2all_out_flag else None
 
 
 @operator(
@@ -168,6 +181,7 @@ def npu_all_to_all_quant_matmul(
     int[]? group_sizes=None, int[]? all2all_axes=None, int? comm_quant_dtype=None, int? x1_dtype=None,
     int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None, int? output_scale_dtype=None,
     int? comm_scale_dtype=None, int? y_dtype=None, str? comm_mode=None) -> Tensor""",
+    shapes=_MATRICES,
     chips=_QUANT_CHIPS,
     source=_AFTER,
 )
@@ -194,9 +208,10 @@ def npu_quant_matmul_all_to_all(
 ) -> Tensor:
     """`npu_matmul_all_to_all` with scales for each row and column, or MX scales."""
     require_choice("all2all_axes", all2all_axes, None, [], [-1, -2])
-    left, right = Matrix(x1, x1_scale, x1_dtype, x1_scale_dtype), Matrix(x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype)
+    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     _require_modes(right, _PER_TOKEN if x1_quant_mode is None else x1_quant_mode, x2_quant_mode, _PER_TOKEN)
     require(x1_scale is not None, "x1_scale must be given, but is None")
     dtype = _quant_dtype(y_dtype, common_quant_mode, comm_quant_dtype)
-    group = _checked_group(x1, x2, hcom, world_size, comm_mode)
+    group = _checked_group(x1, hcom, world_size, comm_mode)
     return _columns_for_rows(group, multiply(left, right, bias, group_sizes).to(dtype), "npu_quant_matmul_all_to_all")

@@ -4,6 +4,7 @@ Counts are listed by rank, then by expert. Away from the experts' rank, rows are
 ordered by expert, then by rank.
 """
 
+import functools
 import itertools
 from operator import itemgetter
 from typing import Any
@@ -11,15 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npusim.device.calls import Arguments
+from npusim.device.dry_runs import is_outlining
 from npusim.hccl.communicator import Communicator
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import has_values, require_choice, require_rank
+from npusim.numerics.preconditions import has_values, require_absent, require_rank, require_shape
 from npusim.numerics.quant.number_formats import FLOAT4, FLOAT8, HIFLOAT8
-from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
-from npusim.ops.collective.products import Matrix, multiply
+from npusim.numerics.shapes import require_shapes
+from npusim.ops.bodies import naming
+from npusim.ops.collective import groups
+from npusim.ops.collective.groups import check_group_size, find_group, kernel_file, mc2_page
+from npusim.ops.collective.products import multiply
 from npusim.ops.limits import page
 from npusim.ops.quant.arguments import plain_dtype
 from npusim.ops.quant.chip_formats import number_format
+from npusim.ops.quant.operands import Operand
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import Family
@@ -27,10 +34,10 @@ from npusim.target.errors import require
 
 _SUBJECT = "the all-to-all grouped products"
 _SIZES = (
-    GroupSizes(
+    groups.group_sizes(
         "alltoallv_gmm.world_size_910_93", _SUBJECT, (8, 16, 32, 64, 128), page("npu_alltoallv_gmm"), (Family.A3,)
     ),
-    GroupSizes(
+    groups.group_sizes(
         "alltoallv_gmm.world_size_950",
         _SUBJECT,
         (2, 4, 8, 16, 32, 64, 128, 256),
@@ -50,38 +57,40 @@ _OPTIONS: dict[str, Any] = {
     "source": mc2_page("allto_allv_grouped_mat_mul"),
 }
 _PER_TENSOR, _MX = 1, 6
-
-_GROUP = "str hcom, int ep_world_size, int[] send_counts, int[] recv_counts"
-_SHARED = """Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None, Tensor? mm_x=None,
-    Tensor? mm_weight=None"""
-_PLAIN = f"""Tensor gmm_x, Tensor gmm_weight, {_GROUP}, *, {_SHARED}, bool trans_gmm_weight=False,
-    bool trans_mm_weight=False"""
-_QUANT = f"""Tensor gmm_x, Tensor gmm_weight, Tensor gmm_x_scale, Tensor gmm_weight_scale, {_GROUP}, int gmm_y_dtype, *,
-    {_SHARED}, Tensor? mm_x_scale=None, Tensor? mm_weight_scale=None"""
-_MODES = """int? gmm_x_quant_mode=None, int? gmm_weight_quant_mode=None, int? mm_x_quant_mode=None,
-    int? mm_weight_quant_mode=None"""
-_CODES = """int[]? group_size=None, int? gmm_x_dtype=None, int? gmm_weight_dtype=None, int? gmm_x_scale_dtype=None,
-    int? gmm_weight_scale_dtype=None, int? mm_x_dtype=None, int? mm_weight_dtype=None, int? mm_x_scale_dtype=None,
-    int? mm_weight_scale_dtype=None"""
+_QUANTISED = "Operands are hifloat8 with one scale, or in an MX format."
+_MATRICES = ("gmm_x", "gmm_weight", "mm_x", "mm_weight")
+_ARGUMENTS = (
+    *(matrix + part for matrix in _MATRICES for part in ("", "_scale", "_dtype", "_scale_dtype", "_quant_mode")),
+    *("hcom", "ep_world_size", "send_counts", "recv_counts", "comm_mode", "comm_quant_mode", "permute_out_flag"),
+    *("trans_gmm_weight", "trans_mm_weight", "group_size", "gmm_y_dtype", "mm_y_dtype"),
+)
 
 
 class _Exchange:
     """The routes of one call."""
 
-    def __init__(
-        self, name: str, x: Tensor, weight: Tensor, hcom: str, size: int, counts: dict[str, list[int]], mode: str | None
-    ) -> None:
-        self.name, self.experts = name, weight.shape[0]
-        for sizes in _SIZES:
-            sizes.check(size)
-        _EXPERTS.require(self.experts <= 32 and self.experts * size <= 256, f"{size} ranks have {self.experts} experts")
-        for label, entries in counts.items():
+    def __init__(self, name: str, call: Arguments) -> None:
+        x, size, self.sent, self.received = (
+            call["gmm_x"],
+            call["ep_world_size"],
+            call["send_counts"],
+            call["recv_counts"],
+        )
+        self.name, self.experts = name, call["gmm_weight"].shape[0]
+        for label, entries in (("send_counts", self.sent), ("recv_counts", self.received)):
             if len(entries) != self.experts * size or not entries or min(entries) < 0:
-                require(False, f"{label} must hold {size} x {self.experts} counts, none negative, but is {entries}")
-        self.sent, self.received = counts.values()
+                counts = f"{size} x {self.experts} counts (ep_world_size x experts)"
+                require(False, f"{label} must hold {counts}, none negative, but is {entries}")
+        for sizes in _SIZES:
+            check_group_size(sizes, size)
+        fits = self.experts <= 32 and self.experts * size <= 256
+        _EXPERTS.require(fits, f"gmm_weight has {self.experts} experts for {size} ranks")
         if sum(self.sent) != x.shape[0]:
             require(False, f"send_counts must sum to the {x.shape[0]} rows of gmm_x, but sum to {sum(self.sent)}")
-        self.group: Communicator = find_group(hcom, size, x, mode)
+        self.group: Communicator = find_group(call["hcom"], size, x, call["comm_mode"], prefix="ep_")
+        own = slice(self.group.rank * self.experts, (self.group.rank + 1) * self.experts)
+        if (has_values(x) or is_outlining()) and self.sent[own] != self.received[own]:  # a fake call has no rank
+            require(False, f"this rank sends itself {self.sent[own]}, but recv_counts has {self.received[own]}")
 
     def of_experts(self, counts: list[int]) -> list[int]:
         return [sum(counts[expert :: self.experts]) for expert in range(self.experts)]
@@ -103,155 +112,118 @@ class _Exchange:
         return result
 
 
-def _expert_products(x: Matrix, weight: Matrix, counts: list[int], group_size: list[int] | None) -> Tensor:
+def _expert_products(x: Operand, weight: Operand, counts: list[int], group_size: list[int] | None) -> Tensor:
     ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
     rows = [x.moved(itemgetter(slice(start, end)), x.is_mx) for start, end in ends]
     weights = [weight.moved(itemgetter(expert), weight.is_mx) for expert in range(len(counts))]
     return torch.cat([multiply(left, right, None, group_size) for left, right in zip(rows, weights)])
 
 
-def _require_ranks(gmm_x: Tensor, gmm_weight: Tensor, mm_x: Tensor | None, mm_weight: Tensor | None) -> None:
-    require(gmm_x.dim() == 2, f"The dimension of gmm_x should be 2D, but its shape is {list(gmm_x.shape)}")
-    require(gmm_weight.dim() == 3, f"The dimension of gmm_weight should be 3D, but it has {list(gmm_weight.shape)}")
-    require((mm_x is None) == (mm_weight is None), "mm_x and mm_weight must be both provided or both None")
-    if mm_x is not None and mm_weight is not None:
-        require_rank("mm_x", mm_x, 2)
-        require_rank("mm_weight", mm_weight, 2)
+def _require_call(call: Arguments) -> None:
+    for name, rank in (("gmm_x", 2), ("gmm_weight", 3)):
+        if call[name].dim() != rank:
+            require(False, f"The dimension of {name} should be {rank}D, but its shape is {list(call[name].shape)}")
+    require_shapes("mm_x[_,_] mm_weight[_,_]", **call)
+    is_paired = (call["mm_x"] is None) == (call["mm_weight"] is None)
+    require(is_paired, "mm_x and mm_weight must be both provided or both None")
+    modes = {f"{name}_quant_mode": call.get(f"{name}_quant_mode") for name in _MATRICES}
+    for name, mode in modes.items():
+        require(mode in (None, _PER_TENSOR, _MX), f"{name} only support 1 (per tensor) or 6 (MX), but is {mode}")
+    require(not call.get("comm_quant_mode"), f"comm_quant_mode only support 0, but is {call.get('comm_quant_mode')}")
+    require(len({*modes.values()} - {None}) <= 1, f"the quant modes must be all 1 or all 6, but are {modes}")
+    if call["mm_x"] is None:
+        unread = ("mm_x_quant_mode", "mm_weight_quant_mode", "mm_x_scale", "mm_weight_scale")
+        require_absent("without mm_x", **{name: call.get(name) for name in unread})
+    elif "mm_y_dtype" in call:
+        has_scales = call["mm_x_scale"] is not None and call["mm_weight_scale"] is not None
+        require(has_scales, "mm_x_scale and mm_weight_scale are required when mm_x is given")
+        require(call["mm_y_dtype"] is not None, "mm_y_dtype is required when mm_x is given")
 
 
-def _routed(
-    exchange: _Exchange, x: Matrix, weight: Matrix, dtype: torch.dtype, first: bool, group_size: list[int] | None = None
-) -> tuple[Tensor, Tensor]:
-    """The result, and the rows that the experts saw. `first` says that the exchange comes before the products."""
-    if first:
-        x = x.moved(lambda rows: exchange.move(rows, to_experts=True), x.is_mx)
-    counts = exchange.of_experts(exchange.received if first else exchange.sent)
-    result = _expert_products(x, weight, counts, group_size).to(dtype)
-    return result if first else exchange.move(result, to_experts=False), x.values
-
-
-def _declare_plain(name: str, first: bool, more: str, returns: str) -> None:
-    def body(
-        gmm_x: Tensor,
-        gmm_weight: Tensor,
-        hcom: str,
-        ep_world_size: int,
-        send_counts: list[int],
-        recv_counts: list[int],
-        mm_x: Tensor | None,
-        mm_weight: Tensor | None,
-        trans_gmm_weight: bool,
-        trans_mm_weight: bool,
-        comm_mode: str | None,
-        permute_out_flag: bool = False,
-    ) -> tuple[Tensor | None, ...]:
-        _require_ranks(gmm_x, gmm_weight, mm_x, mm_weight)
-        shared = None
-        if mm_x is not None and mm_weight is not None:
-            shared = multiply(Matrix(mm_x), Matrix(mm_weight.mT if trans_mm_weight else mm_weight)).to(mm_x.dtype)
-        counts = {"send_counts": send_counts, "recv_counts": recv_counts}
-        exchange = _Exchange(name, gmm_x, gmm_weight, hcom, ep_world_size, counts, comm_mode)
-        weight = Matrix(gmm_weight.mT if trans_gmm_weight else gmm_weight)
-        result, seen = _routed(exchange, Matrix(gmm_x), weight, gmm_x.dtype, first)
-        return (result, shared, seen if permute_out_flag else None) if first else (result, shared)
-
-    body.__doc__ = _SUMMARIES[first]
-    operator(f"npu::{name}({_PLAIN}, {more}str? comm_mode=None) -> {returns}", **_OPTIONS)(body)
-
-
-def _quantised(name: str, mode: int | None, matrix: Matrix, stacked: int = 0) -> Matrix:
-    """Check that an operand and its scale are what its mode says: hifloat8 with one scale, or an MX format."""
+def _operand(name: str, call: Arguments) -> Operand:
+    """A quantised one must be what its mode says: hifloat8 with one scale, or in an MX format."""
+    stored = call[name].mT if call.get(f"trans_{name}") else call[name]
+    if f"{name}_scale" not in call:
+        return Operand(name, stored)
+    scale, code, scale_code, mode = (call[f"{name}_{part}"] for part in ("scale", "dtype", "scale_dtype", "quant_mode"))
     require(mode is not None, f"The input {name}_quant_mode must be provided, but got None.")
-    assert matrix.scale is not None
-    kinds, scale_rank = ((HIFLOAT8,), 1) if mode == _PER_TENSOR else ((*FLOAT8, *FLOAT4), 3 + stacked)
-    number_format(matrix.values.dtype if matrix.code is None else matrix.code, kinds, f"{name}_dtype")
-    require_rank(f"{name}_scale", matrix.scale, scale_rank)
-    fits = matrix.is_mx if mode == _MX else matrix.scale.dtype == torch.float32 and matrix.scale.numel() == 1
+    kinds, rank = ((HIFLOAT8,), 1) if mode == _PER_TENSOR else ((*FLOAT8, *FLOAT4), stored.dim() + 1)
+    number_format(stored.dtype if code is None else code, kinds, f"{name}_dtype")
+    require_rank(f"{name}_scale", scale, rank)
+    if mode == _MX and name != "mm_weight":  # these are cut along with their matrix
+        require_shape(f"{name}_scale", scale, stored.shape[0], *[None] * (rank - 1))
+    matrix = Operand(name, stored, scale, code, scale_code)
+    fits = matrix.is_mx if mode == _MX else scale.dtype == torch.float32 and scale.numel() == 1
     require(fits, f"{name}_scale must be {'float8_e8m0fnu' if mode == _MX else 'one float32'} in mode {mode}")
     return matrix
 
 
-def _declare_quant(name: str, first: bool, schema: str) -> None:
-    def body(
-        gmm_x: Tensor,
-        gmm_weight: Tensor,
-        gmm_x_scale: Tensor,
-        gmm_weight_scale: Tensor,
-        hcom: str,
-        ep_world_size: int,
-        send_counts: list[int],
-        recv_counts: list[int],
-        gmm_y_dtype: int,
-        mm_x: Tensor | None,
-        mm_weight: Tensor | None,
-        mm_x_scale: Tensor | None,
-        mm_weight_scale: Tensor | None,
-        gmm_x_quant_mode: int | None,
-        gmm_weight_quant_mode: int | None,
-        mm_x_quant_mode: int | None,
-        mm_weight_quant_mode: int | None,
-        group_size: list[int] | None,
-        gmm_x_dtype: int | None,
-        gmm_weight_dtype: int | None,
-        gmm_x_scale_dtype: int | None,
-        gmm_weight_scale_dtype: int | None,
-        mm_x_dtype: int | None,
-        mm_weight_dtype: int | None,
-        mm_x_scale_dtype: int | None,
-        mm_weight_scale_dtype: int | None,
-        mm_y_dtype: int | None,
-        comm_mode: str | None,
-        permute_out_flag: bool = False,
-        comm_quant_mode: int | None = None,
-    ) -> tuple[Tensor | None, ...]:
-        _require_ranks(gmm_x, gmm_weight, mm_x, mm_weight)
-        modes = (gmm_x_quant_mode, gmm_weight_quant_mode, mm_x_quant_mode, mm_weight_quant_mode)
-        for label, mode in zip(("gmm_x", "gmm_weight", "mm_x", "mm_weight"), modes):
-            message = f"{label}_quant_mode only support 1 (per tensor) or 6 (MX), but is {mode}"
-            require(mode in (None, _PER_TENSOR, _MX), message)
-        require(not comm_quant_mode, f"comm_quant_mode only support 0, but is {comm_quant_mode}")
-        require(len(set(modes) - {None}) <= 1, f"the quant modes must be all 1 or all 6, but are {modes}")
-
-        shared = None
-        if mm_x is not None and mm_weight is not None:
-            given = mm_x_scale is not None and mm_weight_scale is not None
-            require(given, "mm_x_scale and mm_weight_scale are required when mm_x is given")
-            require(mm_y_dtype is not None, "mm_y_dtype is required when mm_x is given")
-            x = _quantised("mm_x", modes[2], Matrix(mm_x, mm_x_scale, mm_x_dtype, mm_x_scale_dtype))
-            weight = Matrix(mm_weight, mm_weight_scale, mm_weight_dtype, mm_weight_scale_dtype)
-            shared = multiply(x, _quantised("mm_weight", modes[3], weight), None, group_size)
-            shared = shared.to(plain_dtype("mm_y_dtype", mm_y_dtype, HALVES))
-        else:
-            require_choice("mm_x_quant_mode, without mm_x,", mm_x_quant_mode or mm_weight_quant_mode, None)
-
-        x = _quantised("gmm_x", modes[0], Matrix(gmm_x, gmm_x_scale, gmm_x_dtype, gmm_x_scale_dtype))
-        weight = Matrix(gmm_weight, gmm_weight_scale, gmm_weight_dtype, gmm_weight_scale_dtype)
-        weight = _quantised("gmm_weight", modes[1], weight, stacked=1)
-        dtype = plain_dtype("gmm_y_dtype", gmm_y_dtype, HALVES)
-        counts = {"send_counts": send_counts, "recv_counts": recv_counts}
-        exchange = _Exchange(name, gmm_x, gmm_weight, hcom, ep_world_size, counts, comm_mode)
-        result, seen = _routed(exchange, x, weight, dtype, first, group_size)
-        return (result, shared, seen if permute_out_flag else None) if first else (result, shared)
-
-    body.__doc__ = f"{_SUMMARIES[first]} Operands are hifloat8 with one scale, or in an MX format."
-    operator(f"npu::{name}({_QUANT}, {schema}")(body)
+def _result_dtype(kind: str, call: Arguments) -> torch.dtype:
+    name = f"{kind}_y_dtype"
+    return plain_dtype(name, call[name], HALVES) if name in call else call[f"{kind}_x"].dtype
 
 
-_SUMMARIES = {
-    True: "Send tokens to their experts' ranks, and multiply them there.",
-    False: "Multiply tokens by their experts, and send the results back to the tokens' ranks.",
-}
-_declare_plain("npu_alltoallv_gmm", True, "bool permute_out_flag=False, ", "(Tensor, Tensor, Tensor)")
-_declare_plain("npu_gmm_alltoallv", False, "", "(Tensor, Tensor)")
-_declare_quant(
-    "npu_alltoallv_quant_gmm",
-    True,
-    f"""{_MODES}, bool permute_out_flag=False, {_CODES}, int? mm_y_dtype=None,
-    str? comm_mode=None) -> (Tensor, Tensor, Tensor)""",
+def _shared_product(call: Arguments) -> Tensor | None:
+    if call["mm_x"] is None:
+        return None
+    product = multiply(_operand("mm_x", call), _operand("mm_weight", call), None, call.get("group_size"))
+    return product.to(_result_dtype("mm", call))
+
+
+@operator(
+    """npu::npu_alltoallv_gmm(Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int[] send_counts, int[]
+    recv_counts, *, Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None, Tensor? mm_x=None, Tensor?
+    mm_weight=None, bool trans_gmm_weight=False, bool trans_mm_weight=False, bool permute_out_flag=False, str?
+    comm_mode=None) -> (Tensor, Tensor, Tensor)""",
+    **_OPTIONS,
 )
-_declare_quant(
-    "npu_quant_gmm_alltoallv",
-    False,
-    f"""Tensor? comm_quant_scale=None, {_MODES}, int? comm_quant_mode=None, {_CODES}, int? comm_quant_dtype=None,
-    int? mm_y_dtype=None, str? comm_mode=None) -> (Tensor, Tensor)""",
+@operator(
+    """npu::npu_alltoallv_quant_gmm(Tensor gmm_x, Tensor gmm_weight, Tensor gmm_x_scale, Tensor gmm_weight_scale, str
+    hcom, int ep_world_size, int[] send_counts, int[] recv_counts, int gmm_y_dtype, *, Tensor? send_counts_tensor=None,
+    Tensor? recv_counts_tensor=None, Tensor? mm_x=None, Tensor? mm_weight=None, Tensor? mm_x_scale=None, Tensor?
+    mm_weight_scale=None, int? gmm_x_quant_mode=None, int? gmm_weight_quant_mode=None, int? mm_x_quant_mode=None, int?
+    mm_weight_quant_mode=None, bool permute_out_flag=False, int[]? group_size=None, int? gmm_x_dtype=None, int?
+    gmm_weight_dtype=None, int? gmm_x_scale_dtype=None, int? gmm_weight_scale_dtype=None, int? mm_x_dtype=None, int?
+    mm_weight_dtype=None, int? mm_x_scale_dtype=None, int? mm_weight_scale_dtype=None, int? mm_y_dtype=None, str?
+    comm_mode=None) -> (Tensor, Tensor, Tensor)""",
+    limits=_QUANTISED,
 )
+@functools.partial(naming, _ARGUMENTS)
+def _exchange_then_multiply(**call: Any) -> tuple[Tensor | None, ...]:
+    """Send tokens to their experts' ranks, and multiply them there."""
+    _require_call(call)
+    shared, x, weight = _shared_product(call), _operand("gmm_x", call), _operand("gmm_weight", call)
+    dtype = _result_dtype("gmm", call)
+    exchange = _Exchange("npu_alltoallv_gmm" if x.scale is None else "npu_alltoallv_quant_gmm", call)
+    x = x.moved(lambda rows: exchange.move(rows, to_experts=True), x.is_mx)
+    result = _expert_products(x, weight, exchange.of_experts(exchange.received), call.get("group_size"))
+    return result.to(dtype), shared, x.stored if call["permute_out_flag"] else None
+
+
+@operator(
+    """npu::npu_gmm_alltoallv(Tensor gmm_x, Tensor gmm_weight, str hcom, int ep_world_size, int[] send_counts, int[]
+    recv_counts, *, Tensor? send_counts_tensor=None, Tensor? recv_counts_tensor=None, Tensor? mm_x=None, Tensor?
+    mm_weight=None, bool trans_gmm_weight=False, bool trans_mm_weight=False, str? comm_mode=None) -> (Tensor,
+    Tensor)""",
+    **_OPTIONS,
+)
+@operator(
+    """npu::npu_quant_gmm_alltoallv(Tensor gmm_x, Tensor gmm_weight, Tensor gmm_x_scale, Tensor gmm_weight_scale, str
+    hcom, int ep_world_size, int[] send_counts, int[] recv_counts, int gmm_y_dtype, *, Tensor? send_counts_tensor=None,
+    Tensor? recv_counts_tensor=None, Tensor? mm_x=None, Tensor? mm_weight=None, Tensor? mm_x_scale=None, Tensor?
+    mm_weight_scale=None, Tensor? comm_quant_scale=None, int? gmm_x_quant_mode=None, int? gmm_weight_quant_mode=None,
+    int? mm_x_quant_mode=None, int? mm_weight_quant_mode=None, int? comm_quant_mode=None, int[]? group_size=None, int?
+    gmm_x_dtype=None, int? gmm_weight_dtype=None, int? gmm_x_scale_dtype=None, int? gmm_weight_scale_dtype=None, int?
+    mm_x_dtype=None, int? mm_weight_dtype=None, int? mm_x_scale_dtype=None, int? mm_weight_scale_dtype=None, int?
+    comm_quant_dtype=None, int? mm_y_dtype=None, str? comm_mode=None) -> (Tensor, Tensor)""",
+    limits=_QUANTISED,
+)
+@functools.partial(naming, _ARGUMENTS)
+def _multiply_then_exchange(**call: Any) -> tuple[Tensor | None, ...]:
+    """Multiply tokens by their experts, and send the results back to the tokens' ranks."""
+    _require_call(call)
+    shared, x, weight = _shared_product(call), _operand("gmm_x", call), _operand("gmm_weight", call)
+    dtype = _result_dtype("gmm", call)
+    exchange = _Exchange("npu_gmm_alltoallv" if x.scale is None else "npu_quant_gmm_alltoallv", call)
+    result = _expert_products(x, weight, exchange.of_experts(exchange.sent), call.get("group_size"))
+    return exchange.move(result.to(dtype), to_experts=False), shared

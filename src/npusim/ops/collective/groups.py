@@ -40,18 +40,6 @@ def check_group_size(rule: Rule, size: int) -> None:
         rule.broken(f"world_size should be in {sizes}, but the actual value is {size}")
 
 
-class GroupSizes:
-    """The rule that an operator, or a family, runs only in groups of some sizes."""
-
-    def __init__(
-        self, rule_id: str, subject: str, sizes: Sequence[int], source: str, chips: tuple[Family, ...] = ALL_CHIPS
-    ) -> None:
-        self._rule = group_sizes(rule_id, subject, sizes, source, chips)
-
-    def check(self, size: int) -> None:
-        check_group_size(self._rule, size)
-
-
 def find_group(
     name: str, size: int | None, like: Tensor, comm_mode: str | None = None, rank: int | None = None, prefix: str = ""
 ) -> Communicator:

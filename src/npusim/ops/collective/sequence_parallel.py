@@ -7,21 +7,25 @@ from npusim.hccl.communicator import Communicator
 from npusim.numerics.dtypes import FLOATS
 from npusim.numerics.preconditions import has_values, require_choice
 from npusim.numerics.quant.packing import PACKED_SCALES
-from npusim.ops.collective.groups import GroupSizes, find_group, kernel_file, mc2_page
-from npusim.ops.collective.products import Matrix, multiply, require_two_matrices
-from npusim.ops.limits import page
+from npusim.ops.collective import groups
+from npusim.ops.collective.groups import check_group_size, find_group, kernel_file, mc2_page
+from npusim.ops.collective.products import multiply
+from npusim.ops.limits import page, warn_unread
 from npusim.ops.quant.arguments import plain_dtype
+from npusim.ops.quant.operands import Operand
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, FROM_A2, Family
 from npusim.target.errors import require
 
 _SUBJECT = "the all-gather and reduce-scatter products"
+_SHAPES = "self[_,_] x2[_,_] x1_scale[_,...]"
+_OUTPUT_DTYPE = "`output_dtype` is read only with a floating `x2_scale`, and otherwise warns."
 _PAGE, _V2_PAGE = page("npu_all_gather_base_mm"), mc2_page("all_gather_matmul_v2")
 _SIZES = (
-    GroupSizes("sequence_mm.world_size_910b", _SUBJECT, (2, 4, 8), _PAGE, (Family.A2,)),
-    GroupSizes("sequence_mm.world_size_910_93", _SUBJECT, (2, 4, 8, 16, 32), _PAGE, (Family.A3,)),
-    GroupSizes("sequence_mm.world_size_950", _SUBJECT, (2, 4, 8, 16, 32, 64), _V2_PAGE, (Family.A5,)),
+    groups.group_sizes("sequence_mm.world_size_910b", _SUBJECT, (2, 4, 8), _PAGE, (Family.A2,)),
+    groups.group_sizes("sequence_mm.world_size_910_93", _SUBJECT, (2, 4, 8, 16, 32), _PAGE, (Family.A3,)),
+    groups.group_sizes("sequence_mm.world_size_950", _SUBJECT, (2, 4, 8, 16, 32, 64), _V2_PAGE, (Family.A5,)),
 )
 _DEPTH = Rule(
     "sequence_mm.depth",
@@ -49,48 +53,52 @@ _BIAS = Rule(
     _PAGE,
     A2_A3,
     "warning",
+    reads_values=True,
+)
+_RESULT = Rule(
+    "sequence_mm.y_dtype",
+    "The all-gather and reduce-scatter products of halves give the dtype of their inputs",
+    "Leave y_dtype out, and cast the result.",
+    kernel_file("AllGatherQuantMatmulKernelNpuOpApi"),
 )
 
 
 def _checked_group(
-    x1: Matrix, x2: Matrix, bias: Tensor | None, hcom: str, world_size: int, comm_mode: str | None
+    x1: Operand, x2: Operand, bias: Tensor | None, hcom: str, world_size: int, comm_mode: str | None
 ) -> Communicator:
     for sizes in _SIZES:
-        sizes.check(world_size)
-    require_two_matrices(x1.values, x2.values)
-    _DTYPE.require(x1.values.dtype != torch.float32, "x1 not implemented for DT_FLOAT")
+        check_group_size(sizes, world_size)
+    _DTYPE.require(x1.stored.dtype != torch.float32, "x1 not implemented for DT_FLOAT")
     if x2.scale is not None and comm_mode in (None, "ai_cpu"):
         _QUANT_MODE.broken("When comm_mode is ai_cpu, quantization not supported.")
-    depth = x1.values.shape[1]
-    if has_values(x1.values) and x1.code is None and x1.values.dtype != torch.int32:  # packed values count for more
-        _DEPTH.require(256 <= depth < 65535, f"The k-axis should be in range [256, 65535), but it is {depth}")
+    depth = x1.stored.shape[1]
+    if x1.code is None and x1.stored.dtype != torch.int32:  # packed values count for more
+        _DEPTH.require(256 <= depth < 65535, f"The k-axis should be in range [256, 65535), but it is {depth} in self")
     if bias is not None and has_values(bias) and bias.any():
         _BIAS.broken("a bias that is not zero is not supported on this chip")
-    return find_group(hcom, world_size, x1.values, comm_mode)
+    return find_group(hcom, world_size, x1.stored, comm_mode)
 
 
 def _base_dtype(x1: Tensor, x2_scale: Tensor | None, output_dtype: torch.dtype | None) -> torch.dtype:
-    if x2_scale is None:
-        return x1.dtype
-    if x2_scale.dtype in PACKED_SCALES:
-        return torch.float16
-    return plain_dtype("output_dtype", output_dtype or torch.bfloat16, FLOATS)
+    if x2_scale is not None and x2_scale.dtype not in PACKED_SCALES:
+        return plain_dtype("output_dtype", output_dtype or torch.bfloat16, FLOATS)
+    dtype = x1.dtype if x2_scale is None else torch.float16
+    warn_unread("without a floating x2_scale", output_dtype=output_dtype not in (None, dtype))
+    return dtype
 
 
 def _quant_dtype(x1: Tensor, y_dtype: int | None) -> torch.dtype:
-    if x1.dtype not in FLOATS:
-        require(y_dtype is not None, "y_dtype should be provided when input dtype is not bf16 or fp16")
-        return plain_dtype("y_dtype", y_dtype, FLOATS)
-    require(
-        y_dtype is None or plain_dtype("y_dtype", y_dtype, FLOATS) == x1.dtype,
-        f"When input is float16 or bfloat16, output should be the same as input dtype, which is {x1.dtype}",
-    )
-    return x1.dtype
+    is_plain = x1.dtype in FLOATS
+    require(is_plain or y_dtype is not None, "y_dtype should be provided when input dtype is not bf16 or fp16")
+    dtype = x1.dtype if y_dtype is None else plain_dtype("y_dtype", y_dtype, FLOATS)
+    if is_plain and dtype != x1.dtype:
+        _RESULT.broken(f"When input is float16 or bfloat16, output should be the same as input dtype: y_dtype {dtype}")
+    return dtype
 
 
-def _gathered(group: Communicator, x1: Matrix, name: str) -> Matrix:
+def _gathered(group: Communicator, x1: Operand, name: str) -> Operand:
     """Scales travel with their rows, but a float8 matrix's single scale is each rank's own."""
-    single = x1.scale is not None and x1.scale.shape == (1,) and x1.values.dtype not in (torch.int8, torch.int32)
+    single = x1.scale is not None and x1.scale.shape == (1,) and x1.stored.dtype not in (torch.int8, torch.int32)
     return x1.moved(lambda rows: group.all_gather(rows, name).flatten(0, 1), with_scale=not single)
 
 
@@ -107,8 +115,10 @@ def _scattered(group: Communicator, share: Tensor, name: str) -> Tensor:
     """npu::npu_all_gather_base_mm(Tensor self, Tensor x2, str hcom, int world_size, *, Tensor? bias=None,
     Tensor? x1_scale=None, Tensor? x2_scale=None, int gather_index=0, bool gather_output=True, int comm_turn=0,
     ScalarType? output_dtype=None, str? comm_mode=None) -> (Tensor, Tensor)""",
+    shapes=_SHAPES,
     chips=FROM_A2,
     source=_V2_PAGE,
+    limits=_OUTPUT_DTYPE,
 )
 def npu_all_gather_base_mm(
     self: Tensor,
@@ -123,10 +133,10 @@ def npu_all_gather_base_mm(
     comm_mode: str | None,
 ) -> tuple[Tensor, Tensor]:
     """Every rank's rows times this rank's `x2`, and those rows."""
-    left, right = Matrix(self, x1_scale), Matrix(x2, x2_scale)
+    left, right = Operand("self", self, x1_scale, scale_name="x1_scale"), Operand("x2", x2, x2_scale)
     dtype = _base_dtype(self, x2_scale, output_dtype)
     left = _gathered(_checked_group(left, right, bias, hcom, world_size, comm_mode), left, "npu_all_gather_base_mm")
-    return multiply(left, right, bias).to(dtype), left.values if gather_output else self.new_empty(0)
+    return multiply(left, right, bias).to(dtype), left.stored if gather_output else self.new_empty(0)
 
 
 @operator(
@@ -135,6 +145,7 @@ def npu_all_gather_base_mm(
     bool gather_output=True, int comm_turn=0, int[]? group_sizes=None, bool amax_output=False, int? y_dtype=None,
     int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None,
     str? comm_mode=None) -> (Tensor, Tensor, Tensor)""",
+    shapes=_SHAPES,
     chips=FROM_A2,
     source=_V2_PAGE,
 )
@@ -156,17 +167,20 @@ def npu_all_gather_quant_mm(
     comm_mode: str | None,
 ) -> tuple[Tensor, Tensor, None]:
     """`npu_all_gather_base_mm` that also takes float8 and float4, with scales for the tensor, blocks or MX blocks."""
-    left, right = Matrix(self, x1_scale, x1_dtype, x1_scale_dtype), Matrix(x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Operand("self", self, x1_scale, x1_dtype, x1_scale_dtype, "x1_scale")
+    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     dtype = _quant_dtype(self, y_dtype)
     left = _gathered(_checked_group(left, right, bias, hcom, world_size, comm_mode), left, "npu_all_gather_quant_mm")
-    return multiply(left, right, bias, group_sizes).to(dtype), left.values if gather_output else self.new_empty(0), None
+    return multiply(left, right, bias, group_sizes).to(dtype), left.stored if gather_output else self.new_empty(0), None
 
 
 @operator(
     """npu::npu_mm_reduce_scatter_base(Tensor self, Tensor x2, str hcom, int world_size, *, str reduce_op='sum',
     Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, int comm_turn=0, ScalarType? output_dtype=None,
     str? comm_mode=None) -> Tensor""",
+    shapes=_SHAPES,
     chips=FROM_A2,
+    limits=_OUTPUT_DTYPE,
 )
 def npu_mm_reduce_scatter_base(
     self: Tensor,
@@ -182,7 +196,7 @@ def npu_mm_reduce_scatter_base(
 ) -> Tensor:
     """This rank's rows of the sum of all ranks' products."""
     require_choice("reduce_op", reduce_op, "sum")
-    left, right = Matrix(self, x1_scale), Matrix(x2, x2_scale)
+    left, right = Operand("self", self, x1_scale, scale_name="x1_scale"), Operand("x2", x2, x2_scale)
     group = _checked_group(left, right, bias, hcom, world_size, comm_mode)
     share = multiply(left, right, bias).to(_base_dtype(self, x2_scale, output_dtype))
     return _scattered(group, share, "npu_mm_reduce_scatter_base")
@@ -194,6 +208,7 @@ def npu_mm_reduce_scatter_base(
     int comm_turn=0, int[]? group_sizes=None, bool amax_output=False, int? y_dtype=None, int? x1_dtype=None,
     int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None,
     str? comm_mode=None) -> (Tensor, Tensor)""",
+    shapes=_SHAPES,
     chips=FROM_A2,
     source=page("npu_mm_reduce_scatter_base"),
 )
@@ -216,7 +231,8 @@ def npu_quant_mm_reduce_scatter(
 ) -> tuple[Tensor, None]:
     """`npu_mm_reduce_scatter_base` that also takes float8 and float4, with scales for tensors, blocks or MX blocks."""
     require_choice("reduce_op", reduce_op, "sum")
-    left, right = Matrix(self, x1_scale, x1_dtype, x1_scale_dtype), Matrix(x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Operand("self", self, x1_scale, x1_dtype, x1_scale_dtype, "x1_scale")
+    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     group = _checked_group(left, right, bias, hcom, world_size, comm_mode or "aiv")
     share = multiply(left, right, bias, group_sizes).to(_quant_dtype(self, y_dtype))
     return _scattered(group, share, "npu_quant_mm_reduce_scatter"), None

@@ -1,29 +1,39 @@
-"""The product of one expert's weight with its tokens, in every quantised mode."""
+"""The product of one expert's weight with its tokens, in every quantised mode.
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+A weight is `[k, n]`, or with a leading dimension a stack of experts. Which experts run depends on values, so shapes
+are checked beforehand, for all of them.
+"""
+
+import copy
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from npusim.numerics.preconditions import require_broadcast, require_shape
-from npusim.numerics.quant.microscaling import MX_BLOCK, apply_mx_scales
-from npusim.numerics.quant.number_formats import E2M1, E8M0, INT4, INT8, NumberFormat, encode
-from npusim.numerics.quant.packing import PACKED_SCALES, truncate_scale, unpack_int4, unpack_offset, unpack_scale
-from npusim.numerics.quant.products import int_matmul, spread
+from npusim.numerics.preconditions import require_absent
+from npusim.numerics.quant.microscaling import MX_BLOCK
+from npusim.numerics.quant.number_formats import INT4, INT8
+from npusim.numerics.quant.packing import PACKED_SCALES, truncate_scale, unpack_scale
+from npusim.numerics.quant.products import spread
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.aten.half_precision import MIN_EXTENT, emulated_dtypes
 from npusim.ops.matmul.groups import Groups, occupied
-from npusim.ops.quant.chip_formats import decode, find_format
+from npusim.ops.quant.operands import Operand, mx_scaled, product
 from npusim.target.errors import require
 
 FLOAT8_BLOCK = 128  # the side of a block that shares one float32 scale
 
+_BY_COLUMN = "[]|[1|n]|[1,1|n]"
+_BY_STRETCH = "[]|[1|n]|[G+,1|n]"
+_BY_BLOCK = "[(k+127)//128,(n+127)//128]"
+_BY_MX_BLOCK = "[(k+63)//64,1|n,2]|[(k+31)//32,n]"
+
 
 def float_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight + bias`, added in float32. The caller rounds it."""
-    product = x.float() @ weight.float()
-    return product if bias is None else product.add_(bias)
+    sums = x.float() @ weight.float()
+    return sums if bias is None else sums.add_(bias)
 
 
 def _is_quicker_unwidened(x: Tensor, weight: Tensor) -> bool:
@@ -42,186 +52,150 @@ def rounded_product(x: Tensor, weight: Tensor, out: Tensor) -> None:
         out.copy_(float_product(x, weight))
 
 
-def is_mx(scale: Tensor | None) -> bool:
-    return scale is not None and scale.dtype.itemsize == 1
+def _is_in_blocks(weight: Operand, scale: Tensor, n: int) -> bool:
+    is_table = scale.dim() == weight.stored.dim() and weight.kind not in (INT8, INT4)
+    return is_table and scale.shape[-1] == ceil_div(n, FLOAT8_BLOCK) != n
 
 
-def stored_format(tensor: Tensor, code: int | None) -> NumberFormat | None:
-    """The format of a matrix: the one named by its `*_dtype` argument, or by its dtype. An int32 holds eight int4."""
-    return INT4 if code is None and tensor.dtype == torch.int32 else find_format(tensor.dtype if code is None else code)
+def require_fit(weight: Operand, k: int, **names: str) -> int:
+    """Check all that goes with a weight, for tokens of `k` values, and give its width. `names` renames its fields."""
+    n, e = weight.width(k), weight.stored.shape[0] if weight.stored.dim() == 3 else None
+
+    def check(field: str, tensor: Tensor | None, shapes: str, stretches: int = 1) -> int:
+        if tensor is None:
+            return 1
+        name = names.get(field, field)
+        if e is not None and (e != 1 or tensor.dim() > 1):
+            shapes = shapes.replace("[", "[e,")
+        return require_shapes(name + shapes, e=e, k=k, n=n, groups=stretches, **{name: tensor}).get("G", 1)
+
+    def check_scale(scaled: Operand) -> int:
+        in_blocks = scaled.scale is not None and _is_in_blocks(weight, scaled.scale, n)
+        shapes = _BY_MX_BLOCK if scaled.is_mx else _BY_BLOCK if in_blocks else _BY_STRETCH
+        stretches = check(scaled.scale_name, scaled.scale, shapes)
+        if k % stretches:
+            name = names.get(scaled.scale_name, scaled.scale_name)
+            require(False, f"the {stretches} groups of {name} do not divide the {k} rows of {weight.name}")
+        if scaled.offset is not None and (scaled.is_mx or in_blocks):
+            require_absent("with scales for blocks", **{"offset" if scaled is weight else "antiquant_offset": True})
+        return stretches
+
+    check("bias", weight.bias, _BY_COLUMN)
+    check("offset", weight.offset, _BY_COLUMN)
+    check_scale(weight)
+    if weight.antiquant_scale is not None:
+        check("antiquant_offset", weight.antiquant_offset, "[]|[1|n]|[1|groups,1|n]", check_scale(weight.for_floats()))
+    return n
 
 
-def values_per_element(tensor: Tensor, kind: NumberFormat | None) -> int:
-    return 2 * tensor.dtype.itemsize if kind and kind.per_item > 1 else 1
+def require_token_scales(x: Operand, count: int) -> None:
+    """Scales are for each token, for blocks of its values, or for each of `count` groups."""
+    if x.scale is not None:
+        shapes = "[m,(k+63)//64,2]|[m,(k+31)//32]" if x.is_mx else "[m|e]|[m|e,1]|[m,(k+127)//128]"
+        m, k = x.stored.shape[0], x.stored.shape[-1] * x.packing
+        require_shapes(
+            f"{x.name}[_,_] {x.scale_name}{shapes}", m=m, k=k, e=count, **{x.name: x.stored, x.scale_name: x.scale}
+        )
 
 
-def unpack(tensor: Tensor, kind: NumberFormat | None, dim: int = -1) -> Tensor:
-    """Integers as int8 and narrow floats as float32; ordinary floats stay as they are."""
-    if kind is None or kind is INT8:
-        return tensor
-    return unpack_int4(tensor, dim) if kind is INT4 else decode(tensor, kind, dim)
+def expert_of(weights: list[Operand], number: int) -> Operand:
+    """One weight of a list, or of the stack that is its only entry."""
+    if weights[0].stored.dim() == 2:
+        return weights[number]
+    expert, is_alone = copy.copy(weights[0]), len(weights[0].stored) == 1
+    for field, stack in vars(weights[0]).items():
+        if isinstance(stack, Tensor) and (stack.dim() > 1 or not is_alone):
+            setattr(expert, field, stack[number])
+    return expert
 
 
-def _scale_weight(weight: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
-    """`(weight + offset) * scale` with a scale for each column, or for each stretch or block of the [k, n] weight."""
-    k, n = weight.shape
-    if is_mx(scale):
-        if scale.dim() == 3:
-            require_broadcast("the weight's scale", scale, (len(scale), n, 2))
-            return apply_mx_scales(weight.float(), scale, -2)
-        return weight * spread(decode(scale, E8M0), MX_BLOCK, k, 0)
-    if scale.dim() == 2 and weight.is_floating_point() and scale.shape[1] == ceil_div(n, FLOAT8_BLOCK) != n:
-        return weight * spread(spread(scale, FLOAT8_BLOCK, k, 0), FLOAT8_BLOCK, n, 1)
-    stretches = len(scale) if scale.dim() == 2 else 1
-    require(stretches and k % stretches == 0, f"{stretches} groups of scales do not divide the weight's {k} rows")
-    require_broadcast("the weight's scale", scale, (stretches, n))
-    parts = weight.unflatten(0, (stretches, -1))
-    if offset is not None:
-        require_broadcast("the weight's offset", offset, (stretches, n))
-        parts = parts + offset.reshape(stretches, 1, -1)
-    return (parts * scale.reshape(stretches, 1, -1)).flatten(0, 1)
+def tokens_of(x: Operand, number: int, rows: slice) -> Operand:
+    """One group's rows, with their own scales or the group's."""
+    tokens = x.moved(itemgetter(rows), with_scale=False)
+    if x.scale is not None:
+        tokens.scale = x.scale[rows if x.scale.shape[0] == x.stored.shape[0] else number]
+    return tokens
 
 
-@dataclass
-class Expert:
-    """A [k, n] weight as it is stored, and what goes with it. With a leading dimension, a stack of experts."""
-
-    weight: Tensor
-    kind: NumberFormat | None = None
-    bias: Tensor | None = None
-    scale: Tensor | None = None
-    offset: Tensor | None = None
-    antiquant_scale: Tensor | None = None
-    antiquant_offset: Tensor | None = None
-
-    def __getitem__(self, number: int) -> "Expert":
-        parts: dict[str, Any] = {}
-        for name in (field.name for field in fields(self)):
-            stack = getattr(self, name)
-            if isinstance(stack, Tensor) and (stack.dim() > 1 or len(self.weight) > 1):
-                if stack.shape[:1] != self.weight.shape[:1]:
-                    entries = f"an entry for each of {len(self.weight)} groups"
-                    require(False, f"{name} must have {entries}, but has shape {list(stack.shape)}")
-                parts[name] = stack[number]
-        return replace(self, **parts)
-
-    def width(self, k: int) -> int:
-        """The columns of the product with `k` values a token. Four-bit values may be packed along either side."""
-        rows, columns = self.weight.shape[-2:]
-        packing = values_per_element(self.weight, self.kind)
-        if rows == k:
-            return columns * packing
-        if rows * packing != k:
-            require(False, f"x has {k} values in a row, which do not fit a weight of shape {list(self.weight.shape)}")
-        return columns
-
-    def multiply(self, x: Tensor, x_scale: Tensor | None = None, split_bytes: bool = False) -> Tensor:
-        """The product with unpacked tokens: int32 if nothing scales it, else a float that is yet to be rounded.
-
-        `split_bytes` is how int8 tokens meet int4 weights before the 950. The chip cuts each byte into two signed
-        halves, which takes 8 from it; `bias` must put that back, and comes before the tokens' scales.
-        """
-        weight = unpack(self.weight, self.kind, -1 if len(self.weight) == x.shape[-1] else -2)
-        if self.antiquant_scale is not None:
-            weight = _scale_weight(weight, self.antiquant_scale, self.antiquant_offset)
-        scale = self.scale
-        if scale is not None and not is_mx(scale):
-            scale = truncate_scale(unpack_scale(scale)) if scale.dtype in PACKED_SCALES else scale.float()
-        if scale is not None and (is_mx(scale) or scale.dim() > 1):
-            weight, scale = _scale_weight(weight, scale), None
-        if x_scale is not None and is_mx(x_scale):
-            x, x_scale = apply_mx_scales(x.float(), x_scale), None
-        elif x_scale is not None and x_scale.dim() == 2 and x_scale.shape[1] > 1:
-            x, x_scale = x * spread(x_scale, FLOAT8_BLOCK, x.shape[1]), None
-
-        bias = self.bias
-        for name, column_values in (("bias", bias), ("scale", scale), ("offset", self.offset)):
-            if column_values is not None:
-                require_broadcast(name, column_values, (1, weight.shape[1]))
-        if split_bytes and bias is not None:
-            product = float_product(x.float() - 8, weight)
-        else:
-            product = int_matmul(x, weight) if x.dtype == weight.dtype == torch.int8 else float_product(x, weight)
-        if bias is not None and not bias.is_floating_point():
-            product, bias = product.add_(bias), None
-        if scale is not None:
-            product = product * scale
-        if self.offset is not None:
-            product = product + x.sum(-1, keepdim=True, dtype=torch.float32) * self.offset
-        if split_bytes and bias is not None:
-            product, bias = product + bias, None
-        if x_scale is not None:
-            product = product * x_scale.float().reshape(-1, 1)
-        return product if bias is None else product.float().add_(bias)
-
-    def round(self, product: Tensor, dtype: torch.dtype) -> Tensor:
-        """A result in int8 takes the offset in the scale's word and saturates; others are cast when they are stored."""
-        if dtype != torch.int8:
-            return product
-        if self.scale is not None and self.scale.dtype in PACKED_SCALES:
-            product = product + unpack_offset(self.scale)
-        return encode(product, INT8)
+def _scale_weight(values: Tensor, weight: Operand, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+    """`(values + offset) * scale` with a scale for each column, or for each stretch or block of the weight."""
+    k, n = values.shape
+    if weight.is_mx:
+        return mx_scaled(weight.scale_name, values, scale, -2)
+    if _is_in_blocks(weight, scale, n):
+        return values * spread(spread(scale, FLOAT8_BLOCK, k, 0), FLOAT8_BLOCK, n, 1)
+    scale = torch.atleast_2d(scale)[:, None]
+    parts = values.unflatten(0, (len(scale), k // len(scale)))
+    return ((parts if offset is None else parts + torch.atleast_2d(offset)[:, None]) * scale).flatten(0, 1)
 
 
-def weight_format(weight: Tensor, code: int | None, antiquantised: bool = False) -> NumberFormat | None:
-    """A float32 weight that comes with dequantisation scales holds eight float4 values in each element."""
-    return E2M1 if antiquantised and weight.dtype == torch.float32 else stored_format(weight, code)
+def expert_product(tokens: Operand, expert: Operand) -> Tensor:
+    """Int32 if nothing scales it, else a float that is yet to be rounded.
+
+    Before the 950, int8 tokens meet int4 weights with each byte cut into two signed halves, which takes 8 from it.
+    A bias must then put that back, and comes before the tokens' scales.
+    """
+    x, x_scale, scale, bias = tokens.unpacked(), tokens.scale, expert.scale, expert.bias
+    weight = expert.unpacked(-1 if len(expert.stored) == x.shape[-1] else -2)
+    if expert.antiquant_scale is not None:
+        weight = _scale_weight(weight, expert.for_floats(), expert.antiquant_scale, expert.antiquant_offset)
+    if scale is not None and not expert.is_mx:
+        scale = truncate_scale(unpack_scale(scale)) if scale.dtype in PACKED_SCALES else scale.float()
+    if scale is not None and scale.dim() > 1:
+        weight, scale = _scale_weight(weight, expert, scale), None
+    if x_scale is not None and tokens.is_mx:
+        x, x_scale = mx_scaled(tokens.scale_name, x, x_scale, -1), None
+    elif x_scale is not None and x_scale.dim() == 2 and x_scale.shape[1] != 1:
+        x, x_scale = x * spread(x_scale, FLOAT8_BLOCK, x.shape[1]), None
+
+    split_bytes = bias is not None and (tokens.kind, expert.kind) == (INT8, INT4) and expert.antiquant_scale is None
+    sums = product(x.float() - 8 if split_bytes else x, weight)
+    if bias is not None and not bias.is_floating_point():
+        sums, bias = sums.add_(bias), None
+    if scale is not None:
+        sums = sums * scale
+    if expert.offset is not None:
+        sums = sums + x.sum(-1, keepdim=True, dtype=torch.float32) * expert.offset
+    if split_bytes and bias is not None:
+        sums, bias = sums + bias, None
+    if x_scale is not None:
+        sums = sums * x_scale.float().reshape(-1, 1)
+    return sums if bias is None else sums.float().add_(bias)
 
 
-def splits_bytes(x: Tensor, expert: Expert) -> bool:
-    return x.dtype == torch.int8 and expert.kind is INT4 and expert.antiquant_scale is None
-
-
-def token_scales(x_scale: Tensor | None, number: int, rows: slice, row_count: int) -> Tensor | None:
-    """The scales of one group's tokens, out of scales for each token or for each group."""
-    if x_scale is None:
-        return None
-    if x_scale.dim() and len(x_scale) == row_count:
-        return x_scale[rows]
-    if not (x_scale.dim() and number < x_scale.numel() == len(x_scale)):
-        require(False, f"the tokens' scales must cover {row_count} rows, but have shape {list(x_scale.shape)}")
-    return x_scale[number]
-
-
-def grouped_rows(
-    x: Tensor, kind: NumberFormat | None, x_scale: Tensor | None, experts: Expert | list[Expert], groups: Groups
-) -> Tensor:
+def grouped_rows(x: Operand, weights: list[Operand], groups: Groups, **names: str) -> Tensor:
     """The float32 products of consecutive rows with their experts. Rows outside every group are zero."""
-    first = experts[0] if isinstance(experts, list) else experts
-    tokens = unpack(x, kind)
-    result = x.new_zeros(x.shape[0], first.width(tokens.shape[1]), dtype=torch.float32)
+    first, *others = (require_fit(weight, x.stored.shape[1] * x.packing, **names) for weight in weights)
+    require(all(n == first for n in others), f"each weight must have {first} columns, but they have {others}")
+    require_token_scales(x, weights[0].stored.shape[0] if weights[0].stored.dim() == 3 else len(weights))
+    result = x.stored.new_zeros(x.stored.shape[0], first, dtype=torch.float32)
     for number, rows in occupied(groups):
-        scales = token_scales(x_scale, number, rows, len(x))
-        result[rows] = experts[number].multiply(tokens[rows], scales, splits_bytes(x, first))
+        result[rows] = expert_product(tokens_of(x, number, rows), expert_of(weights, number))
     return result
 
 
-def _blocks_of_group(scale: Tensor, dim: int, block: int, number: int, stretch: slice) -> Tensor:
-    """Along the summed axis, a group's scales start at `start // block + number`, so that no two groups share one."""
-    start, count = stretch.start // block + number, ceil_div(stretch.stop - stretch.start, block)
-    require(start + count <= scale.shape[dim], f"scales of shape {list(scale.shape)} do not cover group {number}")
-    return scale.narrow(dim, start, count)
-
-
-def grouped_columns(x: Tensor, x_scale: Tensor | None, whole: Expert, groups: Groups, count: int) -> Tensor:
-    """[count, m, n] in float32: the product of unpacked [m, k] and [k, n] matrices, summed over each stretch of k."""
-    (m, k), scale = x.shape, whole.scale
-    require(k == whole.weight.shape[0], f"x of shape {list(x.shape)} does not fit weight {list(whole.weight.shape)}")
-    n = whole.weight.shape[1]
-    result = x.new_zeros(count, m, n, dtype=torch.float32)
-    block = 2 * MX_BLOCK if is_mx(scale) else FLOAT8_BLOCK
-    blocks = k // block + count
-    in_blocks = scale is not None and (is_mx(scale) or scale.shape == (blocks, ceil_div(n, block)))
-    if in_blocks and x_scale is not None and x_scale.shape[:2] != (m, blocks):
-        x_scale = x_scale.transpose(0, 1)
-    for name, scales in (("x", x_scale), ("the weight", scale)):
-        if scales is not None and not in_blocks:
-            require_shape(f"the scale of {name}", scales, count, *(None,) * (scales.dim() > 1))
+def grouped_columns(x: Operand, whole: Operand, groups: Groups, count: int) -> Tensor:
+    """[count, m, n] in float32: the product of [m, k] and [k, n] matrices, summed over each stretch of k."""
+    require(x.packing == 1, f"groups cannot split the summed axis of {x.name}, which is {x.kind}")
+    (m, k), n = x.stored.shape, whole.width(x.stored.shape[1])
+    require(whole.stored.shape[0] == k, f"groups cannot split the summed axis of {whole.name}, which is packed")
+    require(x.scale is None or x.is_mx == whole.is_mx, f"{x.scale_name} and {whole.scale_name} must be MX, or neither")
+    block = 2 * MX_BLOCK if whole.is_mx else FLOAT8_BLOCK
+    b, left, right = k // block + count, x.scale, whole.scale
+    has_table = right is not None and right.shape == (b, ceil_div(n, block))
+    in_blocks = whole.is_mx or (has_table and (left is None or left.shape in ((m, b), (b, m))))
+    if whole.is_mx or not in_blocks:
+        shapes = "{}[m,b,2]|[b,m,2] {}[b,1|n,2]" if whole.is_mx else "{}[e]|[e,1|m] {}[e]|[e,1|n]"
+        scales = {x.scale_name: left, whole.scale_name: right}
+        require_shapes(shapes.format(*scales), m=m, n=n, b=b, e=count, **scales)
+    if in_blocks and left is not None and left.shape[:2] != (m, b):
+        left = left.transpose(0, 1)
+    result = x.stored.new_zeros(count, m, n, dtype=torch.float32)
     for number, stretch in occupied(groups):
-        left, right = None, None
-        if x_scale is not None:
-            left = _blocks_of_group(x_scale, 1, block, number, stretch) if in_blocks else x_scale[number]
-        if scale is not None:
-            right = _blocks_of_group(scale, 0, block, number, stretch) if in_blocks else scale[number]
-        result[number] = Expert(whole.weight[stretch], whole.kind, scale=right).multiply(x[:, stretch], left)
+        start = stretch.start // block + number  # so that no two groups share a block's scale
+        own = slice(start, start + ceil_div(stretch.stop - stretch.start, block)) if in_blocks else number
+        tokens, expert = x.moved(itemgetter((..., stretch)), False), whole.moved(itemgetter(stretch), False)
+        tokens.scale = None if left is None else left[:, own] if in_blocks else left[own]
+        expert.scale = None if right is None else right[own]
+        result[number] = expert_product(tokens, expert)
     return result

@@ -1,5 +1,6 @@
 """`npu_ffn`: two matrix products around an activation, for one expert or many."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -8,13 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npusim.numerics.dtypes import HALVES, short_name
-from npusim.numerics.preconditions import require_broadcast, require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import has_values, require_choice, require_shape
 from npusim.numerics.quant.number_formats import INT8, encode
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.activations.gated import halves
 from npusim.ops.activations.pointwise import fast_gelu
-from npusim.ops.limits import limit
-from npusim.ops.matmul.experts import Expert
-from npusim.ops.matmul.groups import occupied, read_groups
+from npusim.ops.limits import limit, warn_unread
+from npusim.ops.matmul.experts import expert_of, expert_product, require_fit
+from npusim.ops.matmul.groups import consecutive, occupied
+from npusim.ops.quant.operands import Operand
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
@@ -31,6 +34,7 @@ _SIZES = limit(
     "needs a result as wide as `x`, inner sizes below 65536, and at most 256 experts",
     "Use two matrix products, or npu_grouped_matmul.",
 )
+_RANK = limit("npu_ffn.rank", "takes an `x` of at most 8 dimensions", "Flatten the batch dimensions.")
 _BFLOAT16_PRECISE = limit(
     "npu_ffn.inner_precise", "needs `inner_precise` 0 for unquantised bfloat16", "Leave inner_precise at its default."
 )
@@ -49,17 +53,12 @@ def _activate(hidden: Tensor, activation: str) -> Tensor:
     return _GATED[activation](gate.float()) * linear
 
 
-def _result(x: Tensor, weight2: Tensor, output_dtype: torch.dtype | None) -> Tensor:
-    dtype = (output_dtype or torch.float16) if x.dtype == torch.int8 else x.dtype
-    return x.new_empty(*x.shape[:-1], weight2.shape[-1], dtype=dtype)
-
-
-def _check_mode(x: Tensor, layers: tuple[Expert, Expert], scale: Tensor | None, offset: Tensor | None) -> None:
+def _check_mode(x: Tensor, layers: tuple[Operand, Operand], scale: Tensor | None, offset: Tensor | None) -> None:
     """The dtypes of `x` and the weights pick the mode, and each mode has its own scales."""
     quantised = x.dtype == torch.int8
     for layer in layers:
         antiquantised = not quantised and layer.kind is INT8
-        require(layer.weight.dtype in (x.dtype, torch.int8), f"a weight in {layer.weight.dtype} does not fit {x.dtype}")
+        require(layer.stored.dtype in (x.dtype, torch.int8), f"{layer.name} is {layer.stored.dtype}, but x {x.dtype}")
         given = [tensor is not None for tensor in (layer.scale, scale, offset)]
         require(given == [quantised] * 3, "scale, offset, deq_scale1 and deq_scale2 go with an int8 x, all or none")
         given = [tensor is not None for tensor in (layer.antiquant_scale, layer.antiquant_offset)]
@@ -75,8 +74,9 @@ def _check_mode(x: Tensor, layers: tuple[Expert, Expert], scale: Tensor | None, 
     Tensor? deq_scale1=None, Tensor? deq_scale2=None, Tensor? antiquant_scale1=None, Tensor? antiquant_scale2=None,
     Tensor? antiquant_offset1=None, Tensor? antiquant_offset2=None, int? inner_precise=None,
     ScalarType? output_dtype=None) -> Tensor""",
-    shape=_result,
+    shapes="x[...,_,K] weight1[*E,K,_] weight2[*E,_,_]",
     dtypes=dict.fromkeys(("x", "weight1", "weight2"), (*HALVES, torch.int8)),
+    limits="`output_dtype` is read only for an int8 `x`, and otherwise warns.",
 )
 def npu_ffn(
     x: Tensor,
@@ -103,37 +103,44 @@ def npu_ffn(
     require_choice("activation", activation, *_PLAIN, *_GATED)
     require_choice("inner_precise", inner_precise, None, 0, 1)
     require_choice("output_dtype", output_dtype, None, *HALVES)
-    require_rank("x", x, *range(2, 9))
+    _RANK.check(x.dim() <= 8, x.shape)
     require(expert_tokens is None or expert_tokens_index is None, "pass expert_tokens or expert_tokens_index, not both")
     listed = expert_tokens or expert_tokens_index or []
     stack = (len(listed),) if listed else ()
-    require_shape("weight1", weight1, *stack, x.shape[-1], None)
-    width = weight1.shape[-1] // (2 if activation in _GATED else 1)
-    require_shape("weight2", weight2, *stack, width, None)
+    width = weight2.shape[-2]
+    require_shape("weight1", weight1, *stack, None, width * (2 if activation in _GATED else 1))
     fits = weight2.shape[-1] == x.shape[-1] and max(x.shape[-1], width) < 65536 and len(listed) <= 256
-    _SIZES.check(fits, f"weights of shapes {list(weight1.shape)} and {list(weight2.shape)}")
-    kind1, kind2 = (INT8 if weight.dtype == torch.int8 else None for weight in (weight1, weight2))
-    up = Expert(weight1, kind1, bias1, deq_scale1, None, antiquant_scale1, antiquant_offset1)
-    down = Expert(weight2, kind2, bias2, deq_scale2, None, antiquant_scale2, antiquant_offset2)
+    _SIZES.check(fits, f"weight1 {list(weight1.shape)} and weight2 {list(weight2.shape)}")
+    up = Operand("weight1", weight1, deq_scale1, scale_name="deq_scale1", bias=bias1)
+    down = Operand("weight2", weight2, deq_scale2, scale_name="deq_scale2", bias=bias2)
+    up.antiquant_scale, up.antiquant_offset = antiquant_scale1, antiquant_offset1
+    down.antiquant_scale, down.antiquant_offset = antiquant_scale2, antiquant_offset2
     _check_mode(x, (up, down), scale, offset)
+    for digit, layer in (("1", up), ("2", down)):
+        names = {field: field + digit for field in ("bias", "antiquant_scale", "antiquant_offset")}
+        require_fit(layer, layer.stored.shape[-2], **names)
+    shapes = "scale[e]|[e,1|n] offset[e]" if listed else "scale[]|[1|n] offset[]|[1]"
+    require_shapes(shapes, scale=scale, offset=offset, e=len(listed), n=width)
     found = f"{short_name(weight1.dtype)} weights of shape {list(weight1.shape)} and inner_precise {inner_precise}"
     _GATED_MODE.check(activation in _PLAIN or (not listed and weight1.dtype == torch.float16 and inner_precise), found)
     _BFLOAT16_PRECISE.check(weight1.dtype != torch.bfloat16 or not inner_precise, inner_precise)
 
-    count = math.prod(x.shape[:-1])
-    groups = read_groups(listed or [count], 1 if expert_tokens else 0, len(listed) or 1, count)
-    require(groups[-1][1].stop == count, f"the experts' tokens must add up to the {count} rows of x, but are {listed}")
-    result = _result(x, weight2, output_dtype)
+    count, name = math.prod(x.shape[:-1]), "expert_tokens" if expert_tokens else "expert_tokens_index"
+    sizes = expert_tokens or [end - start for start, end in itertools.pairwise([0, *listed])]
+    if listed and (min(sizes) < 0 or sum(sizes) != count):
+        require(False, f"{name} must add up to the {count} rows of x, with no negative count, but is {listed}")
+    dtype = (output_dtype or torch.float16) if x.dtype == torch.int8 else x.dtype
+    warn_unread("unless x is int8", output_dtype=output_dtype not in (None, dtype))
+    result = x.new_empty(*x.shape[:-1], weight2.shape[-1], dtype=dtype)
+    if not has_values(x):
+        return result
     tokens, outputs = x.reshape(count, x.shape[-1]), result.view(count, result.shape[-1])
     precise = x.dtype != torch.int8 and not inner_precise  # otherwise the first product is rounded
-    for number, rows in occupied(groups):
-        first, second = (up[number], down[number]) if listed else (up, down)
-        hidden = first.multiply(tokens[rows])
-        hidden = _activate(hidden if precise else hidden.to(result.dtype), activation).to(result.dtype)
+    for number, rows in occupied(consecutive(sizes or [count])):
+        hidden = expert_product(Operand("x", tokens[rows]), expert_of([up], number))
+        hidden = _activate(hidden if precise else hidden.to(dtype), activation).to(dtype)
         if scale is not None and offset is not None:
-            require_broadcast("scale", scale, (*stack, width) if scale.dim() > len(stack) else stack)
-            require_broadcast("offset", offset, stack or (1,))
             factor, shift = (scale[number], offset[number]) if listed else (scale, offset)
-            hidden = encode(hidden * factor.to(hidden.dtype) + shift.to(hidden.dtype), INT8)
-        outputs[rows] = second.multiply(hidden)
+            hidden = encode(hidden * factor.to(dtype) + shift.to(dtype), INT8)
+        outputs[rows] = expert_product(Operand("x", hidden), expert_of([down], number))
     return result

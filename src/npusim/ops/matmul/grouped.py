@@ -1,27 +1,25 @@
 """`npu_grouped_matmul`: one matrix product for each expert."""
 
+import itertools
 from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from npusim.device.dry_runs import is_outlining
 from npusim.numerics.dtypes import FLOAT8_E8M0FNU, FLOATS
-from npusim.numerics.preconditions import has_values, require_choice, require_rank
-from npusim.numerics.quant.number_formats import INT4, named_type
+from npusim.numerics.preconditions import has_values, require_absent, require_choice, require_rank, require_values
+from npusim.numerics.quant.number_formats import INT4, INT8, encode, named_type
+from npusim.numerics.quant.packing import PACKED_SCALES, unpack_offset
 from npusim.ops.activations.pointwise import fast_gelu
+from npusim.ops.limits import warn_unread
+from npusim.ops.matmul import experts
 from npusim.ops.matmul import grouped_rules as rules
-from npusim.ops.matmul.experts import (
-    Expert,
-    grouped_columns,
-    rounded_product,
-    splits_bytes,
-    stored_format,
-    token_scales,
-    unpack,
-    weight_format,
-)
 from npusim.ops.matmul.groups import Groups, consecutive, occupied, read_groups
+from npusim.ops.quant.operands import Operand
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
 from npusim.target.chips import FROM_A2, Family
@@ -46,26 +44,29 @@ def require_mx_code(**codes: int | None) -> None:
             require_choice(name, named_type(code), named_type(FLOAT8_E8M0FNU))
 
 
-def gather_experts(weight: list[Tensor], code: int | None, **parameters: TensorList) -> list[Expert]:
+def gather_experts(
+    weight: list[Tensor],
+    code: int | None,
+    scale_code: int | None = None,
+    scale_name: str = "scale",
+    **fields: TensorList,
+) -> list[Operand]:
     """One record for each tensor of `weight`, with its entry of every other list."""
-    given = {name: tensors for name, tensors in parameters.items() if tensors}
+    given = {name: tensors for name, tensors in fields.items() if tensors}
     for name, tensors in given.items():
         require(len(tensors) == len(weight), f"{name} must have as many tensors as weight, but has {len(tensors)}")
     for matrix in weight:
         require_rank("weight", matrix, *((2, 3) if len(weight) == 1 else (2,)))
-    kind = weight_format(weight[0], code, "antiquant_scale" in given)
+    shared: dict[str, Any] = {"code": code, "scale_code": scale_code, "scale_name": scale_name}
     return [
-        Expert(matrix, kind, **{name: tensors[number] for name, tensors in given.items()})
-        for number, matrix in enumerate(weight)
+        Operand("weight", matrix, **shared, **dict(zip(given, own))) for matrix, *own in zip(weight, *given.values())
     ]
 
 
-def _require_mode(x: Tensor, expert: Expert, x_scale: Tensor | None) -> None:
+def _require_mode(x: Operand, expert: Operand) -> None:
     """Scales that the operands' dtypes have no use for would be dropped in silence."""
-    if x.dtype in FLOATS:
-        require(
-            expert.scale is None and x_scale is None, f"scale and per_token_scale need a quantised x, not {x.dtype}"
-        )
+    if x.stored.dtype in FLOATS:
+        require(expert.scale is None and x.scale is None, "scale and per_token_scale need a quantised x")
         quantised, scaled = expert.kind is not None, expert.antiquant_scale is not None
         require(quantised == scaled, "with a floating x, antiquant_scale and a quantised weight go together")
     require(expert.offset is None or expert.kind is INT4, "offset must be None unless the weight is int4")
@@ -73,28 +74,25 @@ def _require_mode(x: Tensor, expert: Expert, x_scale: Tensor | None) -> None:
 
 
 def _split_summed_axis(
-    x: Tensor,
-    x_scale: Tensor | None,
-    experts: list[Expert],
-    group_list: Tensor | list[int] | None,
-    list_type: int | None,
-    separate: bool,
-    dtype: torch.dtype,
+    x: Operand, weights: list[Operand], group_list: Tensor | list[int] | None, list_type: int | None, separate: bool
 ) -> list[Tensor]:
     """`group_type` 2, the weight's gradient: each group sums its own stretch of k."""
-    require_rank("x", x, 2)
-    require_rank("weight", experts[0].weight, 2)
-    require(experts[0].bias is None, "bias must be None when group_type is 2")
+    require_rank("x", x.stored, 2)
+    require_rank("weight", weights[0].stored, 2)
+    depth = x.stored.shape[1]
     if separate:
-        sizes = [expert.weight.shape[0] for expert in experts]
-        require(sum(sizes) <= x.shape[1], f"the weights have {sum(sizes)} rows in all, but x has {x.shape[1]} columns")
-        return [experts[number].multiply(x[:, part]).to(dtype) for number, part in consecutive(sizes)]
-    require(len(experts) == 1, "when group_type is 2 and split_item is 2 or 3, weight must be one tensor")
-    require(isinstance(group_list, Tensor), "group_list is required when group_type is 2")
+        require_absent("when group_type is 2 and split_item is 0 or 1", per_token_scale=x.scale)
+        sizes = [weight.stored.shape[0] for weight in weights]
+        require(sum(sizes) <= depth and x.packing == 1, f"weight has {sum(sizes)} rows, but x has {depth} columns")
+        for weight, size in zip(weights, sizes):
+            experts.require_fit(weight, size)
+        parts = (x.moved(itemgetter((..., part)), False) for _, part in consecutive(sizes))
+        return list(map(experts.expert_product, parts, weights))
+    require(len(weights) == 1, "when group_type is 2 and split_item is 2 or 3, weight must be one tensor")
+    require(isinstance(group_list, Tensor) and group_list.dim(), "group_list is required when group_type is 2")
     assert isinstance(group_list, Tensor)
     count = group_list.shape[0]
-    groups = read_groups(group_list, list_type, count, x.shape[1])
-    return [grouped_columns(x, x_scale, experts[0], groups, count).to(dtype)]
+    return [experts.grouped_columns(x, weights[0], read_groups(group_list, list_type, count, depth), count)]
 
 
 def _row_groups(x: list[Tensor], count: int, group_list: Tensor | list[int] | None, list_type: int | None) -> Groups:
@@ -106,10 +104,15 @@ def _row_groups(x: list[Tensor], count: int, group_list: Tensor | list[int] | No
         return read_groups(group_list, list_type, count, x[0].shape[0])
     require(len(x) == count, f"without a group_list to cut x, its {len(x)} tensors must match the {count} weights")
     groups = consecutive([matrix.shape[0] for matrix in x])
-    if group_list is not None and has_values(x[0]):
-        listed = read_groups(group_list, list_type, count, groups[-1][1].stop)
-        require(listed == groups, "group_list must agree with the first dimensions of the tensors in x")
+    if group_list is not None and (listed := read_groups(group_list, list_type, count, groups[-1][1].stop)):
+        require_values(listed == groups, "group_list must agree with the first dimensions of the tensors in x")
     return groups
+
+
+def _sizes_without_values(rows: int, count: int) -> list[int]:
+    if is_outlining():
+        return [(rows + number) // count for number in range(count)]
+    return [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
 
 
 @operator(
@@ -129,7 +132,9 @@ def _row_groups(x: list[Tensor], count: int, group_list: Tensor | list[int] | No
     chips=_CHIPS,
     source="hicann/ops-transformer:gmm/grouped_matmul/docs/aclnnGroupedMatmulV5.md",
     limits=f"{ZERO_PAST_GROUPS} `tuning_config` has no effect, and may not ask for transposed int4 tiles. "
-    "An int32 result is not scaled.",
+    "An int32 result is not scaled, so `scale` then warns.",
+    dynamic_shape="Where `split_item` 0 or 1 cuts a single `x`, the results have the rows that `group_list` says. "
+    "Without values they share the rows evenly.",
 )
 def npu_grouped_matmul(
     x: list[Tensor],
@@ -160,68 +165,68 @@ def npu_grouped_matmul(
     separate = (split_item or 0) < 2
     if isinstance(group_list, list):  # the chip's first interface, which knows only running totals of rows
         require(not group_list_type, "group_list_type must be 0 when group_list is a list; pass a tensor instead")
+        warn_unread("when group_list is a list", group_type=group_type == 2)
         group_list, group_type = group_list or None, 0
     require(group_type is not None, "Requires manual passing group_type, current is None.")
     require_choice("group_type", group_type, -1, 0, 2)
     rules.UNGROUPED.check(group_type != -1 or (separate and group_list is None), f"split_item {split_item}")
     for matrix in x:
-        require_rank("x", matrix, *(range(2, 7) if separate else (2,)))
-    records = gather_experts(
-        weight,
-        weight_dtype,
-        bias=bias,
-        scale=scale,
-        offset=offset,
-        antiquant_scale=antiquant_scale,
-        antiquant_offset=antiquant_offset,
+        require_rank("x", matrix, max(matrix.dim(), 2) if separate else 2)
+    antiquant = {"antiquant_scale": antiquant_scale, "antiquant_offset": antiquant_offset}
+    weights = gather_experts(
+        weight, weight_dtype, scale_dtype, "scale", bias=bias, scale=scale, offset=offset, **antiquant
     )
-    first, kind = records[0], stored_format(x[0], x_dtype)
+    require(not per_token_scale or len(x) == len(per_token_scale) == 1, "per_token_scale needs a single tensor in x")
+    x_scale, first = per_token_scale[0] if per_token_scale else None, weights[0]
+    tokens = [Operand("x", matrix, x_scale, x_dtype, per_token_scale_dtype, "per_token_scale") for matrix in x]
     if first.kind is INT4 and (tuning_config or [])[1:2] == [1]:
         raise NotImplementedError("npusim does not simulate the int4 layout that tuning_config[1] = 1 selects.")
     dtype = x[0].dtype if output_dtype is None else named_type(output_dtype)
-    require(isinstance(dtype, torch.dtype), f"output_dtype must be a torch dtype, but is {dtype}")
+    require_choice("output_dtype", dtype, x[0].dtype, *FLOATS, torch.int8, torch.int32)
     assert isinstance(dtype, torch.dtype)
-    require(not per_token_scale or len(x) == len(per_token_scale) == 1, "per_token_scale needs a single tensor in x")
-    x_scale = per_token_scale[0] if per_token_scale else None
-    _require_mode(x[0], first, x_scale)
+    _require_mode(tokens[0], first)
     rules.check_layout(x, weight, group_type)
     rules.check_dtypes(x[0], first, dtype, act_type or 0)
-    if dtype == torch.int32:  # the plain sums: the chip does not read a scale
-        for record in records:
+    if dtype == torch.int32 and scale:  # the plain sums
+        warn_unread("with an int32 result", scale=scale)
+        for record in weights:
             record.scale = None
-    tokens = [unpack(matrix, kind) for matrix in x]
     if group_type == 2:
         require(len(x) == 1, f"x must be one tensor when group_type is 2, but has {len(x)}")
-        return _split_summed_axis(tokens[0], x_scale, records, group_list, group_list_type, separate, dtype)
+        unread = {"bias": bias, "offset": offset, "antiquant_scale": antiquant_scale, "act_type": act_type}
+        require_absent("when group_type is 2", **{name: bool(value) for name, value in unread.items()})
+        return [
+            part.to(dtype) for part in _split_summed_axis(tokens[0], weights, group_list, group_list_type, separate)
+        ]
 
     stacked = weight[0].dim() == 3
     count = weight[0].shape[0] if stacked else len(weight)
     groups = _row_groups(x, count, group_list, group_list_type)
-
-    def width(number: int) -> int:
-        return records[0 if stacked else number].width(tokens[number if len(x) > 1 else 0].shape[-1])
-
+    experts.require_token_scales(tokens[0], count)
+    pairs = zip(itertools.cycle(tokens), weights) if len(x) == 1 else zip(tokens, itertools.cycle(weights))
+    widths = [experts.require_fit(right, left.stored.shape[-1] * left.packing) for left, right in pairs]
     if not separate:
-        widths = [width(number) for number in range(max(len(x), len(weight)))]
-        require(all(n == widths[0] for n in widths), f"for one result all weights need one width, but have {widths}")
+        require(all(n == widths[0] for n in widths), f"for one result each weight needs one width, but has {widths}")
         results = [x[0].new_empty(sum(matrix.shape[0] for matrix in x), widths[0], dtype=dtype)]
         results[0][groups[-1][1].stop if groups else 0 :].zero_()
     elif len(x) > 1 or group_list is None:
-        results = [matrix.new_empty(*matrix.shape[:-1], width(number), dtype=dtype) for number, matrix in enumerate(x)]
+        results = [matrix.new_empty(*matrix.shape[:-1], width, dtype=dtype) for matrix, width in zip(x, widths)]
     else:
         require(group_list_type != 2, "group_list_type 2 needs split_item 2 or 3")
-        sizes = [rows.stop - rows.start for _, rows in groups]
-        sizes = sizes or [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
-        results = [x[0].new_empty(size, width(number), dtype=dtype) for number, size in enumerate(sizes)]
+        sizes = [rows.stop - rows.start for _, rows in groups] or _sizes_without_values(x[0].shape[0], count)
+        results = [x[0].new_empty(size, width, dtype=dtype) for size, width in zip(sizes, itertools.cycle(widths))]
 
-    plain = first.kind is None and kind is None and first.bias is None and not act_type
+    plain = first.kind is None and tokens[0].kind is None and first.bias is None and not act_type
     for number, rows in occupied(groups) if has_values(x[0]) else ():
-        part = tokens[number] if len(x) > 1 else tokens[0][rows]
         out = results[number] if separate else results[0][rows]
         if plain:
-            rounded_product(part, weight[0][number] if stacked else weight[number], out)
-        else:
-            expert = first[number] if stacked else records[number]
-            product = expert.multiply(part, token_scales(x_scale, number, rows, len(x[0])), splits_bytes(x[0], expert))
-            out.copy_(expert.round(_ACTIVATIONS[act_type or 0](product), dtype))
+            part = x[number] if len(x) > 1 else x[0][rows]
+            experts.rounded_product(part, weight[0][number] if stacked else weight[number], out)
+            continue
+        own = tokens[number] if len(x) > 1 else experts.tokens_of(tokens[0], number, rows)
+        expert = experts.expert_of(weights, number)
+        values = _ACTIVATIONS[act_type or 0](experts.expert_product(own, expert))
+        if dtype == torch.int8 and expert.scale is not None and expert.scale.dtype in PACKED_SCALES:
+            values = values + unpack_offset(expert.scale)
+        out.copy_(encode(values, INT8) if dtype == torch.int8 else values)
     return results

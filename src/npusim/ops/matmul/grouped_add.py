@@ -4,21 +4,32 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import require_choice, require_rank
+from npusim.numerics.preconditions import require_choice
 from npusim.numerics.quant.number_formats import FLOAT8, HIFLOAT8
 from npusim.ops.bodies import returning_copy
 from npusim.ops.limits import check_same_dtype, limit, same_dtype
-from npusim.ops.matmul.experts import Expert, grouped_columns, stored_format, unpack
+from npusim.ops.matmul.experts import grouped_columns
 from npusim.ops.matmul.grouped import require_mx_code
 from npusim.ops.matmul.groups import read_groups
+from npusim.ops.quant.operands import Operand
 from npusim.ops.registry import operator
 from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.target.errors import require
 
 _PAGE = "hicann/ops-transformer:gmm/grouped_matmul_add/docs/aclnnGroupedMatmulAddV2.md"
 _QUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_inplace_add/docs/aclnnQuantGroupedMatmulInplaceAdd.md"
-_OPTIONS = {"dtypes": {"self": (torch.float32,), "x": HALVES}, "chips": FROM_A2, "source": _PAGE}
-_QUANT_OPTIONS = {"dtypes": {"self": (torch.float32,)}, "chips": ONLY_950, "source": _QUANT_PAGE}
+_OPTIONS = {
+    "shapes": "x[K,M] weight[K,N] group_list[E]",
+    "dtypes": {"self": (torch.float32,), "x": HALVES},
+    "chips": FROM_A2,
+    "source": _PAGE,
+}
+_QUANT_OPTIONS = {
+    "shapes": "x1[M,K] x2[K,N] group_list[E]",
+    "dtypes": {"self": (torch.float32,)},
+    "chips": ONLY_950,
+    "source": _QUANT_PAGE,
+}
 _DTYPES = same_dtype("npu_grouped_matmul_add", "x", "weight", source=_PAGE)
 _TOTALS_ONLY = limit(
     "npu_grouped_matmul_add.group_list_type",
@@ -29,13 +40,10 @@ _TOTALS_ONLY = limit(
 )
 
 
-def _products(
-    total: Tensor, x: Tensor, x_scale: Tensor | None, whole: Expert, group_list: Tensor, list_type: int | None
-) -> Tensor:
+def _products(total: Tensor, x: Operand, whole: Operand, group_list: Tensor, list_type: int | None) -> Tensor:
     require_choice("group_list_type", list_type or 0, 0, 1)
-    require_rank("group_list", group_list, 1)
     count = group_list.shape[0]
-    products = grouped_columns(x, x_scale, whole, read_groups(group_list, list_type, count, x.shape[1]), count)
+    products = grouped_columns(x, whole, read_groups(group_list, list_type, count, x.stored.shape[1]), count)
     require(
         products.numel() == total.numel(),
         f"self must hold the products, of shape {list(products.shape)}, but has shape {list(total.shape)}",
@@ -62,11 +70,9 @@ def npu_grouped_matmul_add_(
     require_choice("transpose_x", transpose_x, True)
     require_choice("transpose_weight", transpose_weight, False)
     require_choice("group_type", group_type, 2)
-    require_rank("x", x, 2)
-    require_rank("weight", weight, 2)
     check_same_dtype(_DTYPES, x, weight)
     _TOTALS_ONLY.check(not group_list_type, group_list_type)
-    return self.add_(_products(self, x.T, None, Expert(weight), group_list, group_list_type))
+    return self.add_(_products(self, Operand("x", x.T), Operand("weight", weight), group_list, group_list_type))
 
 
 operator(
@@ -107,9 +113,10 @@ def npu_add_quant_gmm(
     """`self` plus the scaled products of eight-bit floats over each group's stretch of the summed axis."""
     require(group_sizes is None, "group_sizes is not supported currently.")
     require_mx_code(x1_scale_dtype=x1_scale_dtype, x2_scale_dtype=x2_scale_dtype)
-    left, right = stored_format(x1, x1_dtype), stored_format(x2, x2_dtype)
-    for name, matrix, kind in (("x1", x1, left), ("x2", x2, right)):
-        require_rank(name, matrix, 2)
-        require_choice(f"the dtype of {name}", kind or matrix.dtype, *FLOAT8, HIFLOAT8)
-    whole = Expert(x2, right, scale=x2_scale)
-    return self + _products(self, unpack(x1, left), x1_scale, whole, group_list, group_list_type)
+    left, right = (
+        Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype),
+        Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype),
+    )
+    for matrix in (left, right):
+        require_choice(f"the dtype of {matrix.name}", matrix.kind or matrix.stored.dtype, *FLOAT8, HIFLOAT8)
+    return self + _products(self, left, right, group_list, group_list_type)

@@ -1,25 +1,26 @@
 """Quantised grouped products, fused with the step before or after them."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
 from npusim.numerics.permutation import add_rows
-from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import given, require_choice, require_range, require_shape, require_within
 from npusim.numerics.quant.microscaling import MX_FORMATS, mx_quantize
-from npusim.numerics.quant.number_formats import BYTE_FORMATS, E2M1, INT8, named_type
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, E2M1, named_type
 from npusim.numerics.quant.packing import PACKED_SCALES
 from npusim.numerics.quant.quantiser import quantize_dynamic
+from npusim.numerics.shapes import require_shapes
 from npusim.ops.limits import limit
-from npusim.ops.matmul.experts import Expert, grouped_rows, is_mx, stored_format, weight_format
+from npusim.ops.matmul.experts import grouped_rows
 from npusim.ops.matmul.grouped import gather_experts, require_mx_code
 from npusim.ops.matmul.grouped_rules import is_tiled
-from npusim.ops.matmul.groups import Groups, occupied, read_groups
+from npusim.ops.matmul.groups import occupied, read_groups
 from npusim.ops.quant.activations import swiglu
+from npusim.ops.quant.arguments import times
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.fused_matmul import quantize_tokens
+from npusim.ops.quant.operands import Operand
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
 from npusim.target.chips import A2_A3, FROM_A2, Family
@@ -39,7 +40,6 @@ _DEQUANT_ALIGNMENT = limit(
 
 
 def _require_quantised(x: Tensor, weight: Tensor) -> None:
-    require_rank("x", x, 2)
     require(x.dtype not in FLOATS and weight.dtype not in HALVES, f"x and weight must be quantised, not {x.dtype}")
 
 
@@ -50,6 +50,7 @@ def _require_quantised(x: Tensor, weight: Tensor) -> None:
     int? output_bs=0, int? group_list_type=1, int[]? tuning_config=None, int? x_dtype=None, int? w_dtype=None,
     int? scale_dtype=None, int? pertoken_scale_dtype=None) -> Tensor""",
     dtypes={"shared_input": (torch.bfloat16,), "logit": (torch.float32,), "row_index": INDICES},
+    shapes="x[M,_] w[_,_,_] logit[M] row_index[M]",
     chips=FROM_A2,
     hints=("tuning_config",),
 )
@@ -79,14 +80,14 @@ def npu_grouped_matmul_finalize_routing(
     require_choice("dtype", dtype, None, torch.float32)
     require_mx_code(scale_dtype=scale_dtype, pertoken_scale_dtype=pertoken_scale_dtype)
     _require_quantised(x, w)
-    require_rank("w", w, 3)
+    require_range("output_bs", output_bs or 0, 0, 2**31 - 1)
     row_index = given("row_index", row_index, "to say which token each row belongs to")
-    require_shape("row_index", row_index, x.shape[0])
     groups = read_groups(group_list, group_list_type, w.shape[0], x.shape[0])
-    experts = Expert(w, weight_format(w, w_dtype, is_mx(scale)), bias, scale, offset)
-    rows = grouped_rows(x, stored_format(x, x_dtype), pertoken_scale, experts, groups)
+    tokens = Operand("x", x, pertoken_scale, x_dtype, pertoken_scale_dtype, "pertoken_scale")
+    rows = grouped_rows(
+        tokens, [Operand("w", w, scale, w_dtype, scale_dtype, "scale", bias=bias, offset=offset)], groups
+    )
     if logit is not None:
-        require_shape("logit", logit, x.shape[0])
         rows *= logit[:, None]
     used, count = groups[-1][1].stop if groups else 0, output_bs or x.shape[0]
     require_within("row_index", row_index[:used], 0, count)
@@ -94,10 +95,9 @@ def npu_grouped_matmul_finalize_routing(
     if shared_input is not None:
         require_shape("shared_input", shared_input, None, result.shape[1])
         start, length = shared_input_offset or 0, shared_input.shape[0]
-        require(0 <= start <= count - length, f"{length} shared rows from row {start} do not fit {count} tokens")
-        result[start : start + length].add_(
-            shared_input, alpha=1 if shared_input_weight is None else shared_input_weight
-        )
+        require_range(f"shared_input_offset, for {length} shared rows and output_bs {count},", start, 0, count - length)
+        factor = 1 if shared_input_weight is None else shared_input_weight
+        result[start : start + length].add_(shared_input, alpha=factor)
     return result
 
 
@@ -111,6 +111,8 @@ def _untile(weight: Tensor) -> Tensor:
 
 
 def _swiglu(product: Tensor) -> Tensor:
+    if product.shape[1] % 2 or not product.shape[1]:
+        require(False, f"weight must have two halves of columns, but has {product.shape[1]}")
     _SWIGLU_WIDTH.check(product.shape[1] <= 10240, product.shape[1])
     return swiglu(product, left=True)
 
@@ -119,6 +121,7 @@ def _swiglu(product: Tensor) -> Tensor:
     """npu::npu_grouped_matmul_swiglu_quant(Tensor x, Tensor weight, Tensor group_list, Tensor weight_scale,
     Tensor x_scale, *, Tensor? bias=None, Tensor? offset=None) -> (Tensor, Tensor, Tensor)""",
     dtypes={"x": (torch.int8,), "weight": (torch.int8, torch.int32), "x_scale": (torch.float32,)},
+    shapes="x[_,_] weight[_,_,_]|[_,_,_,_,_]",
     chips=A2_A3,
     source=_SWIGLU_PAGE,
     limits=ZERO_PAST_GROUPS,
@@ -127,20 +130,13 @@ def npu_grouped_matmul_swiglu_quant(
     x: Tensor, weight: Tensor, group_list: Tensor, weight_scale: Tensor, x_scale: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, ...]:
     """Grouped products of int8 tokens, then a SwiGLU, quantised to int8 with a scale for each token."""
-    weight = _untile(weight)
-    require_rank("x", x, 2)
-    require_rank("weight", weight, 3)
     require(bias is None or weight.dtype == torch.int32, "bias must be None unless the weight is int4")
     require(group_list.numel() <= weight.shape[0], f"group_list may have at most {weight.shape[0]} entries")
     groups = read_groups(group_list, 0, None, x.shape[0])
-    experts = Expert(weight, stored_format(weight, None), bias, weight_scale)
-    return *quantize_dynamic(_swiglu(grouped_rows(x, INT8, x_scale, experts, groups))), x_scale.new_zeros(())
-
-
-def _smooth(values: Tensor, smooth_scale: Tensor, groups: Groups, count: int) -> None:
-    require_shape("smooth_scale", smooth_scale, count, *values.shape[1 : smooth_scale.dim()])
-    for number, rows in occupied(groups):
-        values[rows] *= smooth_scale[number]
+    product = grouped_rows(
+        Operand("x", x, x_scale), [Operand("weight", _untile(weight), weight_scale, bias=bias)], groups
+    )
+    return *quantize_dynamic(_swiglu(product)), x_scale.new_zeros(())
 
 
 @operator(
@@ -149,9 +145,10 @@ def _smooth(values: Tensor, smooth_scale: Tensor, groups: Groups, count: int) ->
     int? dequant_mode=0, int? dequant_dtype=0, int? quant_mode=0, int? quant_dtype=1, int? group_list_type=0,
     int[]? tuning_config=None, int? x_dtype=None, int? weight_dtype=None, int? weight_scale_dtype=None,
     int? x_scale_dtype=None) -> (Tensor, Tensor)""",
+    shapes="x[_,_]",
     chips=FROM_A2,
     hints=("tuning_config",),
-    limits=ZERO_PAST_GROUPS,
+    limits=f"{ZERO_PAST_GROUPS} The shape of `weight_scale` decides between `dequant_mode` 0 and 1.",
 )
 def npu_grouped_matmul_swiglu_quant_v2(
     x: Tensor,
@@ -176,23 +173,23 @@ def npu_grouped_matmul_swiglu_quant_v2(
     _require_quantised(x, weight[0])
     require_mx_code(weight_scale_dtype=weight_scale_dtype, x_scale_dtype=x_scale_dtype)
     require_choice("group_list_type", group_list_type or 0, 0, 1)
-    microscaled = is_mx(weight_scale[0])
+    fields = {"scale": weight_scale, "bias": weight_assist_matrix}
+    weights = gather_experts(list(map(_untile, weight)), weight_dtype, weight_scale_dtype, "weight_scale", **fields)
+    microscaled = weights[0].is_mx
     require_choice("dequant_mode", dequant_mode or 0, *((2,) if microscaled else (0, 1)))
     require_choice("quant_mode", quant_mode or 0, 2 if microscaled else 0)
     between = named_type(dequant_dtype) if dequant_dtype not in (None, 0, 1) else torch.float32
     require_choice("dequant_dtype", between, *FLOATS)
     assert isinstance(between, torch.dtype)
 
-    records = gather_experts(list(map(_untile, weight)), weight_dtype, scale=weight_scale, bias=weight_assist_matrix)
-    kind = weight_format(weight[0], weight_dtype, microscaled)
-    records = [replace(record, kind=kind) for record in records]
-    stacked = records[0].weight.dim() == 3
-    count = weight[0].shape[0] if stacked else len(weight)
+    count = weight[0].shape[0] if weights[0].stored.dim() == 3 else len(weight)
     groups = read_groups(group_list, group_list_type, count, x.shape[0])
-    product = grouped_rows(x, stored_format(x, x_dtype), x_scale, records[0] if stacked else records, groups)
-    values = _swiglu(product.to(between))
+    tokens = Operand("x", x, x_scale, x_dtype, x_scale_dtype)
+    values = _swiglu(grouped_rows(tokens, weights, groups, bias="weight_assist_matrix").to(between))
     if smooth_scale is not None:
-        _smooth(values, smooth_scale, groups, count)
+        require_shapes("smooth_scale[e]|[e,n]", smooth_scale=smooth_scale, e=count, n=values.shape[1])
+        for number, rows in occupied(groups):
+            values[rows] *= smooth_scale[number]
     if not microscaled:
         return quantize_dynamic(values, number_format(quant_dtype or None, BYTE_FORMATS, "quant_dtype"))
     target = number_format(quant_dtype, MX_FORMATS, "quant_dtype")
@@ -205,6 +202,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
     *, Tensor? bias=None, Tensor? x_scale=None, Tensor? x_offset=None, Tensor? smooth_scale=None,
     str? quant_mode='pertoken') -> Tensor""",
     dtypes={"x": (torch.float16,), "quantized_weight": (torch.int8,), "weight_scale": (torch.float32, torch.int64)},
+    shapes="x[_,K+] smooth_scale[K]",
     chips=(Family.P310,),
     source=_DEQUANT_PAGE,
     limits=ZERO_PAST_GROUPS,
@@ -219,19 +217,15 @@ def npu_quant_grouped_matmul_dequant(
     quant_mode: str | None,
 ) -> Tensor:
     """Quantise `x`, and multiply each group of rows by its `[n, k]` int8 weight."""
-    require_choice("quant_mode", quant_mode, None, "pertoken", "pertensor")
     weight = _untile(quantized_weight)
-    require_rank("x", x, 2)
     require_shape("quantized_weight", weight, None, None, x.shape[1])
     require_shape("weight_scale", weight_scale, *weight.shape[:2])
-    _DEQUANT_ALIGNMENT.check(weight.shape[1] % 16 == 0 and weight.shape[2] % 16 == 0, list(weight.shape))
+    _DEQUANT_ALIGNMENT.check(
+        weight.shape[1] % 16 == 0 and weight.shape[2] % 16 == 0, f"quantized_weight {weight.shape}"
+    )
     folded = weight_scale.dtype in PACKED_SCALES  # such a scale already includes that of x
     require(not folded or quant_mode == "pertensor", "an int64 weight_scale needs quant_mode 'pertensor'")
-    values = x.float()
-    if smooth_scale is not None:
-        require_shape("smooth_scale", smooth_scale, x.shape[1])
-        values = values * smooth_scale
-    codes, x_scale = quantize_tokens(values, x_scale, quant_mode)
+    codes, x_scale = quantize_tokens(times(x.float(), smooth_scale), x_scale, quant_mode)
     groups = read_groups(group_list, 0, weight.shape[0], x.shape[0])
-    experts = Expert(weight.mT, INT8, scale=weight_scale)
-    return grouped_rows(codes, INT8, None if folded else x_scale, experts, groups).to(x.dtype)
+    experts = Operand("quantized_weight", weight.mT, weight_scale, scale_name="weight_scale")
+    return grouped_rows(Operand("x", codes, None if folded else x_scale), [experts], groups).to(x.dtype)

@@ -5,11 +5,10 @@ from torch import Tensor
 
 from npusim.device.formats import format_of
 from npusim.numerics.dtypes import FLOATS, short_name
-from npusim.numerics.preconditions import has_values
 from npusim.numerics.quant.number_formats import INT8
 from npusim.numerics.quant.packing import PACKED_SCALES
 from npusim.ops.limits import limit
-from npusim.ops.matmul.experts import Expert
+from npusim.ops.quant.operands import Operand
 from npusim.target.chips import BEFORE_950, Family
 
 _NAME = "npu_grouped_matmul"
@@ -58,6 +57,7 @@ _TRANSPOSED = limit(
     "With group_type=2 pass x.t() of a contiguous [K, M] tensor; otherwise call x.contiguous().",
     source=_CHECKS,
 )
+_RANK = limit(f"{_NAME}.rank", "takes an `x` of at most 6 dimensions", "Flatten the batch dimensions.")
 UNGROUPED = limit(
     f"{_NAME}.ungrouped",
     "with `group_type` -1 takes no `group_list`, and `split_item` 0 or 1",
@@ -72,19 +72,21 @@ def is_transposed(matrix: Tensor) -> bool:
 
 
 def is_tiled(weight: Tensor) -> bool:
-    return has_values(weight) and format_of(weight).name.startswith("FRACTAL_NZ")
+    return format_of(weight).name.startswith("FRACTAL_NZ")
 
 
 def check_tiles(weight: Tensor) -> None:
     if weight.dtype in (torch.int8, torch.float16, torch.bfloat16) and is_tiled(weight):
         outer, inner = weight.mT.shape[-2:] if is_transposed(weight) else weight.shape[-2:]
-        _TILES.check(outer % 16 == 0 and inner * weight.element_size() % 32 == 0, list(weight.shape))
+        _TILES.check(outer % 16 == 0 and inner * weight.element_size() % 32 == 0, f"a weight of {list(weight.shape)}")
 
 
 def check_layout(x: list[Tensor], weight: list[Tensor], group_type: int | None) -> None:
     _TENSOR_COUNT.check(max(len(x), len(weight)) <= 128, max(len(x), len(weight)))
     for matrix in (*x, *weight):
         _INNER_AXIS.check(matrix.shape[-2 if is_transposed(matrix) else -1] < 65536, matrix.shape)
+    for matrix in x:
+        _RANK.check(matrix.dim() <= 6, matrix.shape)
     for matrix in weight:
         check_tiles(matrix)
     if group_type == 2:
@@ -94,12 +96,12 @@ def check_layout(x: list[Tensor], weight: list[Tensor], group_type: int | None) 
     _TRANSPOSED.check(fits, f"strides {x[0].stride()} and {weight[0].stride()}")
 
 
-def check_dtypes(x: Tensor, expert: Expert, dtype: torch.dtype, act_type: int) -> None:
-    weight, bias, scale = expert.weight, expert.bias, expert.scale
+def check_dtypes(x: Tensor, expert: Operand, dtype: torch.dtype, act_type: int) -> None:
+    weight, bias, scale = expert.stored, expert.bias, expert.scale
     found = f"x in {short_name(x.dtype)}, weight in {short_name(weight.dtype)} and a result in {short_name(dtype)}"
     _FLOAT16_ONLY.check(x.dtype == weight.dtype == torch.float16, found)
     is_int8 = x.dtype == torch.int8 and expert.kind is INT8
-    _ACTIVATION.check(act_type == 0 or (is_int8 and act_type != 3), f"{act_type} with {found}")
+    _ACTIVATION.check(act_type == 0 or (is_int8 and act_type != 3), f"act_type {act_type} with {found}")
     if expert.kind is None:
         _ONE_DTYPE.check(x.dtype == weight.dtype == dtype and dtype in FLOATS, found)
     if bias is not None and x.dtype in FLOATS:

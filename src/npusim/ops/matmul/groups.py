@@ -5,9 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from npusim.numerics.preconditions import has_values, require_choice, require_shape
+from npusim.numerics.preconditions import has_values, require_choice, require_shape, require_values
 from npusim.ops.limits import limit
-from npusim.target.errors import require
 
 Groups = list[tuple[int, slice]]
 
@@ -35,7 +34,7 @@ def read_groups(group_list: Tensor | list[int], list_type: int | None, count: in
     if isinstance(group_list, Tensor):
         require_shape("group_list", group_list, *((None, 2) if list_type == 2 else (count,)))
         _LIST_DTYPE.check(group_list.dtype == torch.int64, group_list.dtype)
-        _LIST_LENGTH.check(group_list.shape[0] <= 1024, group_list.shape[0])
+        _LIST_LENGTH.check(group_list.shape[0] <= 1024, f"a group_list of {group_list.shape[0]}")
         if not has_values(group_list):
             return []
         entries = group_list.long().tolist()
@@ -46,14 +45,14 @@ def read_groups(group_list: Tensor | list[int], list_type: int | None, count: in
         sizes = entries if list_type == 1 else [entry[1] for entry in entries]
     if min(sizes, default=0) < 0 or sum(sizes) > extent:
         meaning = "running totals that never fall" if list_type == 0 else "sizes that are not negative"
-        require(
+        require_values(
             False,
             f"with group_list_type {list_type}, group_list must hold {meaning} and cover at most the {extent} "
             f"entries of the grouped axis, but is {entries}",
         )
     groups = [(number, stretch) for number, (_, stretch) in zip(numbers, consecutive(sizes))]
     if count is not None and any(size and not 0 <= number < count for number, size in zip(numbers, sizes)):
-        require(False, f"group_list must name only the {count} groups that have a weight, but is {entries}")
+        require_values(False, f"group_list must name only the {count} groups that have a weight, but is {entries}")
     return groups
 
 

@@ -60,3 +60,10 @@ def as_rows(x: Tensor) -> Tensor:
 def require_matrices(name: str, tensor: Tensor) -> None:
     if tensor.dim() < 2:
         require(False, f"{name} shape dim should be greater than 1, but the shape is {list(tensor.shape)}")
+
+
+def require_batches(name: str, left: Tensor, other: str, right: Tensor) -> None:
+    """The dimensions before two matrices broadcast against each other."""
+    pairs = zip(reversed(left.shape[:-2]), reversed(right.shape[:-2]))
+    if any(a != b and a != 1 and b != 1 for a, b in pairs):
+        require(False, f"the batches of {name} {list(left.shape)} and {other} {list(right.shape)} do not broadcast")

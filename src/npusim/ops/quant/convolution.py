@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from npusim.numerics.dtypes import FLOATS
-from npusim.numerics.preconditions import require_rank
+from npusim.numerics.preconditions import require_range
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, HIFLOAT8, INT8, encode
 from npusim.numerics.quant.packing import unpack_scale
 from npusim.numerics.quant.products import dequantize
-from npusim.ops.limits import limit
+from npusim.ops.limits import limit, warn_unread
 from npusim.ops.quant.arguments import along, plain_dtype
 from npusim.ops.quant.chip_formats import decode, find_format, number_format
 from npusim.ops.registry import operator
@@ -29,7 +29,8 @@ _CONV_RESULT = limit(
     """npu::npu_quant_conv2d(Tensor input, Tensor weight, Tensor scale, int[2] strides=1, int[2] pads=0,
     int[2] dilations=1, int groups=1, int offset_x=0, str round_mode='rint', int? output_dtype=None, Tensor? bias=None,
     Tensor? offset=None, int? input_dtype=None, int? weight_dtype=None) -> Tensor""",
-    limits="`round_mode` is read only for a HiFloat8 result.",
+    shapes="input[_,_+,_,_] weight[_+,_,_+,_+] strides[2] pads[2] dilations[2]",
+    limits="`round_mode` is read only for a HiFloat8 result, and otherwise warns.",
 )
 def npu_quant_conv2d(
     input: Tensor,
@@ -48,12 +49,17 @@ def npu_quant_conv2d(
     weight_dtype: int | None,
 ) -> Tensor:
     """A convolution of int8 or eight-bit floats, scaled for each channel. `offset_x` fills the padding."""
-    require_rank("input", input, 4)
-    require_rank("weight", weight, 4)
     require(offset is None, "offset must be None")
     require(output_dtype is not None, "output_dtype can not be None")
     assert output_dtype is not None
-    require(len(pads) == 2 and min(pads) >= 0, f"pads must be two sizes, neither negative, but are {pads}")
+    for name, numbers, least in (("strides", strides, 1), ("pads", pads, 0), ("dilations", dilations, 1)):
+        require_range(name, numbers, least, 2**31 - 1)
+    require_range("offset_x", offset_x, -128, 127)
+    if groups < 1 or weight.shape[0] % groups or weight.shape[1] * groups != input.shape[1]:
+        require(False, f"weight {list(weight.shape)} does not fit input {list(input.shape)} with groups={groups}")
+    for size, pad, side, dilation in zip(input.shape[2:], pads, weight.shape[2:], dilations):
+        if size + 2 * pad <= (side - 1) * dilation:
+            require(False, f"input {list(input.shape)} is smaller than weight {list(weight.shape)} with its dilations")
     kind = number_format(input.dtype if input_dtype is None else input_dtype, BYTE_FORMATS, "the dtype of input")
     number_format(weight.dtype if weight_dtype is None else weight_dtype, [kind], "the dtype of weight")
     working = torch.float64 if kind is INT8 else torch.float32  # float64 holds every integer sum exactly
@@ -62,6 +68,7 @@ def npu_quant_conv2d(
     values = dequantize(sums, along("scale", unpack_scale(scale), sums, 1), None, along("bias", bias, sums, 1))
     if find_format(output_dtype) is HIFLOAT8:
         return encode(values, HIFLOAT8, round_mode)
+    warn_unread("unless the result is HiFloat8", round_mode=round_mode != "rint")
     dtype = plain_dtype("output_dtype", output_dtype, FLOATS)
-    _CONV_RESULT.check(dtype == torch.float16, dtype)
+    _CONV_RESULT.check(dtype == torch.float16, f"output_dtype {dtype}")
     return values.to(dtype)

@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from npusim.device.formats import format_of
 from npusim.numerics.dtypes import FLOATS, HALVES
-from npusim.numerics.preconditions import given, has_values, require_choice, require_rank, require_shape
-from npusim.numerics.quant.microscaling import apply_mx_scales
+from npusim.numerics.preconditions import given, require_choice, require_shape
 from npusim.numerics.quant.number_formats import E2M1, E4M3, FLOAT8, HIFLOAT8, encode
 from npusim.numerics.quant.packing import PACKED_SCALES, unpack_scale
 from npusim.numerics.quant.products import dequantize, int_matmul
@@ -18,7 +17,7 @@ from npusim.ops.limits import limit, page
 from npusim.ops.quant.arguments import cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.chip_formats import decode, find_format
 from npusim.ops.quant.mx import OUTER_BLOCK
-from npusim.ops.quant.operands import check_bias, is_mx, operand, scaled_product, spread_blocks
+from npusim.ops.quant.operands import Operand, check_bias, mx_scaled, scaled_product, spread_blocks, unpack_pair
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import FROM_A2, ONLY_950, Family
@@ -30,6 +29,9 @@ _TRANSPOSED = limit(
     "column scales only k = 512 and n = 128",
     "Permute the operands, and call npu_quant_matmul.",
 )
+_GELU_OPERANDS = limit(
+    "npu_quant_matmul_gelu.operands", "takes int8 by int8, or int4 by int4", "Call npu_quant_matmul, and then gelu."
+)
 _NEEDS_NZ = Rule(
     "quant_matmul.needs_nz",
     "`npu_quant_matmul_reduce_sum` and `npu_dual_level_quant_matmul` take `x2` only in FRACTAL_NZ",
@@ -40,6 +42,7 @@ _NEEDS_NZ = Rule(
 
 def quantize_tokens(values: Tensor, x_scale: Tensor | None, quant_mode: str | None) -> tuple[Tensor, Tensor]:
     """Int8 codes and each row's scale, which is found from the values unless it is given."""
+    require_choice("quant_mode", quant_mode, None, "pertoken", "pertensor")
     if x_scale is None:
         require(quant_mode != "pertensor", "x_scale must be given when quant_mode is 'pertensor', but is None")
         return quantize_dynamic(values)
@@ -48,11 +51,8 @@ def quantize_tokens(values: Tensor, x_scale: Tensor | None, quant_mode: str | No
 
 
 def _require_nz(x2: Tensor) -> None:
-    if has_values(x2):
-        found = format_of(x2)
-        _NEEDS_NZ.require(
-            found.name.startswith("FRACTAL_NZ"), f"only support x2's format is nz, but it is {found.name}"
-        )
+    found = format_of(x2).name
+    _NEEDS_NZ.require(found.startswith("FRACTAL_NZ"), f"only support x2's format is nz, but it is {found}")
 
 
 @operator(
@@ -65,7 +65,7 @@ def npu_quant_matmul_gelu(
     x1: Tensor, x2: Tensor, x1_scale: Tensor, x2_scale: Tensor, bias: Tensor | None, approximate: str | None
 ) -> Tensor:
     """The GELU of a scaled product of int8 or int4 matrices."""
-    require(
+    _GELU_OPERANDS.require(
         x1.dtype == x2.dtype and x1.dtype in (torch.int8, torch.int32),
         f"Only A4W4 (int4/int32) or A8W8 (int8) quantization is supported, but x1 is {x1.dtype} and x2 {x2.dtype}",
     )
@@ -73,8 +73,7 @@ def npu_quant_matmul_gelu(
         approximate in (None, "gelu_tanh", "gelu_erf"),
         f"approximate must be 'gelu_tanh' or 'gelu_erf', but got: {approximate}",
     )
-    left = operand("x1", x1).values
-    values = scaled_product(left, operand("x2", x2, depth=left.shape[-1]).values, x1_scale, x2_scale, bias)
+    values = scaled_product(Operand("x1", x1, x1_scale), Operand("x2", x2, x2_scale), bias)
     wide_range = any(factor is not None and factor.dtype == torch.bfloat16 for factor in (x2_scale, bias))
     activated = functional.gelu(values, approximate="tanh" if approximate == "gelu_tanh" else "none")
     return activated.to(torch.bfloat16 if wide_range else torch.float16)
@@ -84,15 +83,12 @@ def npu_quant_matmul_gelu(
     """npu::npu_quant_matmul_reduce_sum(Tensor x1, Tensor x2, *, Tensor? x1_scale=None,
     Tensor? x2_scale=None) -> Tensor""",
     dtypes={"x1": (torch.int8,), "x2": (torch.int8,), "x1_scale": (torch.float32,), "x2_scale": (torch.bfloat16,)},
+    shapes="x1[B,M,K] x2[B,K,N] x1_scale[B,M] x2_scale[N]",
     chips=FROM_A2,
 )
 def npu_quant_matmul_reduce_sum(x1: Tensor, x2: Tensor, x1_scale: Tensor | None, x2_scale: Tensor | None) -> Tensor:
     """Scaled products of int8 matrices, summed over the batch."""
     x1_scale, x2_scale = given("x1_scale", x1_scale), given("x2_scale", x2_scale)
-    require_rank("x1", x1, 3)
-    require_shape("x2", x2, x1.shape[0], x1.shape[2], None)
-    require_shape("x1_scale", x1_scale, *x1.shape[:2])
-    require_shape("x2_scale", x2_scale, x2.shape[2])
     _require_nz(x2)
     return dequantize(int_matmul(x1, x2), x2_scale, x1_scale[..., None]).sum(0).bfloat16()
 
@@ -101,6 +97,7 @@ def npu_quant_matmul_reduce_sum(x1: Tensor, x2: Tensor, x1_scale: Tensor | None,
     """npu::npu_quant_matmul_dequant(Tensor x, Tensor quantized_weight, Tensor weight_scale, *, Tensor? bias=None,
     Tensor? x_scale=None, Tensor? x_offset=None, Tensor? smooth_scale=None, str? quant_mode='pertoken') -> Tensor""",
     dtypes={"x": (torch.float16,), "quantized_weight": (torch.int8,), "weight_scale": (torch.float32, torch.int64)},
+    shapes="x[M,K+] quantized_weight[N,K] weight_scale[N]",
     chips=(Family.P310,),
     source=cann_page("matmul/quant_matmul_dequant", "QuantMatmulDequant"),
 )
@@ -113,10 +110,6 @@ def npu_quant_matmul_dequant(
     quant_mode: str | None,
 ) -> Tensor:
     """Quantise `x` and multiply by an `[n, k]` weight. An int64 `weight_scale` already includes `x_scale`."""
-    require_rank("x", x, 2)
-    require_choice("quant_mode", quant_mode, None, "pertoken", "pertensor")
-    require_shape("quantized_weight", quantized_weight, None, x.shape[1])
-    require_shape("weight_scale", weight_scale, quantized_weight.shape[0])
     values = times(x.float(), vector("smooth_scale", smooth_scale, x.shape[1]))
     codes, x_scale = quantize_tokens(values, x_scale, quant_mode)
     by_row = None if weight_scale.dtype in PACKED_SCALES else x_scale[:, None]
@@ -156,13 +149,11 @@ def npu_add_quant_matmul(
     x2_scale_dtype: int | None,
 ) -> Tensor:
     """`self` plus the scaled product of two quantised matrices."""
-    left = operand("x1", x1, x1_dtype).values
-    right, mx = operand("x2", x2, x2_dtype, depth=left.shape[-1]).values, is_mx(x2_scale, x2_scale_dtype)
-    require(
-        x1_scale is None or is_mx(x1_scale, x1_scale_dtype) == mx,
-        "x1_scale and x2_scale must both be float8_e8m0fnu, or neither",
+    left, right = (
+        Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype),
+        Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype),
     )
-    values = scaled_product(left, right, x1_scale, x2_scale, None, group_sizes, mx)
+    values = scaled_product(left, right, None, group_sizes)
     require_shape("self", self, *values.shape)
     return self + values
 
@@ -171,6 +162,7 @@ def npu_add_quant_matmul(
     """npu::npu_transpose_quant_batchmatmul(Tensor x1, Tensor x2, int dtype, *, Tensor? bias=None,
     Tensor? x1_scale=None, Tensor? x2_scale=None, int[]? group_sizes=None, int[]? perm_x1=None, int[]? perm_x2=None,
     int[]? perm_y=None, int? batch_split_factor=1, int? x1_dtype=None, int? x2_dtype=None) -> Tensor""",
+    shapes="x1[_,B,_] x2[B,_,_]",
     chips=ONLY_950,
 )
 def npu_transpose_quant_batchmatmul(
@@ -187,38 +179,35 @@ def npu_transpose_quant_batchmatmul(
     x2_dtype: int | None,
 ) -> Tensor:
     """A batched product of eight-bit floats.
-    `[m, batch, k]` by `[batch, k, n]` gives `[m, batch, n]`. Scales of four dimensions are MX scales.
+    `[m, batch, k]` by `[batch, k, n]` gives `[m, batch, n]`. An MX scale is permuted like its matrix.
     """
     require_choice("perm_x1", perm_x1, None, [1, 0, 2])
     require_choice("perm_x2", perm_x2, None, [0, 1, 2], [0, 2, 1])
     require_choice("perm_y", perm_y, None, [1, 0, 2])
-    require_rank("x1", x1, 3)
-    require_shape("x2", x2, x1.shape[1], None, None)
-    x2_scale = given("x2_scale", x2_scale)
-    order, mx = perm_x2 or [0, 1, 2], x2_scale.dim() == 4
-    if mx:
+    x2_scale, order = given("x2_scale", x2_scale), perm_x2 or [0, 1, 2]
+    if x2_scale.dim() == 4:
         x2_scale = x2_scale.permute(*order, 3)
-        x1_scale = None if x1_scale is None else x1_scale.transpose(0, 1)
-    a = operand("x1", x1, x1_dtype)
-    b = operand("x2", x2.permute(order), x2_dtype, depth=a.values.shape[-1])
-    kinds, (depth, columns) = {a.kind, b.kind}, b.values.shape[1:]
-    if mx:
+    if x1_scale is not None and x1_scale.dim() == 4:
+        x1_scale = x1_scale.transpose(0, 1)
+    a, b = Operand("x1", x1.transpose(0, 1), x1_scale, x1_dtype), Operand("x2", x2.permute(order), x2_scale, x2_dtype)
+    unpacked = unpack_pair(a, b)
+    kinds, (depth, columns) = {a.kind, b.kind}, unpacked[1].shape[1:]
+    if b.is_mx:
         fits = kinds == {E4M3} and depth % 64 == 0
     else:
         fits = kinds == {HIFLOAT8} or (kinds <= set(FLOAT8) and (depth, columns) == (512, 128))
-    _TRANSPOSED.check(fits, f"{a.kind} and {b.kind} with k = {depth} and n = {columns}")
-    values = scaled_product(a.values.transpose(0, 1), b.values, x1_scale, x2_scale, None, group_sizes, mx).transpose(
-        0, 1
-    )
-    return (
-        encode(values, HIFLOAT8) if find_format(dtype) is HIFLOAT8 else values.to(plain_dtype("dtype", dtype, HALVES))
-    )
+    _TRANSPOSED.check(fits, f"{a.kind} for x1 and {b.kind} for x2, with k = {depth} and n = {columns}")
+    values = scaled_product(a, b, None, group_sizes, unpacked).transpose(0, 1)
+    if find_format(dtype) is HIFLOAT8:
+        return encode(values, HIFLOAT8)
+    return values.to(plain_dtype("dtype", dtype, HALVES))
 
 
 @operator(
     """npu::npu_dual_level_quant_matmul(Tensor x1, Tensor x2, Tensor x1_level0_scale, Tensor x2_level0_scale,
     Tensor x1_level1_scale, Tensor x2_level1_scale, *, Tensor? bias=None, int output_dtype=15) -> Tensor""",
     dtypes={"x1_level0_scale": (torch.float32,), "x2_level0_scale": (torch.float32,), "bias": (torch.float32,)},
+    shapes="x1[M,K] x2[N,K] x1_level1_scale[M,_,2] x2_level1_scale[N,_,2]",
     chips=ONLY_950,
     source=cann_page("matmul/dual_level_quant_batch_matmul", "DualLevelQuantMatmulWeightNz"),
 )
@@ -235,13 +224,9 @@ def npu_dual_level_quant_matmul(
     """A product of matrices with both MX scales and a float32 scale for each 512 values.
     Both operands are float4, packed along k: `[m, k / 2]` and `[n, k / 2]`. `x2_level0_scale` is `[k / 512, n]`.
     """
-    require_rank("x1", x1, 2)
-    require_shape("x2", x2, None, x1.shape[1])
     _require_nz(x2)
-    left, right = (
-        apply_mx_scales(decode(x1, E2M1), x1_level1_scale),
-        apply_mx_scales(decode(x2, E2M1), x2_level1_scale).t(),
-    )
+    left = mx_scaled("x1_level1_scale", decode(x1, E2M1), x1_level1_scale, -1)
+    right = mx_scaled("x2_level1_scale", decode(x2, E2M1), x2_level1_scale, -1).t()
     left = left * spread_blocks("x1_level0_scale", x1_level0_scale, left, (1, OUTER_BLOCK))
     sums = left @ (right * spread_blocks("x2_level0_scale", x2_level0_scale, right, (OUTER_BLOCK, 1)))
     return plus(sums, check_bias(bias, sums)).to(plain_dtype("output_dtype", output_dtype, HALVES))

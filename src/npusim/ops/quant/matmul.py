@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, HALVES, short_name
+from npusim.numerics.preconditions import require_absent
 from npusim.numerics.quant.number_formats import INT4, INT8, encode
 from npusim.numerics.quant.packing import PACKED_SCALES, pack_scale, unpack_offset, unpack_scale
 from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import along, cann_page, plain_dtype, plus, times, vector
-from npusim.ops.quant.operands import check_bias, is_mx, operand, product, scaled_product, spread_blocks
+from npusim.ops.quant.operands import Operand, check_bias, product, scaled_product, spread_blocks, unpack_pair
 from npusim.ops.registry import operator
 from npusim.target.chips import BEFORE_950
-from npusim.target.errors import require
 
 _INTEGER_DTYPES = limit(
     "npu_quant_matmul.dtypes",
@@ -37,28 +37,23 @@ _SCALE_LAYOUT = limit(
 )
 
 
-def _check_layout(name: str, matrix: Tensor, scale: Tensor, mx: bool) -> None:
-    """The two dimensions of an MX scale that follow its matrix come before the pair."""
-    orders = {
-        tensor.stride(dim + 1) == tensor.stride(dim) * tensor.shape[dim]
-        for tensor, dim in ((matrix, -2), (scale, -3 if mx and scale.dim() > 2 else -2))
-        if tensor.shape[dim] > 1 or tensor.shape[dim + 1] > 1
-    }
-    if len(orders) > 1:
-        _SCALE_LAYOUT.check(False, f"strides {matrix.stride()} and {scale.stride()} for {name}")
-
-
-def _check_operands(x1: Tensor, x2: Tensor, x1_scale: Tensor | None, x2_scale: Tensor, mx: bool) -> None:
-    shapes = x1.shape, x2.shape
-    _RANK.check(x1.dim() <= 6 and x2.dim() <= 6, shapes)
-    _NOT_EMPTY.check(x1.numel() > 0 and x2.numel() > 0, shapes)
-    _WIDTH.check(all(x.shape[-1 if x.stride(-1) == 1 else -2] <= 65535 for x in (x1, x2)), shapes)
-    in_carrier = x1.itemsize == 1 and x2.itemsize == 4
-    if x1_scale is None or min(x1_scale.dim(), x2_scale.dim()) < 2 or in_carrier:
+def _check_operands(x1: Operand, x2: Operand) -> None:
+    a, b, mx = x1.stored, x2.stored, x2.is_mx
+    shapes = {"x1": a.shape, "x2": b.shape}
+    _RANK.check(a.dim() <= 6 and b.dim() <= 6, shapes)
+    _NOT_EMPTY.check(a.numel() > 0 and b.numel() > 0, shapes)
+    _WIDTH.check(all(x.shape[-1 if x.stride(-1) == 1 else -2] <= 65535 for x in (a, b)), shapes)
+    in_carrier = a.itemsize == 1 and b.itemsize == 4
+    if x1.scale is None or x2.scale is None or min(x1.scale.dim(), x2.scale.dim()) < 2 or in_carrier:
         return
-    if mx or (x1_scale.dim(), x2_scale.dim()) == (x1.dim(), x2.dim()):
-        _check_layout("x1 and pertoken_scale", x1, x1_scale, mx)
-        _check_layout("x2 and scale", x2, x2_scale, mx)
+    if mx or (x1.scale.dim(), x2.scale.dim()) == (a.dim(), b.dim()):
+        for name, matrix, scale in (("x1 and pertoken_scale", a, x1.scale), ("x2 and scale", b, x2.scale)):
+            orders = {  # the two dimensions of an MX scale that follow its matrix come before the pair
+                bool(tensor.stride(dim + 1) == tensor.stride(dim) * tensor.shape[dim])
+                for tensor, dim in ((matrix, -2), (scale, -3 if mx and scale.dim() > 2 else -2))
+                if tensor.shape[dim] > 1 or tensor.shape[dim + 1] > 1
+            }
+            _SCALE_LAYOUT.check(len(orders) < 2, f"strides {matrix.stride()} and {scale.stride()} for {name}")
 
 
 def _integer_dtypes_fit(
@@ -84,7 +79,7 @@ def _integer_dtypes_fit(
     """npu::npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, Tensor? pertoken_scale=None,
     Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, int? x2_dtype=None, int? pertoken_scale_dtype=None,
     int? scale_dtype=None, int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor""",
-    limits="An int32 result is not scaled. With int8 by int4, `y_scale` has no effect.",
+    limits="An int32 result is not scaled. It takes no `y_scale`, and nor does int8 by int4.",
 )
 def npu_quant_matmul(
     x1: Tensor,
@@ -102,41 +97,35 @@ def npu_quant_matmul(
     y_scale: Tensor | None,
 ) -> Tensor:
     """The product of two quantised matrices, with scales for tensors, rows, columns, blocks or MX blocks."""
-    a = operand("x1", x1, x1_dtype)
-    b = operand("x2", x2, x2_dtype, depth=a.values.shape[-1])
-    left, right, columns = a.values, b.values, b.values.shape[-1]
-    require(
-        a.kind.is_integer == b.kind.is_integer,
-        f"x1 and x2 must both be integers or floats, but are {a.kind} and {b.kind}",
-    )
-    dtype = plain_dtype("output_dtype", output_dtype, (torch.int8, *FLOATS, torch.int32))
-    mx = is_mx(scale, scale_dtype)
-    require(
-        pertoken_scale is None or is_mx(pertoken_scale, pertoken_scale_dtype) == mx,
-        "scale and pertoken_scale must both be float8_e8m0fnu, or neither",
-    )
-    _check_operands(x1, x2, pertoken_scale, scale, mx)
+    a = Operand("x1", x1, pertoken_scale, x1_dtype, pertoken_scale_dtype, "pertoken_scale")
+    b = Operand("x2", x2, scale, x2_dtype, scale_dtype, "scale")
+    left, right = unpack_pair(a, b)
+    dtype, columns = plain_dtype("output_dtype", output_dtype, (torch.int8, *FLOATS, torch.int32)), right.shape[-1]
+    _check_operands(a, b)
 
     if a.kind is INT8 and x2.dtype == torch.int32:
+        require_absent("with int8 by int4", y_scale=y_scale)
         # The chip splits x1 into two signed nibbles, which takes 8 from it; `offset` is 8 times x2's column sums.
-        left = left if offset is None else left.float() - 8
-        sums = plus(scaled_product(left, right, None, scale, bias, group_sizes), vector("offset", offset, columns))
+        a.scale, unpacked = None, (left if offset is None else left.float() - 8, right)
+        sums = plus(scaled_product(a, b, bias, group_sizes, unpacked), vector("offset", offset, columns))
         return _stored(times(sums, along("pertoken_scale", pertoken_scale, sums, -2)), dtype)
     if a.kind is INT4 and offset is not None and offset.dim() == 2:  # a zero point for each group of a column
         right, offset = right - spread_blocks("offset", offset.float(), right, (0, 1)), None
-    elif a.kind.is_integer and a.kind is b.kind and scale.dim() == 1:
+    elif left.dtype == torch.int8 and a.kind is b.kind and scale.dim() == 1:
         given = {"scale": scale, "offset": offset, "pertoken_scale": pertoken_scale, "bias": bias}
         if not _integer_dtypes_fit(scale, offset, pertoken_scale, bias, dtype):
             found = ", ".join(f"{name} {short_name(t.dtype)}" for name, t in given.items() if t is not None)
             _INTEGER_DTYPES.check(False, f"{found} for {dtype}")
     if dtype == torch.int32:  # no scale takes part
+        require_absent("with an int32 result", offset=offset, pertoken_scale=pertoken_scale, y_scale=y_scale)
         sums = product(left, right)
         return plus(sums, check_bias(bias, sums)).int()
 
     offset = vector("offset", offset, columns)
-    if scale.dtype == torch.float32 and pertoken_scale is None and not (dtype == torch.bfloat16 and a.kind.is_integer):
-        scale = pack_scale(scale)
-    values = scaled_product(left, right, pertoken_scale, scale, bias, group_sizes, mx)
+    on_vector_unit = pertoken_scale is not None or (dtype == torch.bfloat16 and left.dtype == torch.int8)
+    if scale.dtype == torch.float32 and not on_vector_unit:
+        b.scale = pack_scale(scale)
+    values = scaled_product(a, b, bias, group_sizes, (left, right))
     if offset is not None:
         values = values + offset.round().clamp(-256, 255)
     elif dtype == torch.int8 and scale.dtype in PACKED_SCALES:

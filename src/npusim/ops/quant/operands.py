@@ -1,18 +1,33 @@
 """The operands of quantised matrix products, and the one product that applies their scales."""
 
+import copy
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
-from npusim.numerics.preconditions import has_values, require_broadcast
+from npusim.numerics.preconditions import given, require_absent, require_broadcast, require_choice, require_range
 from npusim.numerics.quant.microscaling import MX_BLOCK, apply_mx_scales
-from npusim.numerics.quant.number_formats import BYTE_FORMATS, E2M1, E8M0, FLOAT4, INT4, INT8, NumberFormat
+from npusim.numerics.quant.number_formats import (
+    BYTE_FORMATS,
+    E2M1,
+    E8M0,
+    FLOAT4,
+    INT4,
+    INT8,
+    NumberFormat,
+    TypeCode,
+    named_type,
+)
 from npusim.numerics.quant.packing import PACKED_SCALES, packed_dim, truncate_scale, unpack_int4, unpack_scale
 from npusim.numerics.quant.products import dequantize, int_matmul, spread
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
-from npusim.ops.quant.arguments import plus, require_matrices, vector
+from npusim.ops.limits import page
+from npusim.ops.quant.arguments import plus, require_batches, require_matrices, vector
 from npusim.ops.quant.chip_formats import decode, find_format, number_format
 from npusim.rules.rule import Rule
 from npusim.target.errors import require
@@ -23,43 +38,123 @@ _PACKED_LAYOUT = Rule(
     "Pass weight.t() without making it contiguous.",
     "op-plugin:op_plugin/ops/opapi/WeightQuantBatchMatmulV2KernelNpuOpApi.cpp",
 )
-_CARRIERS = {torch.int32: INT4, torch.float32: E2M1}  # these hold eight four-bit values to an element
+_MX_NAMED = Rule(
+    "quant_matmul.mx_scale_dtype",
+    "A product reads bytes as MX scales only if their dtype, or their `*_dtype` argument, is float8_e8m0fnu",
+    "Pass torch_npu.float8_e8m0fnu as the scale's dtype argument, or view the scale as torch.float8_e8m0fnu.",
+    page("npu_add_quant_matmul_"),
+)
+_FORMATS = (*BYTE_FORMATS, INT4, *FLOAT4)
 
 
 @dataclass
 class Operand:
-    """Integers as int8, so that their products can be exact, and the other formats as float32."""
+    """A matrix, or a stack of them, as it is stored. The codes name the formats that torch has no dtype for.
 
-    values: Tensor
-    kind: NumberFormat
+    The names are those of the caller's arguments, for errors. Only a weight has the last four fields.
+    """
+
+    name: str
+    stored: Tensor
+    scale: Tensor | None = None
+    code: int | None = None
+    scale_code: TypeCode | None = None
+    scale_name: str = ""
+    _: KW_ONLY
+    bias: Tensor | None = None
+    offset: Tensor | None = None
+    antiquant_scale: Tensor | None = None
+    antiquant_offset: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.scale_name = name = self.scale_name or f"{self.name}_scale"
+        if self.scale is not None and (self.is_mx or self.scale_code is not None):
+            dtype = self.scale.dtype
+            named = dtype if self.scale_code is None else named_type(self.scale_code)
+            if self.is_mx and find_format(named) is not E8M0:
+                _MX_NAMED.check(False, f"{name} as {named}")
+            fitting = (named,) if self.is_mx else PACKED_SCALES if dtype in PACKED_SCALES else (dtype,)
+            require_choice(f"the dtype code of {name}", named, *fitting)
+
+    @property
+    def is_mx(self) -> bool:
+        """No other scale has one byte. Bytes that are not named as MX scales have broken a rule by now."""
+        return self.scale is not None and self.scale.itemsize == 1
+
+    @functools.cached_property
+    def kind(self) -> NumberFormat | None:
+        """None for ordinary floats. An int32 holds eight int4, and a float32 that has scales eight float4."""
+        dtype = self.stored.dtype
+        code = dtype if self.code is None else named_type(self.code)
+        if code == dtype == torch.int32:
+            return INT4
+        if code == dtype and dtype.is_floating_point and dtype.itemsize > 1:
+            is_scaled = self.scale is not None or self.antiquant_scale is not None
+            return find_format(E2M1.code) if dtype == torch.float32 and is_scaled else None
+        kind = number_format(code, _FORMATS, f"the dtype of {self.name}")
+        if kind.per_item == 1 and dtype.itemsize > 1:
+            require(False, f"{self.name} must have one-byte elements to hold {kind}, but is {dtype}")
+        return kind
+
+    @property
+    def packing(self) -> int:
+        """How many values an element holds."""
+        return 2 * self.stored.itemsize if self.kind and self.kind.per_item > 1 else 1
+
+    def width(self, depth: int) -> int:
+        """The columns of a right matrix that sums `depth` values. Four-bit values may be packed along either side."""
+        rows, columns = self.stored.shape[-2:]
+        if rows == depth:
+            return columns * self.packing
+        if rows * self.packing != depth:
+            require(False, f"The k of x and {self.name} should be equal, but they are {depth} and {rows}")
+        return columns
+
+    def unpacked(self, dim: int = -1) -> Tensor:
+        """Integers as int8, so that their products can be exact, and narrow floats as float32."""
+        if self.kind is None or self.kind is INT8:
+            return self.stored.view(torch.int8) if self.kind and self.stored.dtype != torch.int8 else self.stored
+        return unpack_int4(self.stored, dim) if self.kind is INT4 else decode(self.stored, self.kind, dim)
+
+    def moved(self, move: Callable[[Tensor], Tensor], with_scale: bool) -> "Operand":
+        other = copy.copy(self)
+        other.stored = move(self.stored)
+        other.scale = move(self.scale) if with_scale and self.scale is not None else self.scale
+        return other
+
+    def for_floats(self) -> "Operand":
+        """A weight with the scale and offset that make floats of it. Here uint8 needs no code to be an MX scale."""
+        scale = self.antiquant_scale
+        code = E8M0.code if scale is not None and scale.dtype == torch.uint8 else None
+        return Operand(self.name, self.stored, scale, self.code, code, "antiquant_scale", offset=self.antiquant_offset)
 
 
-def operand(name: str, stored: Tensor, code: int | None = None, depth: int | None = None) -> Operand:
+def unpack_quantised(matrix: Operand, depth: int | None = None) -> Tensor:
     """Unpack a left matrix, or with `depth`, the size of the dimension that is summed over, a right one."""
+    name, stored = matrix.name, matrix.stored
     require_matrices(name, stored)
-    if code is None:
-        code = _CARRIERS[stored.dtype].code if stored.dtype in _CARRIERS else stored.dtype  # type: ignore[assignment]
-    kind = number_format(code, (*BYTE_FORMATS, INT4, *FLOAT4), f"the dtype of {name}")
+    if matrix.kind is None:
+        require(False, f"the dtype of {name} must be one of {list(_FORMATS)}, but is {stored.dtype}")
     if depth is None:
-        dim = packed_dim(stored) if kind in FLOAT4 else -1
-    else:
-        dim = -2 if kind.per_item > 1 and stored.shape[-2] * 2 * stored.itemsize == depth else -1
-        if dim == -2 and has_values(stored) and 1 not in stored.shape[-2:]:
-            _PACKED_LAYOUT.require(
-                stored.stride(-2) == 1, f"The k of x and {name} should be equal, but {name} is not transposed"
-            )
-    if kind is INT8:
-        require(stored.itemsize == 1, f"{name} must have one-byte elements to hold int8")
-        values = stored if stored.dtype == torch.int8 else stored.view(torch.int8)
-    else:
-        values = unpack_int4(stored, dim) if kind is INT4 else decode(stored, kind, dim)
-    if depth is not None and values.shape[-2] != depth:
-        require(False, f"The k of x and {name} should be equal, but they are {depth} and {values.shape[-2]}")
-    return Operand(values, kind)
+        return matrix.unpacked(packed_dim(stored) if matrix.kind in FLOAT4 else -1)
+    matrix.width(depth)
+    if stored.shape[-2] == depth:
+        return matrix.unpacked()
+    if 1 not in stored.shape[-2:]:
+        complaint = f"The k of x and {name} should be equal, but {name} is not transposed"
+        _PACKED_LAYOUT.require(stored.stride(-2) == 1, complaint)
+    return matrix.unpacked(-2)
 
 
-def is_mx(scale: Tensor | None, code: int | None = None) -> bool:
-    return scale is not None and find_format(scale.dtype if code is None else code) is E8M0
+def unpack_pair(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
+    left = unpack_quantised(x1)
+    right = unpack_quantised(x2, left.shape[-1])
+    require_batches(x1.name, left, x2.name, right)
+    if left.dtype != right.dtype:
+        require(False, f"{x1.name} and {x2.name} must both be integers or floats, but are {x1.kind} and {x2.kind}")
+    if x1.scale is not None and x1.is_mx != x2.is_mx:
+        require(False, f"{x1.scale_name} and {x2.scale_name} must both be float8_e8m0fnu, or neither")
+    return left, right
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -72,81 +167,79 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 def spread_blocks(name: str, table: Tensor, values: Tensor, blocks: tuple[int, int]) -> Tensor:
     """Repeat a table with one entry for each block of a matrix. A block size of 0 is found from the shapes."""
     require_matrices(name, table)
-    for dim, given in zip((-2, -1), blocks):
+    for dim, asked in zip((-2, -1), blocks):
         size, count = values.shape[dim], table.shape[dim]
-        block = given or (size // count if count and size % count == 0 else 0)
-        if not block or ceil_div(size, block) != count:
-            require(
-                False, f"{name} of shape {list(table.shape)} does not fit {list(values.shape)} in groups of {blocks}"
-            )
-        table = table if count == 1 or block == 1 else spread(table, block, size, dim)
+        block = asked or (size // count if count and size % count == 0 else 0)
+        if (not block or ceil_div(size, block) != count) and (size or count):
+            found = f"{name} of shape {list(table.shape)}"
+            require(False, f"{found} does not fit {list(values.shape)} in groups of {blocks}")
+        table = table if count <= 1 or block == 1 else spread(table, block, size, dim)
     require_broadcast(name, table, values.shape)
     return table
 
 
-def _mx_scaled(name: str, values: Tensor, scale: Tensor, dim: int) -> Tensor:
-    if scale.dim() > 2:
-        return apply_mx_scales(values.float(), scale, dim)
-    return values * spread_blocks(name, decode(scale, E8M0), values, (1, MX_BLOCK) if dim == -1 else (MX_BLOCK, 1))
+def mx_scaled(name: str, values: Tensor, scale: Tensor, dim: int) -> Tensor:
+    """Values times their MX scales along `dim`. Scales of over two dimensions come in pairs."""
+    if scale.dim() <= 2:
+        blocks = (1, MX_BLOCK) if dim == -1 else (MX_BLOCK, 1)
+        return values * spread_blocks(name, decode(scale, E8M0), values, blocks)
+    shape = [*values.shape, 2]
+    shape[dim - 1] = ceil_div(shape[dim - 1], 2 * MX_BLOCK)
+    require_broadcast(name, scale, shape)
+    if scale.shape[-1] != 2 or scale.shape[dim - 1] != shape[dim - 1]:
+        require(False, f"{name} must have shape {shape}, but has {list(scale.shape)}")
+    return apply_mx_scales(values.float(), scale, dim)
 
 
-def _row_scale(scale: Tensor | None, sums: Tensor) -> Tensor | None:
+def _row_scale(name: str, scale: Tensor | None, sums: Tensor) -> Tensor | None:
     if scale is None:
         return None
-    rows = sums.shape[-2]
     if scale.dim() == 1 and scale.shape[0] == math.prod(sums.shape[:-1]):
-        return scale.reshape(*sums.shape[:-1], 1)
-    if not (scale.shape == (rows,) or scale.shape == (1,) or scale.shape == (rows, 1)):
-        require(False, f"the scale of x1 must have shape [{rows}] or [1], but has {list(scale.shape)}")
-    return scale.reshape(-1, 1)
+        return unpack_scale(scale).reshape(*sums.shape[:-1], 1)
+    require_shapes(f"{name}[m|1]|[m,1]", m=sums.shape[-2], **{name: scale})
+    return unpack_scale(scale).reshape(scale.shape[0], 1)
 
 
 def check_bias(bias: Tensor | None, sums: Tensor) -> Tensor | None:
     """A bias is `[n]`, `[1, n]`, or `[batch, 1, n]` for one batch dimension."""
     if bias is not None:
-        columns = sums.shape[-1]
-        shapes = [(columns,), (1, columns), *([(sums.shape[0], 1, columns)] if sums.dim() == 3 else [])]
-        if not any(len(shape) == bias.dim() and bias.shape == shape for shape in shapes):
-            require(False, f"bias must have one of the shapes {list(map(list, shapes))}, but has {list(bias.shape)}")
+        shapes = "bias[n]|[1,n]|[batch,1,n]" if sums.dim() == 3 else "bias[n]|[1,n]"
+        require_shapes(shapes, bias=bias, batch=sums.shape[0], n=sums.shape[-1])
     return bias
 
 
 def scaled_product(
-    left: Tensor,
-    right: Tensor,
-    left_scale: Tensor | None,
-    right_scale: Tensor,
+    x1: Operand,
+    x2: Operand,
     bias: Tensor | None = None,
     group_sizes: list[int] | None = None,
-    mx: bool = False,
+    unpacked: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """The float32 product of unpacked operands, with scales for each tensor, row and column, block, or MX block."""
+    """The float32 product, with scales for each tensor, row and column, block, or MX block."""
+    (left, right), by_row, scale = unpacked or unpack_pair(x1, x2), x1.scale, given(x2.scale_name, x2.scale)
     if group_sizes:
         require(len(group_sizes) == 3, f"group_sizes only support input with three elements, but got {group_sizes}")
-        require(
-            min(group_sizes) >= 0 and max(group_sizes) <= 65535,
-            f"group_sizes must conform to range [0, 65535], but are {group_sizes}",
-        )
+        require_range("group_sizes", group_sizes, 0, 65535)
     rows, columns, depth = group_sizes or (0, 0, 0)
-    if mx:
-        require(
-            max(rows, columns) <= 1 and depth in (0, MX_BLOCK),
-            f"group_sizes must be [1, 1, 32] for MX scales, but are {group_sizes}",
-        )
-        left = left if left_scale is None else _mx_scaled("the scale of x1", left, left_scale, -1)
-        sums = product(left, _mx_scaled("the scale of x2", right, right_scale, -2))
+    if x2.is_mx:
+        fits = max(rows, columns) <= 1 and depth in (0, MX_BLOCK)
+        require(fits, f"group_sizes must be [1, 1, 32] for MX scales, but are {group_sizes}")
+        left = left if by_row is None else mx_scaled(x1.scale_name, left, by_row, -1)
+        sums = product(left, mx_scaled(x2.scale_name, right, scale, -2))
         return plus(sums, check_bias(bias, sums))
 
-    packed, factor = right_scale.dtype in PACKED_SCALES, unpack_scale(right_scale)
-    if factor.dim() > 1 and (depth or factor.shape[-2] > 1 or (left_scale is not None and left_scale.dim() > 1)):
-        if left_scale is not None and left_scale.dim() > 1:
-            blocks = (rows, depth if left_scale.shape[-1] > 1 else 0)
-            left, left_scale = left * spread_blocks("the scale of x1", left_scale, left, blocks), None
-        sums = product(left, right * spread_blocks("the scale of x2", factor, right, (depth, columns)))
-        return dequantize(sums, None, _row_scale(left_scale, sums), check_bias(bias, sums))
+    factor = unpack_scale(scale)
+    if factor.dim() > 1 and (depth or factor.shape[-2] > 1 or (by_row is not None and by_row.dim() > 1)):
+        if by_row is not None and by_row.dim() > 1:
+            blocks = (rows, depth if by_row.shape[-1] > 1 else 0)
+            left, by_row = left * spread_blocks(x1.scale_name, by_row, left, blocks), None
+        sums = product(left, right * spread_blocks(x2.scale_name, factor, right, (depth, columns)))
+        return dequantize(sums, None, _row_scale(x1.scale_name, by_row, sums), check_bias(bias, sums))
 
+    if depth and depth < left.shape[-1]:
+        require_absent(f"where {x2.scale_name} has one value for a whole column", group_sizes=group_sizes)
     sums = product(left, right)
-    by_row, bias = _row_scale(None if left_scale is None else unpack_scale(left_scale), sums), check_bias(bias, sums)
-    if packed:  # the matrix unit applies this scale itself, after any bias
+    by_row, bias = _row_scale(x1.scale_name, by_row, sums), check_bias(bias, sums)
+    if scale.dtype in PACKED_SCALES:  # the matrix unit applies this scale itself, after any bias
         sums, bias, factor = plus(sums, bias), None, truncate_scale(factor)
-    return dequantize(sums, vector("the scale of x2", factor, sums.shape[-1]), by_row, bias)
+    return dequantize(sums, vector(x2.scale_name, factor, sums.shape[-1]), by_row, bias)
