@@ -31,10 +31,10 @@ REFUSED = [
     ("npu_dynamic_mx_quant", [X], {"max_low_bound": 1.0}, {"scale_alg": 1, "dst_type": E4M3}, {}),
     ("npu_swiglu_mx_quant", [X], {"max_dtype_value": 7.0}, {"scale_alg": 2}, {}),
     ("npu_swiglu_group_quant", [X], {"dst_type_max": 56.0}, {"quant_mode": 3}, {"quant_mode": 2, "scale": ONE}),
-    ("npu_swiglu_group_quant_backward", [f16(1, 32), X], {"y_origin": f16(1, 32)}, {"weight": ONE}, {}),
     ("npu_add_rms_norm_quant", [X, X, f16(64), ONE, None], {"zero_points2": i32(1)}, {"scales2": ONE}, {}),
 ]
 IGNORED = [
+    ("npu_swiglu_group_quant_backward", [f16(1, 32), X], {"y_origin": f16(1, 32)}, {"weight": ONE}, {}),
     ("npu_kronecker_quant", KRONECKER, {"dst_type_max": 7.0}, {"dst_dtype": FLOAT4}, {}),
     ("npu_dynamic_quant", [X], {"group_index": i32(1)}, {"smooth_scales": X}, {}),
     ("npu_gelu_quant", [X], {"input_offset": ONE}, {"quant_mode": "static", "input_scale": ONE}, {}),

@@ -131,7 +131,7 @@ def test_mrope_refusals():
         call("npu_mrope", torch.tensor([10]), x, x, TABLE, 64)
     with refused("mrope_section must sum to"):
         call("npu_mrope", torch.zeros(3, 1).long(), x, x, TABLE, 64, mrope_section=[1, 1, 1])
-    with refused("cache_mode has no use without mrope_section"):
+    with pytest.warns(UserWarning, match="cache_mode has no effect without mrope_section"):
         call("npu_mrope", torch.tensor([1]), x, x, TABLE, 64, cache_mode="interleave")
     with refused("[npu_mrope.alignment]"):
         call("npu_mrope", torch.tensor([1]), x, x, TABLE[:, :8], 64)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
 from npusim.numerics.preconditions import (
-    has_values,
     require_broadcast,
     require_choice,
     require_range,
+    require_rank,
     require_shape,
 )
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, INT8, INT32, UINT8
@@ -225,9 +225,7 @@ def npu_quant_scatter_(
     require(0 < abs(axis) < rank and axis % rank != rank - 1, f"axis must be an inner one of {rank}, but is {axis}")
     require_range("quant_axis", quant_axis, -rank, rank - 1)
     _SCATTER_AXIS.check(quant_axis % rank == rank - 1, quant_axis)
-    axis %= rank
-    require_shape("updates", updates, *(None if dim in (0, axis) else size for dim, size in enumerate(self.shape)))
-    require_shape("indices", indices, updates.shape[0], *([2] if indices.dim() > 1 else []))
+    require_rank("updates", updates, rank)
     _SCATTER_WIDTH.check(updates.shape[-1] * updates.itemsize % 32 == 0, list(updates.shape))
     if machine.chip().family is not Family.A5:  # the older kernel has neither argument
         warn_unread("before the 950", dst_type=dst_type not in (None, 1), round_mode=round_mode not in (None, "rint"))
@@ -238,8 +236,7 @@ def npu_quant_scatter_(
     scale = along("quant_scales", quant_scales, updates, quant_axis)
     offset = along("quant_zero_points", quant_zero_points, updates, quant_axis)
     codes = quantize(updates, scale, offset, kind, divide=True, rounding=round_mode)
-    if has_values(self):
-        scatter_update_(self.view(torch.uint8), indices, codes.view(torch.uint8), axis)
+    scatter_update_(self.view(torch.uint8), indices, codes.view(torch.uint8), axis)
     return self
 
 

@@ -189,6 +189,7 @@ def npu_swiglu_group_quant(
     chips=ONLY_950,
     source=cann_page("activation/swiglu_group_quant_grad", "SwigluGroupQuantGrad"),
     shapes="x[*B,T,W] grad_y[*B,T,W//2] y_origin[*B,T,W//2]",
+    limits="`y_origin` is read only with `weight`.",
 )
 def npu_swiglu_group_quant_backward(
     grad_y: Tensor,
@@ -206,7 +207,7 @@ def npu_swiglu_group_quant_backward(
         gate, linear = halves(rows, -1, "x")
         grad_x = grad_x.masked_fill(torch.cat((gate, linear.abs()), -1) >= clamp_limit, 0)
     if weight is None:
-        require_absent("without weight", y_origin=y_origin)
+        warn_unread("without weight", y_origin=y_origin)
         grad_weight = rows.new_empty(0)
     else:
         products = groups.cleared(grad * as_rows(given("y_origin", y_origin, "with weight")))

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from npusim.numerics import rotary as core
 from npusim.numerics.dtypes import FLOATS, INDICES
-from npusim.numerics.preconditions import require_absent, require_rank, require_shape, require_within
+from npusim.numerics.preconditions import require_rank, require_shape, require_within
 from npusim.ops.activations.gated import halves
-from npusim.ops.limits import check_same_dtype, limit, same_dtype
+from npusim.ops.limits import check_same_dtype, limit, same_dtype, warn_unread
 from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
@@ -60,6 +60,7 @@ def _axis_of_each_pair(sections: list[int], pairs: int, cache_mode: str) -> list
     shapes="positions[...,T] query[T,_] key[T,_] cos_sin_cache[_,_]",
     dtypes={"positions": INDICES, "query": FLOATS},
     chips=FROM_A2,
+    limits="`cache_mode` is read only with `mrope_section`.",
 )
 def npu_mrope(
     positions: Tensor,
@@ -83,7 +84,7 @@ def npu_mrope(
         cos, sin = (half.gather(0, axes.expand_as(half[:1]))[0] for half in (cos, sin))
     else:
         require_rank("positions, without mrope_section,", positions, 1)
-        require_absent("without mrope_section", cache_mode=order != "default")
+        warn_unread("without mrope_section", cache_mode=order != "default")
     sizes = (head_size, cos_sin_cache.shape[1])
     _ALIGNMENT.check(all(size * query.itemsize % 64 == 0 for size in sizes), f"{sizes} in {query.dtype}")
     return _rotate_both(query, key, head_size, cos, sin, mode)
