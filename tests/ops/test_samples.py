@@ -8,11 +8,13 @@ import pytest
 import torch
 from ranks import hcom, on_ranks
 from sample_calls import PUBLIC, disagreement, on_chip, outcome, valid_cases, wrong_cases
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import npusim
 from npusim.device.calls import mapped, tensors
+from npusim.numerics.dtypes import FLOATS
 from npusim.ops import samples
 from npusim.ops.gradients import call_operator
 from npusim.rules.rule import muted
@@ -44,7 +46,7 @@ def fake_as_real(source, group=()):
     for case in valid_cases(source, group):
         real = tensors(call_operator(source.operator, case.arguments()))
         arguments = case.arguments()
-        with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        with enable_python_dispatcher(), FakeTensorMode(shape_env=ShapeEnv()) as mode:  # as under Dynamo
             fake = tensors(call_operator(source.operator, mapped(mode.from_tensor, torch.Tensor, arguments)))
         assert [(each.dtype, each.device) for each in fake] == [(each.dtype, each.device) for each in real], str(case)
         if not source.operator.dynamic_shape:
@@ -74,6 +76,33 @@ def replayed_as_eager(source, group=()):
 PROPERTIES = [without_values_as_with, fake_as_real, replayed_as_eager]
 
 
+def is_differentiable(name):
+    has_formula = PUBLIC[name].gradient not in (None, "error")
+    return has_formula and any(each.dtype in FLOATS for each in tensors(SOURCES[name][0].make()[0]))
+
+
+@pytest.mark.parametrize("name", list(filter(is_differentiable, ALONE)))
+def test_a_graph_replays_the_gradients(name):
+    (source, *_), graph = SOURCES[name], torch.npu.NPUGraph()
+
+    def gradients(arguments):
+        inputs = [each.requires_grad_() for each in tensors(arguments) if each.dtype in FLOATS]
+        outputs = [each for each in tensors(call_operator(source.operator, arguments)) if each.requires_grad]
+        return tensors(torch.autograd.grad(outputs, inputs, list(map(torch.ones_like, outputs)), allow_unused=True))
+
+    with on_chip(source.chip), muted():
+        first, second = (valid_cases(source)[0].arguments() for _ in range(2))
+        for name in source.operator.written:  # a leaf cannot be written
+            first[name], second[name] = ((each[name].requires_grad_() + 0) for each in (first, second))
+        torch.npu.manual_seed(0)
+        expected = gradients(first)
+        torch.npu.manual_seed(0)
+        with torch.npu.graph(graph):
+            found = gradients(second)
+        graph.replay()
+        torch.testing.assert_close(*([each.cpu() for each in side] for side in (found, expected)), equal_nan=True)
+
+
 @pytest.mark.parametrize("holds", PROPERTIES)
 @pytest.mark.parametrize("name", ALONE)
 def test_operator(name, holds):
@@ -91,7 +120,8 @@ def test_operators_that_communicate(rank, size):
 
 
 def test_every_overload_has_samples():
-    assert [name for name in PUBLIC if name not in SOURCES] == []
+    never_valid = ["npu::npu_apply_adam", "npu::npu_apply_adam_w", "npu::npu_bert_apply_adam"]  # only `.out` works
+    assert [name for name in PUBLIC if name not in SOURCES] == never_valid
 
 
 def test_every_schema_is_one_literal_at_its_declaration():

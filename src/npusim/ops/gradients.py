@@ -63,17 +63,22 @@ def call_operator(declared: Operator, arguments: Arguments, *leading: Any) -> An
     return declared.overload(*leading, *positional, **{name: arguments[name] for name in keywords})
 
 
+def _recordable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+
 def pull_back(
     function: Callable[..., Any], inputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor | None]
 ) -> list[torch.Tensor]:
     """The gradients of `function(*inputs)`, for use inside a kernel."""
     with (
+        torch.inference_mode(False),  # graphs are replayed in it, where autograd records nothing
         torch._C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS),  # kernels run with autograd switched off
         torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(False),
         torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved),
     ):
-        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        inputs = [_recordable(tensor).requires_grad_() for tensor in inputs]
         outputs = _leaves(function(*inputs))
         pairs = [(out, grad) for out, grad in zip(outputs, grads) if grad is not None and out.requires_grad]
         if not pairs:
@@ -91,6 +96,7 @@ def _vjp_operator(forward: Operator) -> Operator:
         leaves = _leaves(arguments)
 
         def body(*inputs: torch.Tensor) -> Any:
+            leaves[:] = (_recordable(leaf) if _is_tensor(leaf) else leaf for leaf in leaves)
             for position, tensor in zip(needed, inputs):
                 leaves[position] = tensor
             return call_by_name(forward.body, _refill(arguments, iter(leaves)))

@@ -211,3 +211,9 @@ def test_a_mixed_product_has_gradients_in_each_dtype():
     (x @ weight).sum().backward()
     torch.testing.assert_close(x.grad.cpu(), torch.full((4, 4), 12.0).half())
     torch.testing.assert_close(weight.grad.cpu(), torch.full((4, 4), 8.0))
+
+
+def test_a_strided_copy_may_overlap_its_source():
+    x = torch.arange(8.0, device="npu").view(2, 4, 1).repeat(1, 1, 2)
+    x[:, 1:].copy_(x[:, :-1])
+    assert x[..., 0].tolist() == [[0, 0, 1, 2], [4, 4, 5, 6]]

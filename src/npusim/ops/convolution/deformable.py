@@ -147,7 +147,6 @@ def npu_deformable_conv2dbk(
     grad_samples, grad_weight, grad_bias = convolve_backward(
         offset_out.float(), grad_output.float(), weight.float(), kernel_size, (0, 0), (1, 1), groups, [True] * 3
     )
-    with torch.inference_mode(False):  # graphs are replayed in that mode, where autograd records nothing
-        sampled = [each.to(torch.float32, copy=True) for each in (input, offset)]
-        grad_input, grad_offset = pull_back(sampler, sampled, [grad_samples]) if has_values(input) else sampled
+    sampled = [input.float(), offset.float()]
+    grad_input, grad_offset = pull_back(sampler, sampled, [grad_samples]) if has_values(input) else sampled
     return grad_input, grad_weight, grad_offset, grad_bias

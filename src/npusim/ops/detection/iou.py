@@ -122,8 +122,7 @@ def _backward(
     scores, found = score(bboxes, gtboxes), [widen(bboxes), widen(gtboxes)]
     require(grad.numel() == scores.numel(), f"grad must have {scores.numel()} elements, but has {list(grad.shape)}")
     if has_values(grad):
-        with torch.inference_mode(False):  # graphs are replayed in that mode, where autograd records nothing
-            found = pull_back(score, [each.clone() for each in found], [widen(grad).reshape(scores.shape)])
+        found = pull_back(score, found, [widen(grad).reshape(scores.shape)])
     return tuple(gradient.to(scores.dtype) for gradient in found)
 
 

@@ -105,6 +105,10 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   }
 
   c10::impl::ExcludeDispatchKeyGuard below_autograd(kAboveTheEngine);
+  if (with_values && plan.name == "aten::copy_" &&
+      gathers_from_target(stack[base].toTensor(), stack[base + 1].toTensor())) {
+    stack[base + 1] = stack[base + 1].toTensor().clone();
+  }
   if (!with_values) {
     call_proxy(plan, "outline", stack);
   } else if (stands_in) {

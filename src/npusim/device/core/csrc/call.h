@@ -66,6 +66,12 @@ inline bool needs_stand_in(const Plan& plan, const Survey& found) {
          found.min_extent >= plan.stand_in_min_extent;
 }
 
+// The chip's `copy_` reads a strided source whole before it writes, so the two may overlap. sgl-kernel-npu's tests of
+// `conv_state_rollback` rely on that.
+inline bool gathers_from_target(const at::Tensor& target, const at::Tensor& source) {
+  return !source.is_contiguous() && source.has_storage() && target.has_storage() && source.is_alias_of(target);
+}
+
 // Runs any call, whose arguments are on top of the stack.
 void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack);
 

@@ -25,6 +25,9 @@ struct UnboxedKernel final : c10::OperatorKernel {
       if constexpr (std::is_same_v<T, std::optional<at::ScalarType>>) found.checked |= value.has_value();
     };
     look_at(self), (look_at(rest), ...);
+    if constexpr (kInPlace && std::is_same_v<std::tuple<Rest...>, std::tuple<const at::Tensor&, bool>>) {
+      found.checked |= gathers_from_target(self, std::get<0>(std::tie(rest...)));
+    }
     if (started && found.device >= 0 && plan.has_cpu_kernel && !observing && !dry_streams &&
         !needs_checking(plan, found) && !needs_stand_in(plan, found)) {
       try {
