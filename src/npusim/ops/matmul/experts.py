@@ -60,6 +60,8 @@ def _is_in_blocks(weight: Operand, scale: Tensor, n: int) -> bool:
 def require_fit(weight: Operand, k: int, **names: str) -> int:
     """Check all that goes with a weight, for tokens of `k` values, and give its width. `names` renames its fields."""
     n, e = weight.width(k), weight.stored.shape[0] if weight.stored.dim() == 3 else None
+    if weight.bias is weight.offset is weight.scale is weight.antiquant_scale is None:
+        return n
 
     def check(field: str, tensor: Tensor | None, shapes: str, stretches: int = 1) -> int:
         if tensor is None:

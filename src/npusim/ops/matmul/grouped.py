@@ -109,7 +109,7 @@ def _row_groups(x: list[Tensor], count: int, group_list: Tensor | list[int] | No
     return groups
 
 
-def _sizes_without_values(rows: int, count: int) -> list[int]:
+def _sizes_without_values(rows: int, count: int) -> list[Any]:
     if is_outlining():
         return [(rows + number) // count for number in range(count)]
     return [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]

@@ -64,6 +64,8 @@ def require_matrices(name: str, tensor: Tensor) -> None:
 
 def require_batches(name: str, left: Tensor, other: str, right: Tensor) -> None:
     """The dimensions before two matrices broadcast against each other."""
+    if left.dim() <= 2 or right.dim() <= 2:
+        return
     pairs = zip(reversed(left.shape[:-2]), reversed(right.shape[:-2]))
     if any(a != b and a != 1 and b != 1 for a, b in pairs):
         require(False, f"the batches of {name} {list(left.shape)} and {other} {list(right.shape)} do not broadcast")

@@ -86,8 +86,8 @@ class Operand:
         """None for ordinary floats. An int32 holds eight int4, and a float32 that has scales eight float4."""
         dtype = self.stored.dtype
         code = dtype if self.code is None else named_type(self.code)
-        if code == dtype == torch.int32:
-            return INT4
+        if code == dtype and dtype in (torch.int8, torch.int32):
+            return INT8 if dtype == torch.int8 else INT4
         if code == dtype and dtype.is_floating_point and dtype.itemsize > 1:
             is_scaled = self.scale is not None or self.antiquant_scale is not None
             return find_format(E2M1.code) if dtype == torch.float32 and is_scaled else None
@@ -116,6 +116,12 @@ class Operand:
             return self.stored.view(torch.int8) if self.kind and self.stored.dtype != torch.int8 else self.stored
         return unpack_int4(self.stored, dim) if self.kind is INT4 else decode(self.stored, self.kind, dim)
 
+    def __copy__(self) -> "Operand":
+        """Grouped products copy one for each expert, and `copy`'s own way takes several times as long."""
+        other = object.__new__(Operand)
+        vars(other).update(vars(self))
+        return other
+
     def moved(self, move: Callable[[Tensor], Tensor], with_scale: bool) -> "Operand":
         other = copy.copy(self)
         other.stored = move(self.stored)
@@ -137,9 +143,9 @@ def unpack_quantised(matrix: Operand, depth: int | None = None) -> Tensor:
         require(False, f"the dtype of {name} must be one of {list(_FORMATS)}, but is {stored.dtype}")
     if depth is None:
         return matrix.unpacked(packed_dim(stored) if matrix.kind in FLOAT4 else -1)
-    matrix.width(depth)
     if stored.shape[-2] == depth:
         return matrix.unpacked()
+    matrix.width(depth)
     if 1 not in stored.shape[-2:]:
         complaint = f"The k of x and {name} should be equal, but {name} is not transposed"
         _PACKED_LAYOUT.require(stored.stride(-2) == 1, complaint)
