@@ -364,7 +364,7 @@ def test_packed_heads_of_an_unusual_size_warn():
         ({"sparse_mode": 5}, "sparse_mode"),
         ({"atten_mask": torch.zeros(5, 6).bool()}, "atten_mask must be"),
         ({"pse_shift": torch.zeros(3, 4, 5, 7).half()}, "pse_shift must be"),
-        ({"quant_offset2": torch.ones(1)}, "needs its scale"),
+        ({"quant_offset2": torch.ones(1)}, "quant_offset2 must be given together with quant_scale2"),
         ({"quant_scale2": torch.ones(3)}, "4 x 16 elements"),
         ({"quant_scale1": torch.ones(1)}, "int8 query"),
         ({"key_antiquant_scale": torch.ones(1)}, "together"),
@@ -378,7 +378,7 @@ def test_bad_arguments(options, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"block_table": torch.tensor([[0], [2]], dtype=torch.int32)}, "entries of the block table"),
+        ({"block_table": torch.tensor([[0], [2]], dtype=torch.int32)}, "entries of block_table"),
         ({"block_table": torch.tensor([[0]], dtype=torch.int32)}, "1 rows"),
         ({"actual_seq_lengths_kv": [17]}, "the 16 tokens"),
         ({"actual_seq_lengths_kv": None}, "required"),

@@ -363,7 +363,7 @@ def test_masks_that_contradict_their_mode_warn(rule, doubtful, twin):
         (4, "BNSD", {"keep_prob": 0.0}, "keep_prob"),
         (4, "BNSD", {"sparse_mode": 7}, "sparse_mode"),
         (4, "BNSD", {"pse": torch.zeros(5, 7)}, "pse shape"),
-        (4, "BNSD", {"sink": torch.zeros(2)}, "sink must be"),
+        (4, "BNSD", {"sink": torch.zeros(2)}, "sink must have shape"),
         (4, "BNSD", {"softmax_layout": "TND"}, "softmax_layout"),
         (4, "BNSD", {"keep_prob": 0.5, "dropout_mask": torch.zeros(3, dtype=torch.uint8)}, "dropout_mask"),
         (4, "BNSD", {"padding_mask": mask(2, 7)}, "padding_mask"),

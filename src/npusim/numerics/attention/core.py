@@ -1,7 +1,7 @@
 """Attention and its gradient over [batch, heads, length, size] tensors, in float32, a tile at a time.
 
 Memory grows with the length and not its square. On large calls ATen's flash kernel is little quicker, and it takes no
-values of another size than the keys, nor gives the softmax's maximum and sum apart.
+values of another size than the keys, nor gives the softmax's maximum and sum apart. Without values there are no tiles.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from npusim.numerics.attention.tiles import Band, Tile, Window, bands, head_groups
+from npusim.numerics.preconditions import has_values
 from npusim.numerics.sizes import length
 from npusim.target.errors import require
 
@@ -58,8 +59,8 @@ class Attended(NamedTuple):
     def of_nothing(
         query: torch.Tensor, value_size: int, dtype: torch.dtype = torch.float32, total: float = HIGHEST
     ) -> "Attended":
-        columns = (torch.full((*query.shape[:3], 1), number, dtype=torch.float32) for number in (LOWEST, total))
-        return Attended(torch.zeros(*query.shape[:3], value_size, dtype=dtype), *columns)
+        columns = (query.new_full((*query.shape[:3], 1), number, dtype=torch.float32) for number in (LOWEST, total))
+        return Attended(query.new_zeros(*query.shape[:3], value_size, dtype=dtype), *columns)
 
     def log_sum_exp(self, blind: float = math.inf) -> torch.Tensor:
         return (self.maximum + self.total.log()).masked_fill_(self.total == HIGHEST, blind)
@@ -149,8 +150,8 @@ def _tiles(
 ) -> Iterator[tuple[_Group, Band]]:
     batch, key_heads, keys, size = key.shape
     share = query.shape[1] // key_heads
-    found = bands(query.shape[2], keys, share, scoring.window, scoring.discard) if share and batch else []
-    if found:
+    has_work = has_values(query) and share and batch
+    if has_work and (found := bands(query.shape[2], keys, share, scoring.window, scoring.discard)):
         largest = max(length(band.rows) * length(band.keys) for band in found)
         for entries, heads in head_groups(batch, key_heads, max(share * largest, keys * size)):
             group = _Group(entries, heads, share, key, value)
@@ -158,7 +159,7 @@ def _tiles(
 
 
 def _weighted_sums(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> Attended:
-    space, result = torch.empty(0, dtype=torch.float32), None
+    space, result = query.new_empty(0, dtype=torch.float32), None
     for group, band in _tiles(query, key, value, scoring):
         rows = group.batch, group.heads, band.rows
         if tuple(map(length, rows)) == query.shape[:3]:  # a small call is one tile, and copying it would show
@@ -199,7 +200,7 @@ def differentiate(
     `round_slopes` is to the gradient of the scores what `Scoring.round_weights` is to the weights.
     """
     require_matching(query, key, value)
-    query_grad, key_grad, value_grad = (torch.zeros(part.shape, dtype=torch.float32) for part in (query, key, value))
+    query_grad, key_grad, value_grad = (grad.new_zeros(x.shape, dtype=torch.float32) for x in (query, key, value))
     inverse = forward.total.reciprocal().masked_fill_((forward.total == 0) | (forward.total >= HIGHEST), 0)
     mean_slope = (grad.float() * forward.out).sum(3, keepdim=True)
     weight_space, slope_space = query_grad.new_empty(0), query_grad.new_empty(0)

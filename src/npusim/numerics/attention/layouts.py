@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -62,7 +62,7 @@ class Span(NamedTuple):
         return tensor[self.batch, :, self.keys]
 
 
-def runs(ends: Sequence[int], total: int, name: str) -> list[slice]:
+def runs(ends: Sequence[int], total: int, name: str, refuse: Callable[[bool, str], None] = require) -> list[slice]:
     """The tokens of each sequence, given running totals. Zeros at the end stand for empty sequences."""
     ends = list(ends)
     given = len(ends)
@@ -70,7 +70,7 @@ def runs(ends: Sequence[int], total: int, name: str) -> list[slice]:
         ends.pop()
     bounds = [0, *ends, *(ends[-1:] or [0]) * (given - len(ends))]
     if bounds != sorted(bounds) or bounds[-1] > total:
-        require(False, f"{name} must hold running totals that rise from 0 to at most {total} tokens, but is {ends}")
+        refuse(False, f"{name} must hold running totals that rise from 0 to at most {total} tokens, but is {ends}")
     return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from npusim.numerics.preconditions import require_choice
+from npusim.numerics.preconditions import given, require_choice, require_shape
 from npusim.numerics.quant.microscaling import MX_BLOCK
 from npusim.numerics.quant.number_formats import E8M0, NumberFormat
 from npusim.numerics.quant.packing import unpack_scale
@@ -24,6 +24,7 @@ class Extent(NamedTuple):
     tokens: int
     size: int
     table: Tensor | None
+    blocks: tuple[int, ...] = ()  # their count and size
 
 
 def per_channel(name: str, factor: Tensor, heads: int, size: int) -> Tensor:
@@ -43,10 +44,9 @@ def _factors(name: str, factor: Tensor, mode: int, extent: Extent) -> Reader:
         return lambda entries, tokens: constant
     heads = 1 if mode in (TOKEN, PAGED_TOKEN) else extent.heads
     if mode in (PAGED_TOKEN, PAGED_TOKEN_HEAD):
-        require(extent.table is not None, f"in mode {mode}, {name} needs a block_table")
-        assert extent.table is not None
-        require(factor.dim() == 2 + (mode == PAGED_TOKEN_HEAD), f"{name} must have the blocks of the cache, {found}")
-        return Pages(name, factor.reshape(len(factor), -1, factor.shape[-1], 1), extent.table, "NSD", heads)
+        table, (count, size) = given("block_table", extent.table, f"for {name} in mode {mode}"), extent.blocks
+        require_shape(name, factor, count, *[heads] * (mode == PAGED_TOKEN_HEAD), size)
+        return Pages(name, factor.reshape(count, heads, size, 1), table, "NSD", heads)
     groups = extent.size // MX_BLOCK if mode == TOKEN_GROUP else 1
     tokens = factor.shape[-2 if mode == TOKEN_GROUP and factor.dim() > 1 else -1]
     require(
@@ -63,9 +63,9 @@ def _factors(name: str, factor: Tensor, mode: int, extent: Extent) -> Reader:
 def dequantised(
     name: str, read: Reader, kind: NumberFormat | None, scale: Tensor, offset: Tensor | None, mode: int, extent: Extent
 ) -> Reader:
-    """`(stored + offset) * scale`, for only the tokens that are read."""
-    scales = _factors(f"the scale of {name}", scale, mode, extent)
-    offsets = None if offset is None else _factors(f"the offset of {name}", offset, mode, extent)
+    """`(stored + offset) * scale`, for only the tokens that are read. `name` is that of the scale."""
+    scales = _factors(name, scale, mode, extent)
+    offsets = None if offset is None else _factors(name.replace("scale", "offset"), offset, mode, extent)
 
     def read_scaled(entries: Entries, tokens: slice) -> Tensor:
         values = decode(read(entries, tokens), kind)

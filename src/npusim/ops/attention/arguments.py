@@ -1,12 +1,16 @@
-"""The attention operators' lengths, `out` tensors and workspaces."""
+"""The attention operators' spellings, lengths, `out` tensors and workspaces."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 
+from npusim.device import dry_runs
 from npusim.device.calls import Arguments
 from npusim.device.plans import Check
+from npusim.numerics.preconditions import has_values
+from npusim.ops.bodies import takes
 from npusim.target.errors import require
 
 Lengths = list[int] | torch.Tensor | None
@@ -20,6 +24,26 @@ _READ_ON_HOST = {
     "npu::npu_fusion_attention_grad_v3": _V3_LENGTHS,
     "atb::npu_ring_mla": ("seqlen",),
 }
+
+
+class Spelt:
+    """A record of arguments that several schemas spell differently. Its errors use the caller's spelling."""
+
+    spellings: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def taken(cls, without: Sequence[str] = (), /, **fields: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """`takes` this record, from a schema that has these names for some of its fields."""
+        record = type(cls.__name__, (cls,), {"spellings": {field: name for name, field in fields.items()}})
+        return takes(record, without=without, **fields)
+
+    def name(self, field: str) -> str:
+        return self.spellings.get(field, field)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a compiler asks only for the results' shapes. Its lengths may be symbolic, and a check would fix them."""
+    return not (has_values(tensor) or dry_runs.is_outlining())
 
 
 def integers(values: Lengths) -> list[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from npusim.device.calls import Arguments
 from npusim.numerics.attention.core import LOWEST
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import require_rank, require_shape
+from npusim.numerics.preconditions import has_values
 from npusim.ops.attention.training import COPIES
 from npusim.ops.bodies import takes
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
@@ -19,6 +19,8 @@ from npusim.target.chips import A2_A3
 
 _NAME = "npu_fused_floyd_attention"
 _OPERANDS = ("query_ik", "key_ij", "value_ij", "key_jk", "value_jk")
+_SHAPES = """query_ik[B,H,N,M,D] key_ij[B,H,N,K+,D] value_ij[B,H,N,K,D] key_jk[B,H,K,M,D] value_jk[B,H,K,M,D]
+    atten_mask[B,1,N,1,K]"""
 _SCORES_AT_ONCE = 1 << 22
 
 _SAME_DTYPE = same_dtype(_NAME, *_OPERANDS)
@@ -48,36 +50,25 @@ class _Floyd:
     scale_value: float
 
     def __post_init__(self) -> None:
-        require_rank("query_ik", self.query_ik, 5)
-        batch, heads, count_i, count_k, size = self.query_ik.shape
-        require_shape("key_ij", self.key_ij, batch, heads, count_i, None, size)
-        count_j = self.key_ij.shape[3]
-        require_shape("value_ij", self.value_ij, *self.key_ij.shape)
-        for name in ("key_jk", "value_jk"):
-            require_shape(name, getattr(self, name), batch, heads, count_j, count_k, size)
-        if self.atten_mask is not None:
-            require_shape("atten_mask", self.atten_mask, batch, 1, count_i, 1, count_j)
+        (count_i, count_k, size), count_j = self.query_ik.shape[2:], self.key_ij.shape[3]
         check_same_dtype(_SAME_DTYPE, *self.operands)
         aligned = count_i % 16 == count_j % 128 == count_k % 128 == 0 and size in (32, 64, 128)
-        _SIZES.check(aligned, f"N={count_i}, M={count_k}, K={count_j} and D={size}")
+        _SIZES.check(aligned, f"N={count_i}, M={count_k} and D={size} in query_ik, and K={count_j} in key_ij")
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
         return tuple(getattr(self, name) for name in _OPERANDS)
 
     def blocks(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-        """The index of some values of i, and their masked scores."""
+        """The index of some values of i, and their masked scores. Without values there are none."""
+        if not has_values(self.query_ik):
+            return
         key_jk = self.key_jk.float()
         step = max(1, _SCORES_AT_ONCE // max(1, key_jk.shape[:4].numel()))
         for start in range(0, self.query_ik.shape[2], step):
             part = slice(None), slice(None), slice(start, start + step)
             scores = _scores(self.query_ik[part].float(), self.key_ij[part].float(), key_jk).mul_(self.scale_value)
             yield part, scores if self.atten_mask is None else scores.masked_fill_(self.atten_mask[part].bool(), LOWEST)
-
-
-def _empty_outputs(query_ik: Tensor) -> tuple[Tensor, ...]:
-    maximum, total = (query_ik.new_empty(*query_ik.shape[:4], COPIES, dtype=torch.float32) for _ in range(2))
-    return maximum, total, query_ik.new_empty(query_ik.shape)
 
 
 def _gradient(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Arguments:
@@ -95,7 +86,7 @@ _OPTIONS: dict[str, Any] = {
 @operator(
     """npu::npu_fused_floyd_attention(Tensor query_ik, Tensor key_ij, Tensor value_ij, Tensor key_jk, Tensor value_jk,
     *, Tensor? atten_mask=None, float scale_value=1.) -> (Tensor, Tensor, Tensor)""",
-    shape=_empty_outputs,
+    shapes=_SHAPES,
     gradient=_gradient,
     non_differentiable=(0, 1),
     **_OPTIONS,
@@ -103,7 +94,8 @@ _OPTIONS: dict[str, Any] = {
 @takes(_Floyd)
 def npu_fused_floyd_attention(call: _Floyd) -> tuple[Tensor, ...]:
     """The softmax's maximum and sum, and attention with keys `key_ij + key_jk` and values `value_ij + value_jk`."""
-    (maximum, total, out), value_jk = _empty_outputs(call.query_ik), call.value_jk.float()
+    out, value_jk = call.query_ik.new_empty(call.query_ik.shape), call.value_jk.float()
+    maximum, total = (value_jk.new_empty(*out.shape[:4], COPIES) for _ in range(2))
     for part, scores in call.blocks():
         maximum[part] = largest = scores.amax(4, keepdim=True)
         total[part] = summed = scores.sub_(largest).exp_().sum(4, keepdim=True)
@@ -115,7 +107,7 @@ def npu_fused_floyd_attention(call: _Floyd) -> tuple[Tensor, ...]:
     """npu::npu_fused_floyd_attention_backward(Tensor grad_output, Tensor query_ik, Tensor key_ij, Tensor value_ij,
     Tensor key_jk, Tensor value_jk, Tensor attention_out, Tensor softmax_max, Tensor softmax_sum, *,
     Tensor? atten_mask=None, float scale_value=1.) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=takes(_Floyd)(lambda call: call.operands),
+    shapes=f"{_SHAPES} grad_output[B,H,N,M,D] attention_out[B,H,N,M,D] softmax_max[B,H,N,M,8] softmax_sum[B,H,N,M,8]",
     **_OPTIONS,
 )
 @takes(_Floyd)
@@ -123,11 +115,7 @@ def npu_fused_floyd_attention_backward(
     call: _Floyd, grad_output: Tensor, attention_out: Tensor, softmax_max: Tensor, softmax_sum: Tensor
 ) -> tuple[Tensor, ...]:
     """The gradients of the five operands."""
-    for name, tensor in (("grad_output", grad_output), ("attention_out", attention_out)):
-        require_shape(name, tensor, *call.query_ik.shape)
-    for name, tensor in (("softmax_max", softmax_max), ("softmax_sum", softmax_sum)):
-        require_shape(name, tensor, *call.query_ik.shape[:4], COPIES)
-    found = [torch.zeros(tensor.shape, dtype=torch.float32) for tensor in call.operands]
+    found = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in call.operands]
     key_jk, value_jk = call.key_jk.float(), call.value_jk.float()
     for part, scores in call.blocks():
         query, grad = call.query_ik[part].float(), grad_output[part].float()

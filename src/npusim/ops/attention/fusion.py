@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.device.calls import Arguments
+from npusim.device.calls import Arguments, parameters
 from npusim.device.random import next_seed_and_offset
 from npusim.numerics.dtypes import FLOATS
-from npusim.numerics.preconditions import given
+from npusim.numerics.preconditions import given, has_values
 from npusim.ops.attention.arguments import NO_WORKSPACE, workspace_like
 from npusim.ops.attention.training import Training
 from npusim.ops.attention.training_masks import DOC
-from npusim.ops.bodies import takes
+from npusim.ops.bodies import naming, takes
 from npusim.ops.dropout import seeded_bit_mask
-from npusim.ops.registry import operator
+from npusim.ops.limits import warn_unread
+from npusim.ops.registry import operator, write_into
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import A2_A3, FROM_A2, Family
@@ -35,75 +36,56 @@ _OPTIONS: dict[str, Any] = {
     "dtypes": {"query": FLOATS, "atten_mask": (torch.bool, torch.uint8), "sink": (torch.float32,)},
     "chips": FROM_A2,
     "source": DOC,
-    "hints": ("gen_mask_parallel", "sync", "softmax_in", "numels", "workspace"),
+    "hints": ("gen_mask_parallel", "sync", "softmax_in", "workspace"),  # softmax_in is the unused fourth result
 }
 _OPTIONS_V3 = _OPTIONS | {"chips": A2_A3}
 _HOST = ("actual_seq_qlen", "actual_seq_kvlen")
 _HOST_GRAD = (*_HOST, "seed", "offset")
-_DROPOUT = "Dropout draws other bits than the chip. `pse` gets its true gradient, which the chip does not compute."
+_LIMITS = (
+    "Dropout draws other bits than the chip. A `pse` that is not slopes or compressed gets its true gradient, which "
+    "the chip does not compute. Without `atten_mask`, the sparse mode and token counts have no effect. Only modes 5 "
+    "and 6 read `prefix`, only slopes the start indices, and only a `keep_prob` below 1 `dropout_mask`."
+)
 
 
 def _kept(call: Training, seed: int, offset: int) -> Tensor | None:
-    return seeded_bit_mask([call.weight_count], 1 - call.keep_prob, seed, offset) if call.keep_prob < 1 else None
+    return seeded_bit_mask([call.weight_count], 1 - call.keep_prob, seed, offset) if has_values(call.query) else None
 
 
 def _forward(call: Training, dropout_mask: Tensor | None, seed: int, offset: int, draw: bool = True) -> tuple[Any, ...]:
     call.check()
-    count = call.weight_count
-    if call.keep_prob == 1:
-        kept = None
-    elif dropout_mask is not None:
+    count, kept = call.weight_count, None
+    if call.keep_prob < 1 and dropout_mask is not None:
         require(
             dropout_mask.dtype == torch.uint8 and dropout_mask.numel() * 8 >= count,
             f"dropout_mask must be uint8 with a bit for each of {count} weights, but is {dropout_mask.dtype} "
             f"{list(dropout_mask.shape)}",
         )
         kept = dropout_mask.contiguous().flatten()
-    else:
-        seed, offset = next_seed_and_offset() if draw else (seed, offset)
+    elif call.keep_prob < 1:
+        if draw:
+            warn_unread("without dropout_mask", seed=seed != 0, offset=offset != 0)
+        seed, offset = next_seed_and_offset() if draw and has_values(call.query) else (seed, offset)
         kept = _kept(call, seed, offset)
     return *call.forward(kept), seed, offset, count
 
 
-@_takes
-def _forward_shape(call: Training, seed: int, offset: int) -> tuple[Any, ...]:
-    return *call.empty_outputs(), call.query.new_empty(0), seed, offset, 0
-
-
-def _in_order(grads: dict[str, Tensor], with_rope: bool) -> tuple[Tensor | None, ...]:
-    sink = grads.get("sink", grads["query"].new_empty(0, dtype=torch.float32))
-    return *map(grads.get, ("query", "key", "value", "pse", *("query_rope", "key_rope") * with_rope)), sink
-
-
-def _backward_operator(with_rope: bool = False) -> tuple[Any, Any]:
-    """The body and the shape function of a gradient operator."""
-
-    @_takes
-    def body(
-        call: Training,
-        dy: Tensor,
-        attention_in: Tensor | None,
-        softmax_max: Tensor | None,
-        softmax_sum: Tensor | None,
-        seed: Tensor | int | None,
-        offset: Tensor | int | None,
-    ) -> tuple[Tensor | None, ...]:
-        """The gradients, from the output and the softmax maximum and sum of the forward operator."""
-        call.check()
-        kept = None
-        if call.keep_prob < 1:
-            kept = _kept(call, _number(seed, "seed"), _number(offset, "offset"))
-        return _in_order(call.backward(kept, dy, attention_in, softmax_max, softmax_sum), with_rope)
-
-    @_takes
-    def shape(call: Training) -> tuple[Tensor | None, ...]:
-        return _in_order({name: value for name, value in vars(call).items() if isinstance(value, Tensor)}, with_rope)
-
-    return body, shape
+def _forward_v3(call: Training) -> tuple[Tensor, ...]:
+    *results, seed, offset, _ = _forward(call, None, 0, 0)
+    return *results, torch.tensor([seed], device="cpu"), torch.tensor([offset], device="cpu")
 
 
 def _number(value: Tensor | int | None, name: str) -> int:
-    return value if isinstance(value, int) else int(given(name, value, "when keep_prob is below 1"))
+    if isinstance(value, int):
+        return value
+    value = given(name, value, "when keep_prob is below 1")
+    require(value.numel() == 1, f"{name} must have one element, but is {list(value.shape)}")
+    return int(value) if has_values(value) else 0
+
+
+def _into(out: list[Tensor], results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    require(len(out) == len(results), f"out must hold {len(results)} tensors, but has {len(out)}")
+    return tuple(map(write_into, out, results))
 
 
 def _gradient(backward: str, *results: str) -> Any:
@@ -128,9 +110,8 @@ def _gradient(backward: str, *results: str) -> Any:
     int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
     bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, int offset=0)
     -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
-    shape=_forward_shape,
     gradient=_gradient("npu_fusion_attention_grad", "query", "key", "value", "pse", "sink"),
-    limits=_DROPOUT,
+    limits=_LIMITS,
     **_OPTIONS,
 )
 @_takes
@@ -147,11 +128,10 @@ def npu_fusion_attention(call: Training, dropout_mask: Tensor | None, seed: int,
     int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None,
     int[]? kv_start_idx=None, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0,
     int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
-    shape=_forward_shape,
     gradient=_gradient(
         "npu_fusion_attention_grad_v2", "query", "key", "value", "pse", "query_rope", "key_rope", "sink"
     ),
-    limits=_DROPOUT,
+    limits=_LIMITS,
     **_OPTIONS,
 )
 @_takes
@@ -160,10 +140,22 @@ def npu_fusion_attention_v2(call: Training, dropout_mask: Tensor | None, seed: i
     return _forward(call, dropout_mask, seed, offset, draw=machine.chip().family != Family.A5)
 
 
+@operator(
+    """npu::npu_fusion_attention_v3(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,
+    Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.,
+    int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, SymInt[]? prefix=None,
+    Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
+    bool sync=False, str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    gradient=_gradient("npu_fusion_attention_grad_v3", "query", "key", "value", "pse", "sink"),
+    host_results=(4, 5),
+    limits=_LIMITS,
+    on_host=_HOST,
+    **_OPTIONS_V3,
+)
 @_takes
-def _v3_shape(call: Training) -> tuple[Tensor, ...]:
-    seed, offset = (torch.empty(1, dtype=torch.int64, device="cpu") for _ in range(2))
-    return *call.empty_outputs(), call.query.new_empty(0), seed, offset
+def npu_fusion_attention_v3(call: Training) -> tuple[Tensor, ...]:
+    """`npu_fusion_attention` with lengths, seed and offset in CPU tensors, so that a graph can hold it."""
+    return _forward_v3(call)
 
 
 @operator(
@@ -173,45 +165,17 @@ def _v3_shape(call: Training) -> tuple[Tensor, ...]:
     Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
     bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? workspace=None, *, Tensor[] out)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=lambda out: out,
     writes=("out",),
     on_host=(*_HOST, "out"),
     **_OPTIONS_V3,
 )
-@operator(
-    """npu::npu_fusion_attention_v3(Tensor query, Tensor key, Tensor value, int head_num, str input_layout,
-    Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.,
-    int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, SymInt[]? prefix=None,
-    Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
-    bool sync=False, str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_v3_shape,
-    gradient=_gradient("npu_fusion_attention_grad_v3", "query", "key", "value", "pse", "sink"),
-    host_results=(4, 5),
-    limits=_DROPOUT,
-    on_host=_HOST,
-    **_OPTIONS_V3,
-)
 @_takes
-def npu_fusion_attention_v3(call: Training) -> tuple[Tensor, ...]:
-    """`npu_fusion_attention` with lengths, seed and offset in CPU tensors, so that a graph can hold it."""
-    *results, seed, offset, _ = _forward(call, None, 0, 0)
-    return *results, torch.tensor([seed]), torch.tensor([offset])
+def _forward_into(call: Training, out: list[Tensor]) -> tuple[Tensor, ...]:
+    """The same, into `out`."""
+    return _into(out, _forward_v3(call))
 
 
-_backward, _backward_shape = _backward_operator()
-_backward_v2, _backward_v2_shape = _backward_operator(with_rope=True)
-operator(
-    """npu::npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
-    str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
-    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
-    float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,
-    int inner_precise=0, int seed=0, int offset=0, int numels=0, int[]? prefix=None, int[]? actual_seq_qlen=None,
-    int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
-    str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_backward_shape,
-    **_OPTIONS,
-)(_backward)
-operator(
+@operator(
     """npu::npu_fusion_attention_grad_v2(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
     str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
     Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
@@ -220,10 +184,41 @@ operator(
     int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0,
     bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None,
     str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_backward_v2_shape,
     **_OPTIONS,
-)(_backward_v2)
-operator(
+)
+@_takes
+def _backward(
+    call: Training,
+    dy: Tensor,
+    attention_in: Tensor | None,
+    softmax_max: Tensor | None,
+    softmax_sum: Tensor | None,
+    seed: Tensor | int | None,
+    offset: Tensor | int | None,
+    numels: int = 0,
+) -> tuple[Tensor | None, ...]:
+    """The gradients, from the output and the softmax maximum and sum of the forward operator."""
+    call.check()
+    kept, count = None, call.weight_count
+    if call.keep_prob < 1:
+        require(numels == 0 or numels >= count, f"numels must count the {count} weights, but is {numels}")
+        kept = _kept(call, _number(seed, "seed"), _number(offset, "offset"))
+    grads = call.backward(kept, dy, attention_in, softmax_max, softmax_sum)
+    sink = grads.get("sink", dy.new_empty(0, dtype=torch.float32))
+    return *map(grads.get, ("query", "key", "value", "pse", "query_rope", "key_rope")), sink
+
+
+@operator(
+    """npu::npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
+    str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
+    Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
+    float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,
+    int inner_precise=0, int seed=0, int offset=0, int numels=0, int[]? prefix=None, int[]? actual_seq_qlen=None,
+    int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
+    str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    **_OPTIONS,
+)
+@operator(
     """npu::npu_fusion_attention_grad_v3(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
     str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
     Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
@@ -231,10 +226,13 @@ operator(
     int inner_precise=0, Tensor? seed=None, Tensor? offset=None, SymInt[]? prefix=None, Tensor? actual_seq_qlen=None,
     Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
     str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_backward_shape,
     on_host=_HOST_GRAD,
     **_OPTIONS_V3,
-)(_backward)
+)
+@functools.wraps(_backward)
+def _backward_without_rope(**arguments: Any) -> tuple[Tensor | None, ...]:
+    *grads, _, _, sink = _backward(**arguments)
+    return *grads, sink
 
 
 @operator(
@@ -246,22 +244,23 @@ operator(
     Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
     str softmax_layout="", Tensor? sink=None, Tensor? workspace=None, Tensor[] out)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=lambda out: out,
     writes=("out",),
     on_host=_HOST_GRAD,
     **_OPTIONS_V3,
 )
-@functools.wraps(_backward)
-def _backward_into(**arguments: Any) -> list[Tensor]:
-    return [arguments["query"].new_empty(0) if grad is None else grad for grad in _backward(**arguments)]
+@functools.partial(naming, [*parameters(_backward), "out"])
+def _backward_into(out: list[Tensor], **arguments: Any) -> tuple[Tensor, ...]:
+    """The same, into `out`."""
+    grads = _backward_without_rope(**arguments)
+    return _into(out, tuple(arguments["query"].new_empty(0) if grad is None else grad for grad in grads))
 
 
 @operator("""npu::_npu_fusion_attention_v3_infer_output(Tensor query, Tensor key, Tensor value, int head_num,
     str input_layout) -> (Tensor, Tensor, Tensor)""")
 @_takes
 def _v3_outputs(call: Training) -> tuple[Tensor, ...]:
-    """Unwritten tensors for the output and the softmax maximum and sum."""
-    return call.empty_outputs()
+    """Tensors to receive the output and the softmax maximum and sum."""
+    return call.forward(None)[:3]
 
 
 @operator(

@@ -1,41 +1,43 @@
 """What `npu_fused_infer_attention_score` and its relatives compute."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
 from npusim.numerics.attention.core import Scoring
-from npusim.numerics.attention.layouts import PACKED, Span, from_bnsd, longest, packed_spans, runs, to_bnsd
-from npusim.numerics.preconditions import given, require_choice, require_rank
-from npusim.numerics.quant.number_formats import BYTE_FORMATS, INT4, NumberFormat, named_type
+from npusim.numerics.attention.layouts import Span, from_bnsd, longest, packed_spans, runs, to_bnsd
+from npusim.numerics.preconditions import (
+    given,
+    has_values,
+    require_absent,
+    require_choice,
+    require_shape,
+    require_values,
+)
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, E8M0, NumberFormat, format_named, named_type
 from npusim.numerics.quant.packing import unpack_scale
 from npusim.numerics.quant.quantiser import quantize
-from npusim.ops.attention import antiquant, inference_rules, masks
+from npusim.numerics.shapes import require_shapes
+from npusim.ops.attention import antiquant, inference_rules
+from npusim.ops.attention.arguments import is_traced
+from npusim.ops.attention.inference_arguments import InferenceArguments
 from npusim.ops.attention.inference_masks import InferenceMask
 from npusim.ops.attention.sequences import Pages, Reader, attend_sequences, dense, joined
-from npusim.ops.quant.chip_formats import decode, find_format
-from npusim.ops.quant.chip_formats import number_format as format_asked
+from npusim.ops.limits import warn_unread
+from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.target.errors import require
 
-_PLAIN_LAYOUTS = ("BSH", "BSND", "BNSD", "NSD", "TND", "NTD")
-_MIXED_LAYOUTS = ("BNSD_BSND", "BSH_BNSD", "BSND_BNSD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "NTD_TND", "TND_NTD")
-_BLOCK_LAYOUTS = {3: "SH", 4: "NSD", 5: "NHSW"}
-
-
-def _kind(tensor: Tensor, code: int | None) -> NumberFormat | None:
-    return INT4 if tensor.dtype == torch.int32 else find_format(tensor.dtype if code is None else code)
+_STAGES = ("dequant_scale1", "quant_scale1", "dequant_scale2")
+_PAIRS = [("query_rope", "key_rope"), *((f"key_{x}", f"value_{x}") for x in ("antiquant_scale", "shared_prefix"))]
+_NEEDS = [  # an argument, and another without which it has no use
+    *_PAIRS,
+    *(pair[::-1] for pair in _PAIRS),
+    *((f"{stem}antiquant_offset", f"{stem}antiquant_scale") for stem in ("", "key_", "value_")),
+    ("quant_offset2", "quant_scale2"),
+]
 
 
 def _tokens_in(store: Pages | Tensor) -> tuple[int, ...]:
     return (store.count, store.block_size) if isinstance(store, Pages) else store.shape[::2]
-
-
-def _scalar(tensor: Tensor | None, name: str) -> float:
-    tensor = given(name, tensor, "for an int8 query")
-    require(tensor.numel() == 1, f"{name} must have one element, but is {list(tensor.shape)}")
-    return float(unpack_scale(tensor))
 
 
 def _lengths(listed: list[int] | None, count: int, most: int | None, name: str) -> list[int]:
@@ -50,111 +52,8 @@ def _lengths(listed: list[int] | None, count: int, most: int | None, name: str) 
     return lengths
 
 
-def _valid(listed: list[int] | None, count: int, total: int | None, padding: Tensor | None, name: str) -> list[slice]:
-    """Where each sequence lies in its row: at the start, or else ending `padding` before the end."""
-    lengths = _lengths(listed, count, total, name)
-    if padding is None or total is None or not listed:
-        return [slice(0, tokens) for tokens in lengths]
-    end = total - max(0, int(padding))
-    return [slice(end - tokens, end) if end >= tokens else slice(0, 0) for tokens in lengths]
-
-
-@dataclass
-class Inference:
-    """The arguments of all the inference operators, as `npu_fused_infer_attention_score` spells them."""
-
-    query: Tensor
-    value: Tensor
-    key: Tensor = None  # type: ignore[assignment]  # the operators that only give shapes have none
-    pse_shift: Tensor | None = None
-    atten_mask: Tensor | None = None
-    actual_seq_lengths: list[int] | None = None
-    actual_seq_lengths_kv: list[int] | None = None
-    dequant_scale1: Tensor | None = None
-    quant_scale1: Tensor | None = None
-    dequant_scale2: Tensor | None = None
-    quant_scale2: Tensor | None = None
-    quant_offset2: Tensor | None = None
-    antiquant_scale: Tensor | None = None
-    antiquant_offset: Tensor | None = None
-    key_antiquant_scale: Tensor | None = None
-    key_antiquant_offset: Tensor | None = None
-    value_antiquant_scale: Tensor | None = None
-    value_antiquant_offset: Tensor | None = None
-    dequant_scale_query: Tensor | None = None
-    block_table: Tensor | None = None
-    query_padding_size: Tensor | None = None
-    kv_padding_size: Tensor | None = None
-    key_shared_prefix: Tensor | None = None
-    value_shared_prefix: Tensor | None = None
-    actual_shared_prefix_len: list[int] | None = None
-    query_rope: Tensor | None = None
-    key_rope: Tensor | None = None
-    learnable_sink: Tensor | None = None
-    num_heads: int = 1
-    num_key_value_heads: int = 0
-    scale: float = 1.0
-    pre_tokens: int = masks.ALL_TOKENS
-    next_tokens: int = masks.ALL_TOKENS
-    input_layout: str = "BSH"
-    sparse_mode: int = masks.DEFAULT
-    inner_precise: int = 0
-    block_size: int = 0
-    antiquant_mode: int = 0
-    query_quant_mode: int = 0
-    key_antiquant_mode: int = 0
-    value_antiquant_mode: int = 0
-    softmax_lse_flag: bool = False
-    query_dtype: int | None = None
-    key_dtype: int | None = None
-    value_dtype: int | None = None
-    out_dtype: int | None = None
-
-    def __post_init__(self) -> None:
-        require(self.num_heads > 0, f"num_heads should be greater than 0, but is {self.num_heads}")
-        require_choice("input_layout", self.input_layout, *_PLAIN_LAYOUTS, *_MIXED_LAYOUTS)
-        self.layout, _, out_layout = self.input_layout.partition("_")
-        self.out_layout, self.key_heads = out_layout or self.layout, self.num_key_value_heads or self.num_heads
-        self.packed, self.paged = self.layout in PACKED, self.block_table is not None
-        self.q = to_bnsd(self.query, self.layout, self.num_heads, "query")
-        self.query_kind = _kind(self.query, self.query_dtype)
-        self._stores: dict[str, Pages | Tensor] = {}
-
-    def _store(self, name: str) -> Pages | Tensor:
-        """The pages of a cache, or else a BNSD view."""
-        if name in self._stores:
-            return self._stores[name]
-        tensor = getattr(self, name)
-        store: Pages | Tensor
-        if self.block_table is not None:
-            require_rank(name, tensor, *_BLOCK_LAYOUTS)
-            store = Pages(name, tensor, self.block_table, _BLOCK_LAYOUTS[tensor.dim()], self.key_heads)
-        else:
-            store = to_bnsd(tensor, self.layout, self.key_heads, name)
-            heads, wanted = store.shape[1], self.key_heads
-            require(heads == wanted, f"{name} has {heads} heads, but num_key_value_heads (or num_heads) is {wanted}")
-        return self._stores.setdefault(name, store)
-
-    def _size_of(self, name: str) -> int:
-        store, kind = self._store(name), _kind(getattr(self, name), getattr(self, f"{name}_dtype"))
-        return (store.size if isinstance(store, Pages) else store.shape[3]) * (kind.per_item if kind else 1)
-
-    @cached_property
-    def value_size(self) -> int:
-        return self._size_of("value") or self.q.shape[3]
-
-    @property
-    def result_dtype(self) -> torch.dtype:
-        if self.quant_scale2 is not None:
-            return format_asked(self.out_dtype, BYTE_FORMATS, "out_dtype").storage
-        if self.query_kind is None:
-            return self.query.dtype
-        if self.out_dtype is None:
-            return torch.float16 if self.query_rope is None else self.query_rope.dtype
-        asked = named_type(self.out_dtype)
-        require_choice("without an output scale, out_dtype", asked, torch.float16, torch.bfloat16)
-        assert isinstance(asked, torch.dtype)
-        return asked
+class Inference(InferenceArguments):
+    """One call of any of the inference operators."""
 
     def _lse(self, column: Tensor) -> Tensor:
         return from_bnsd(column, "TND" if self.packed else "BNSD") if self.softmax_lse_flag else column.new_empty(0)
@@ -163,104 +62,118 @@ class Inference:
         out = self.q.new_empty(*self.q.shape[:3], self.value_size, dtype=self.result_dtype)
         return from_bnsd(out, self.out_layout), self._lse(self.q.new_empty(*self.q.shape[:3], 1, dtype=torch.float32))
 
-    @property
-    def decoding(self) -> bool:
-        """Whether this goes to the incremental kernel, which heeds neither query lengths nor the sparse mode."""
-        return self.q.shape[2] == 1 and not self.packed and self.query_rope is None
+    def _number(self, field: str) -> Tensor:
+        """The one element of an argument, on the host. Without values, 1 stands in for it."""
+        tensor = given(self.name(field), getattr(self, field), "for an int8 query with no dequant_scale_query")
+        require(tensor.numel() == 1, f"{self.name(field)} must have one element, but is {list(tensor.shape)}")
+        return tensor if has_values(tensor) else torch.ones(1)
+
+    def _valid(self, field: str, listed: list[int] | None, total: int | None, padding: str) -> list[slice]:
+        """Where each sequence lies in its row: at the start, or else ending the padding before the end."""
+        lengths, size = _lengths(listed, len(self.q), total, self.name(field)), getattr(self, padding)
+        if size is not None and total is not None and listed:
+            end = total - max(0, int(self._number(padding)))
+            if has_values(size):
+                fits = self.decoding or end >= max(lengths, default=0)  # a decoding step gives zeros instead
+                require_values(fits, f"{padding}, {int(size)}, leaves no room for {listed} tokens in {total}")
+                return [slice(end - tokens, end) if end >= tokens else slice(0, 0) for tokens in lengths]
+        elif size is not None:
+            warn_unread(f"without {field}, or on a single query", **{padding: size})
+        return [slice(0, tokens) for tokens in lengths]
 
     def _spans(self, keys: Pages | Tensor) -> list[Span]:
         (batch, _, queries, _), listed, listed_kv = self.q.shape, self.actual_seq_lengths, self.actual_seq_lengths_kv
         room = None if isinstance(keys, Pages) else keys.shape[2]
+        if self.packed or self.paged:
+            require_absent("in a packed layout or with a block_table", kv_padding_size=self.kv_padding_size)
         if self.packed:
-            require(listed and listed_kv, f"layout {self.input_layout} needs the lengths of both queries and keys")
-            inference_rules.TOKEN_TOTAL.check(max(listed or ()) == queries, f"{queries} tokens and {listed}")
-            query_runs = runs(listed or (), queries, "the query lengths")
+            name, name_kv = self.name("actual_seq_lengths"), self.name("actual_seq_lengths_kv")
+            require(listed and listed_kv, f"layout {self.input_layout} needs both {name} and {name_kv}")
+            require_absent("in a packed layout", query_padding_size=self.query_padding_size)
+            inference_rules.TOKEN_TOTAL.check(max(listed or ()) == queries, f"{queries} tokens and {name} {listed}")
+            query_runs = runs(listed or (), queries, name)
             if room is not None:
-                return packed_spans(query_runs, runs(listed_kv or (), room, "the key lengths"))
-            return packed_spans(query_runs, _valid(listed_kv, len(query_runs), None, None, "the key lengths"))
-        listed = None if queries == 1 else listed
-        require(not self.paged or self.kv_padding_size is None, "kv_padding_size cannot be used with a block_table")
-        query_parts = _valid(listed, batch, queries, self.query_padding_size, "the query lengths")
-        key_parts = _valid(listed_kv, batch, room, self.kv_padding_size, "the key lengths")
-        spans = [
-            Span(entry, slice(entry, entry + 1), *parts) for entry, parts in enumerate(zip(query_parts, key_parts))
-        ]
+                require(len(query_runs) == len(listed_kv or ()), f"{name}, {listed}, must be as long as {name_kv}")
+                return packed_spans(query_runs, runs(listed_kv or (), room, name_kv))
+            return packed_spans(query_runs, [slice(0, n) for n in _lengths(listed_kv, len(query_runs), None, name_kv)])
+        query_parts = self._valid("actual_seq_lengths", None if queries == 1 else listed, queries, "query_padding_size")
+        key_parts = self._valid("actual_seq_lengths_kv", listed_kv, room, "kv_padding_size")
+        spans = [Span(at, slice(at, at + 1), *parts) for at, parts in enumerate(zip(query_parts, key_parts))]
         if not self.paged and spans and all(span[2:] == spans[0][2:] for span in spans):
             return [spans[0]._replace(batch=slice(0, batch))]
         return spans
 
     def _reader(self, name: str) -> Reader:
-        store = self._store(name)
-        if name != "key" and _tokens_in(store) != _tokens_in(self._store("key")):
+        store = self.store_of(name)
+        if name != "key" and _tokens_in(store) != _tokens_in(self.store_of("key")):
             found = list(getattr(self, name).shape)
             require(False, f"{name}, {found}, must hold the tokens of key, {list(self.key.shape)}")
         return store if isinstance(store, Pages) else dense(store)
 
-    def _scales(self, name: str) -> tuple[Tensor | None, Tensor | None, int]:
-        """The scale, offset and mode of `key` or `value`. The separate arguments outrank the combined ones."""
-        require(
-            (self.key_antiquant_scale is None) == (self.value_antiquant_scale is None),
-            "the scales of key and value must be given together",
-        )
-        if self.key_antiquant_scale is not None or self.antiquant_scale is None:
-            scale, offset, mode = (getattr(self, f"{name}_antiquant_{part}") for part in ("scale", "offset", "mode"))
-            return scale, offset, mode
-        for pair in (self.antiquant_scale, self.antiquant_offset):
-            require(pair is None or pair.shape[:1] == (2,), "antiquant_scale and _offset must have a first size of 2")
-        half = int(name == "value")
-        offset = None if self.antiquant_offset is None else self.antiquant_offset[half]
-        return self.antiquant_scale[half], offset, self.antiquant_mode
+    def _dequantised(self, name: str, read: Reader, kind: NumberFormat | None, spans: list[Span]) -> Reader:
+        """The separate scales of `key` and `value` outrank the combined ones."""
+        stem = f"{name}_antiquant_" if self.key_antiquant_scale is not None else "antiquant_"
+        scale, offset, mode = (getattr(self, stem + part) for part in ("scale", "offset", "mode"))
+        if self.key_antiquant_scale is None:
+            require_shapes(
+                "antiquant_scale[2,...] antiquant_offset[2,...]", antiquant_scale=scale, antiquant_offset=offset
+            )
+            scale, offset = scale[int(name == "value")], None if offset is None else offset[int(name == "value")]
+        if (code := getattr(self, f"dequant_scale_{name}_dtype")) is not None:
+            agrees = format_named(code) is E8M0 if mode == antiquant.TOKEN_GROUP else named_type(code) == scale.dtype
+            require(
+                agrees, f"dequant_scale_{name}_dtype must be the scale's, or E8M0 in mode 6, not {named_type(code)}"
+            )
+        sequences, tokens = len(spans if self.packed else self.q), max((span.keys.stop for span in spans), default=0)
+        sizes = sequences, self.key_heads, tokens, self.size_of(name)
+        extent = antiquant.Extent(*sizes, self.block_table, _tokens_in(self.store_of(name)))
+        return antiquant.dequantised(self.name(f"{stem}scale"), read, kind, scale, offset, mode, extent)
 
-    def _values_of(self, name: str, spans: list[Span]) -> Reader:
+    def _values_of(self, name: str, spans: list[Span], prefix_length: int) -> Reader:
         """A reader of `key` or `value` as attention sees it: after any shared prefix, and dequantised."""
-        tensor, prefix = getattr(self, name), getattr(self, f"{name}_shared_prefix")
-        read, kind = self._reader(name), _kind(tensor, getattr(self, f"{name}_dtype"))
-        if name == "key" and self.key_rope is not None and self.query_kind:  # the scales apply to the whole score
+        read, kind, has_rope = self._reader(name), self.kind_of(name), name == "key" and self.key_rope is not None
+        if has_rope and self.query_kind:  # the scales apply to the whole score
             read, kind = self._with_rope(read, kind), None
-        if prefix is not None:
-            read = _after(to_bnsd(prefix, self.layout, self.key_heads, "the prefix")[:, :, : self.prefix_length], read)
-        scale, offset, mode = self._scales(name)
-        if scale is not None:
-            sequences = len(spans) if self.packed else len(self.q)
-            tokens = max((span.keys.stop for span in spans), default=0)
-            extent = antiquant.Extent(sequences, self.key_heads, tokens, self._size_of(name), self.block_table)
-            read = antiquant.dequantised(name, read, kind, scale, offset, mode, extent)
+        if self.key_shared_prefix is not None:
+            read = _after(self._prefix(name)[:, :, :prefix_length], read)
+        if self.key_antiquant_scale is not None or self.antiquant_scale is not None:
+            read = self._dequantised(name, read, kind, spans)
         else:
             require(kind is None or self.dequant_scale1 is not None, f"{name} is {kind}, so it needs a scale")
-        if name == "key" and self.key_rope is not None and not self.query_kind:
-            read = self._with_rope(read, None)
-        return read
+        return self._with_rope(read, None) if has_rope and not self.query_kind else read
 
     def _with_rope(self, read: Reader, kind: NumberFormat | None) -> Reader:
-        rope = self._reader("key_rope")
-        return joined(lambda entries, tokens: decode(read(entries, tokens), kind), rope)
+        return joined(lambda entries, tokens: decode(read(entries, tokens), kind), self._reader("key_rope"))
 
-    @cached_property
-    def prefix_length(self) -> int:
-        if self.key_shared_prefix is None or self.value_shared_prefix is None:
-            require(self.key_shared_prefix is self.value_shared_prefix, "the shared prefix needs both key and value")
+    def _prefix(self, name: str) -> Tensor:
+        field = f"{name}_shared_prefix"
+        prefix, own = (to_bnsd(getattr(self, each), self.layout, self.key_heads, each) for each in (field, name))
+        tokens = self.key_shared_prefix.shape[self.layout.index("S")]  # type: ignore[union-attr]
+        require_shape(f"{field}, as BNSD,", prefix, 1, self.key_heads, tokens, own.shape[3])
+        return prefix
+
+    def _prefix_length(self) -> int:
+        if self.key_shared_prefix is None:
+            require_absent("without a prefix", actual_shared_prefix_len=any(self.actual_shared_prefix_len or ()))
             return 0
-        require(
-            not (self.paged or self.packed or self.key_rope is not None or self.kv_padding_size is not None),
-            "a shared prefix cannot be used with a block_table, packed sequences, key_rope or kv_padding_size",
-        )
-        batch, _, tokens, _ = to_bnsd(self.key_shared_prefix, self.layout, self.key_heads, "key_shared_prefix").shape
-        require(batch == 1, f"key_shared_prefix must have a batch size of 1, not {batch}")
-        return _lengths(self.actual_shared_prefix_len, 1, tokens, "actual_shared_prefix_len")[0]
+        conflicts = {"block_table": self.paged, "key_rope": self.key_rope, "kv_padding_size": self.kv_padding_size}
+        require_absent("with key_shared_prefix", **conflicts)
+        require(not self.packed, f"key_shared_prefix has no use in layout {self.layout}")
+        return _lengths(self.actual_shared_prefix_len, 1, self._prefix("key").shape[2], "actual_shared_prefix_len")[0]
 
     def _queries(self) -> Tensor:
         query = decode(self.q, self.query_kind) if self.query_kind else self.q
-        require((self.query_rope is None) == (self.key_rope is None), "query_rope and key_rope must be given together")
         if self.query_rope is not None:
-            rope = to_bnsd(self.query_rope, self.layout, self.num_heads, "query_rope")
-            require(rope.shape[:3] == query.shape[:3], "query_rope may differ from query only in head size")
+            rope, keys = to_bnsd(self.query_rope, self.layout, self.num_heads, "query_rope"), self.store_of("key_rope")
+            size = keys.size if isinstance(keys, Pages) else keys.shape[3]
+            require_shape("query_rope, as BNSD with the head size of key_rope,", rope, *query.shape[:3], size)
             query = torch.cat((query, rope), 3)
         if (scale := self.dequant_scale_query) is None:
             return query
-        if self.query_quant_mode != antiquant.TOKEN_HEAD and scale.numel() > 1:
-            raise NotImplementedError(f"npusim simulates query_quant_mode 3 only, not {self.query_quant_mode}.")
         if scale.numel() == 1:
             return query * scale.float().view(())
+        if self.query_quant_mode != antiquant.TOKEN_HEAD:
+            raise NotImplementedError(f"npusim does not simulate query_quant_mode {self.query_quant_mode}, only 3.")
         layout = self.layout.replace("H", "ND")
         shape = from_bnsd(query[..., :1], layout).shape
         require(scale.numel() == shape.numel(), f"dequant_scale_query must be {list(shape[:-1])}: {list(scale.shape)}")
@@ -269,61 +182,66 @@ class Inference:
     def _scoring(self) -> tuple[Scoring, float]:
         """What all sequences share, and the factor of the result."""
         scoring = Scoring(self.scale, sink=self.learnable_sink)
-        if (sink := self.learnable_sink) is not None:
-            require(sink.shape == (self.num_heads,), f"learnable_sink must be [{self.num_heads}]: {list(sink.shape)}")
+        if self.learnable_sink is not None:
+            require_shape("learnable_sink", self.learnable_sink, self.num_heads)
         if self.query_kind is None or self.dequant_scale_query is not None:
-            stages = self.dequant_scale1, self.quant_scale1, self.dequant_scale2
-            require(
-                all(s is None for s in stages), "dequant_scale1, quant_scale1 and dequant_scale2 need an int8 query"
-            )
+            require_absent("without an int8 query", **{self.name(field): getattr(self, field) for field in _STAGES})
             return scoring, 1.0
-        scoring.scale *= _scalar(self.dequant_scale1, "dequant_scale1 or dequant_scale_query")
-        steps = _scalar(self.quant_scale1, "quant_scale1")
-        require(steps != 0, "quant_scale1 must not be 0")
-        scoring.round_weights = antiquant.to_int8_steps(steps)
-        return scoring, steps * _scalar(self.dequant_scale2, "dequant_scale2")
+        before, steps, after = (float(unpack_scale(self._number(field))) for field in _STAGES)
+        require_values(steps != 0, "quant_scale1 must not be 0")
+        scoring.scale, scoring.round_weights = self.scale * before, antiquant.to_int8_steps(steps)
+        return scoring, steps * after
 
     def _result(self, out: Tensor) -> Tensor:
         if self.quant_scale2 is None:
-            require(self.quant_offset2 is None, "the offset of the output needs its scale")
             return from_bnsd(out, self.out_layout, self.result_dtype)
         scale, offset = (
-            None if factor is None else antiquant.per_channel(name, factor, self.num_heads, self.value_size)
-            for name, factor in (("the output's scale", self.quant_scale2), ("its offset", self.quant_offset2))
+            None if factor is None else antiquant.per_channel(self.name(field), factor, self.num_heads, self.value_size)
+            for field, factor in (("quant_scale2", self.quant_scale2), ("quant_offset2", self.quant_offset2))
         )
-        kind = format_asked(self.out_dtype, BYTE_FORMATS, "out_dtype")
+        kind = number_format(self.out_dtype, BYTE_FORMATS, "out_dtype")
         return from_bnsd(quantize(out, scale, offset, kind), self.out_layout)
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        batch, heads, _, size = self.q.shape
-        require(heads == self.num_heads, f"num_heads is {self.num_heads}, but query has {heads} heads")
-        require(heads % self.key_heads == 0, f"the {self.key_heads} key heads must divide the {heads} query heads")
-        key_size = self._size_of("key")
-        require(key_size == size, f"the head size of key, {key_size}, must be query's, {size}")
+    def _check_options(self) -> None:
         require_choice("inner_precise", self.inner_precise, 0, 1, 2, 3)
-        keys = self._store("key")
+        for field, needed in _NEEDS:
+            if getattr(self, field) is not None and getattr(self, needed) is None:
+                require(False, f"{self.name(field)} must be given together with {self.name(needed)}")
+        warn_unread("in any call", key_rope_antiquant_scale=self.key_rope_antiquant_scale)
+        if self.key_antiquant_scale is not None:
+            warn_unread("beside key_antiquant_scale", antiquant_scale=self.antiquant_scale)
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        if is_traced(self.query):
+            return self.empty_outputs()
+        self._check_options()
+        (batch, heads, _, size), keys = self.q.shape, self.store_of("key")
+        require(heads == self.num_heads, f"{self.name('num_heads')} is {self.num_heads}, but query has {heads} heads")
+        require(heads % self.key_heads == 0, f"num_key_value_heads, {self.key_heads}, must divide the {heads} heads")
+        require((found := self.size_of("key")) == size, f"the head size of key, {found}, must be query's, {size}")
         spans = self._spans(keys)
         if isinstance(keys, Pages):
             require(self.block_size == keys.block_size, f"block_size is {self.block_size}, not key's {keys.block_size}")
-            keys.check([span.keys.stop for span in spans], "the key lengths")
+            keys.check([span.keys.stop for span in spans], self.name("actual_seq_lengths_kv"))
         else:
             require(keys.shape[0] == batch, f"key has a batch size of {keys.shape[0]}, but query of {batch}")
+            warn_unread("without a block_table", block_size=self.block_size != 0)
         inference_rules.check(self, keys.block_size if isinstance(keys, Pages) else None)
-        if self.prefix_length:
-            spans = [span._replace(keys=slice(0, self.prefix_length + span.keys.stop)) for span in spans]
+        if prefix_length := self._prefix_length():
+            spans = [span._replace(keys=slice(0, prefix_length + span.keys.stop)) for span in spans]
         query, (shared, factor) = self._queries(), self._scoring()
         mask = InferenceMask(self, spans, longest(spans))
         parts = [(span, mask.scoring_of(span, shared)) for span in spans if all(span.sizes)]
-        key, value = (self._values_of(name, spans) for name in ("key", "value"))
-        found = attend_sequences(query, key, value, parts, self.value_size, self.paged)
-        lse = self._lse(found.log_sum_exp() if self.softmax_lse_flag else found.maximum)
-        return self._result(found.out if factor == 1 else found.out * factor), lse
+        require(self.value.numel() or not self.key.numel(), f"value, {list(self.value.shape)}, is empty, but not key")
+        key, value = (self._values_of(name, spans, prefix_length) for name in ("key", "value"))
+        result = attend_sequences(query, key, value, parts, self.value_size, self.paged)
+        lse = self._lse(result.log_sum_exp() if self.softmax_lse_flag else result.maximum)
+        return self._result(result.out if factor == 1 else result.out * factor), lse
 
 
 def _after(prefix: Tensor, read: Reader) -> Reader:
     def read_all(entries: slice | list[int], tokens: slice) -> Tensor:
         own = read(entries, slice(0, tokens.stop - prefix.shape[2]))
-        require(prefix.shape[1::2] == own.shape[1::2], "the shared prefix must have the heads of key and value")
         return torch.cat((prefix.expand(len(own), -1, -1, -1), own), 2)
 
     return read_all

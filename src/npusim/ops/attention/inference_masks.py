@@ -1,7 +1,6 @@
 """How the inference operators read `atten_mask` and `pse_shift`. Both may be larger than the scores."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,28 +9,30 @@ from npusim.numerics.attention.core import Scoring
 from npusim.numerics.attention.layouts import Span
 from npusim.numerics.preconditions import given, require_choice, require_rank
 from npusim.ops.attention import masks
+from npusim.ops.attention.inference_arguments import InferenceArguments
 from npusim.ops.attention.inference_rules import COMPRESSED_MASK, MASK_SHAPE
+from npusim.ops.limits import warn_unread
 from npusim.target.errors import require
-
-if TYPE_CHECKING:
-    from npusim.ops.attention.inference import Inference
 
 _COMPRESSED = (masks.LEFT_UP, masks.RIGHT_DOWN, masks.BAND)
 
 
 class InferenceMask:
-    def __init__(self, call: "Inference", spans: list[Span], sizes: tuple[int, int]) -> None:
+    def __init__(self, call: InferenceArguments, spans: list[Span], sizes: tuple[int, int]) -> None:
         self.call, self.spans, self.mode, self.mask = call, spans, call.sparse_mode, call.atten_mask
         self.sequences = len(spans) if call.packed else call.q.shape[0]
         self.sound = True
         require_choice("sparse_mode", self.mode, masks.DEFAULT, masks.ALL, *_COMPRESSED, masks.TREE)
         mask = self.mask
         compressed = mask is not None and mask.shape[-2:] == masks.TRIANGLE and mask.shape[:-2].numel() == 1
-        if call.decoding:
+        if call.decoding:  # one query sees every key in mode 3 too
+            warn_unread("on a single query", sparse_mode=self.mode in (masks.LEFT_UP, masks.BAND))
             self.mode, self.mask = masks.ALL, None if compressed and self.mode in _COMPRESSED else mask
         if self.mode in _COMPRESSED:
             found = None if mask is None else list(mask.shape)
-            COMPRESSED_MASK.check(compressed or (mask is None and sizes[0] <= 1), f"{found} in sparse_mode {self.mode}")
+            COMPRESSED_MASK.check(
+                compressed or (mask is None and sizes[0] <= 1), f"atten_mask {found} in mode {self.mode}"
+            )
             self.mask = mask.view(masks.TRIANGLE) if mask is not None and compressed else None
             self.sound = self.mask is None or masks.is_triangle(self.mask, "atten_mask")
         elif self.mask is not None and self.mode != masks.TREE:
@@ -44,7 +45,7 @@ class InferenceMask:
             mask = mask[:, None] if self.call.decoding and len(mask) == self.sequences else mask[None]
         mask = mask[:, None] if mask.dim() == 3 else mask
         if queries > 1:
-            MASK_SHAPE.check(mask.shape[1] == 1 and mask.shape[2] > 1, f"{found} for {queries} queries")
+            MASK_SHAPE.check(mask.shape[1] == 1 and mask.shape[2] > 1, f"atten_mask {found} for {queries} queries")
         return mask.expand(-1, -1, self.call.q.shape[2], -1) if mask.shape[2] == 1 else mask
 
     def _part_of(self, name: str, tensor: Tensor, span: Span) -> Tensor:

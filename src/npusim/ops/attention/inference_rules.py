@@ -1,13 +1,9 @@
 """What the chip asks of the inference operators' arguments."""
 
-from typing import TYPE_CHECKING
-
+from npusim.ops.attention.inference_arguments import InferenceArguments
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, BEFORE_950
-
-if TYPE_CHECKING:
-    from npusim.ops.attention.inference import Inference
 
 _NAME = "npu_fused_infer_attention_score"
 _V2 = page(f"{_NAME}_v2")
@@ -58,13 +54,15 @@ PACKED_HEAD_SIZE = Rule(
 )
 
 
-def check(call: "Inference", block_size: int | None) -> None:
+def check(call: InferenceArguments, block_size: int | None) -> None:
     heads, size = call.q.shape[1], call.q.shape[3]
     if call.key.is_floating_point() and call.key.itemsize > 1:
         check_same_dtype(SAME_DTYPE, call.query, call.key, call.value)
-    HEAD_SIZE.check(max(size, call.value_size) <= 512, f"{size} and {call.value_size}")
+    HEAD_SIZE.check(max(size, call.value_size) <= 512, f"{size} in query and {call.value_size} in value")
     if block_size is not None:
-        BLOCK_SIZE.check(block_size % (32 if call.key.itemsize == 1 else 16) == 0 and block_size <= 1024, block_size)
+        BLOCK_SIZE.check(
+            block_size % (32 if call.key.itemsize == 1 else 16) == 0 and block_size <= 1024, f"block_size {block_size}"
+        )
     if call.query_rope is not None:
         absorbed = size == 512 and call.key_heads == 1 and heads <= 128 and heads.bit_count() == 1
         LATENT.check(size == 128 or absorbed, f"{heads} query heads and {call.key_heads} key heads of {size}")

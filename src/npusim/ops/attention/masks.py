@@ -7,6 +7,7 @@ import torch
 
 from npusim.numerics.attention.core import Scoring
 from npusim.numerics.attention.tiles import BLOCK, UNBOUNDED, Window, causal
+from npusim.numerics.preconditions import has_values
 from npusim.ops.limits import page
 from npusim.rules.rule import Rule
 
@@ -22,6 +23,7 @@ NOT_A_TRIANGLE = Rule(
     "Pass torch.ones(size, size).triu(1): a set element is discarded, unlike in scaled_dot_product_attention.",
     page("npu_fusion_attention"),
     severity="warning",
+    reads_values=True,
 )
 OUTSIDE_BAND = Rule(
     "attention.mask_outside_band",
@@ -29,6 +31,7 @@ OUTSIDE_BAND = Rule(
     "Widen the token counts (`npu_prompt_flash_attention` has next_tokens=0 by default), or use sparse_mode=1.",
     page("npu_fusion_attention"),
     severity="warning",
+    reads_values=True,
 )
 
 
@@ -39,7 +42,7 @@ def _upper_triangle() -> torch.Tensor:
 
 def is_triangle(mask: torch.Tensor, name: str) -> bool:
     """Whether a compressed mask is what its mode stands for, judged by a corner. Warns if not."""
-    sound = torch.equal(mask[:_SAMPLE, :_SAMPLE].bool(), _upper_triangle())
+    sound = not has_values(mask) or torch.equal(mask[:_SAMPLE, :_SAMPLE].bool(), _upper_triangle())
     NOT_A_TRIANGLE.require(sound, f"{name} is not set exactly above its diagonal, so the result is not causal")
     return sound
 
@@ -69,7 +72,7 @@ def sparse_window(mode: int, sizes: Sequence[int], before: int, after: int, pref
 
 def _keeps_outside(discard: torch.Tensor, window: Window) -> bool:
     queries, keys = discard.shape[2:]
-    if window.high >= keys - 1 and window.low <= 1 - queries:
+    if (window.high >= keys - 1 and window.low <= 1 - queries) or not has_values(discard):
         return False
     kept = ~discard.view(torch.uint8).amin((0, 1)).bool()
     return bool(kept.triu(min(window.high + 1, keys)).any() or kept.tril(max(window.low - 1, -queries)).any())

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from npusim.numerics.attention.core import Attended, Rounding, Scoring, attend, differentiate
 from npusim.numerics.attention.layouts import from_bnsd, to_bnsd
-from npusim.numerics.preconditions import given, require_choice, require_shape
+from npusim.numerics.preconditions import given, has_values, require_choice, require_shape, require_values
 from npusim.numerics.quant.number_formats import FLOAT8, HIFLOAT8, NumberFormat, encode
 from npusim.numerics.sizes import ceil_div
+from npusim.ops.attention.arguments import is_traced
 from npusim.ops.bodies import takes
 from npusim.ops.limits import limit
 from npusim.ops.quant.chip_formats import decode, number_format
@@ -55,7 +56,7 @@ class _Quantised:
     @property
     def kind(self) -> NumberFormat:
         code = self.query.dtype if self.query_dtype is None else self.query_dtype
-        return number_format(code, (HIFLOAT8, *FLOAT8), "the dtype of query")
+        return number_format(code, (HIFLOAT8, *FLOAT8), "query_dtype, or else the dtype of query,")
 
     def view(self, name: str, tensor: Tensor) -> Tensor:
         return to_bnsd(tensor, self.layout, self.head_num, name)
@@ -63,7 +64,7 @@ class _Quantised:
     def dequantised(self, name: str, tensor: Tensor, scale: Tensor, block: int) -> Tensor:
         stored = self.view(name, tensor)
         batch, heads, tokens, _ = stored.shape
-        require_shape(f"the scale of {name}", scale, batch, heads, ceil_div(tokens, block), 1)
+        require_shape(f"d_scale_{name if name == 'dy' else name[0]}", scale, batch, heads, ceil_div(tokens, block), 1)
         return decode(stored, self.kind) * scale.repeat_interleave(block, 2)[:, :, :tokens]
 
     def operands(self, block: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,28 +77,17 @@ class _Quantised:
 
     def rounding(self, name: str, scale: Tensor | None) -> Rounding:
         """To the operands' format, after scaling."""
-        require(scale is None or (scale.numel() == 1 and scale != 0), f"{name} must be one number other than 0")
-        factor, kind = 1.0 if scale is None else float(scale), self.kind
+        if scale is not None:
+            require(scale.numel() == 1, f"{name} must have one element, but is {list(scale.shape)}")
+        factor, kind = float(scale) if scale is not None and has_values(scale) else 1.0, self.kind
+        require_values(factor != 0, f"{name} must not be 0")
         return lambda values: decode(encode(values * factor, kind), kind).div_(factor)
-
-
-def _results(call: _Quantised, found: Attended, weights: int) -> tuple[Any, ...]:
-    out = from_bnsd(found.out, call.layout, torch.bfloat16)
-    return out, found.maximum, found.total, out.new_empty(0), 0, 0, weights
-
-
-@takes(_Quantised)
-def _forward_shape(call: _Quantised) -> tuple[Any, ...]:
-    query = call.view("query", call.query)
-    column = query.new_empty(*query.shape[:3], 1, dtype=torch.float32)
-    return _results(call, Attended(query.new_empty(*query.shape[:3], call.value.shape[-1]), column, column), 0)
 
 
 @operator(
     """npu::npu_quant_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, *,
     Tensor d_scale_q, Tensor d_scale_k, Tensor d_scale_v, Tensor? p_scale=None, float scale=1.,
     int? query_dtype=None) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
-    shape=_forward_shape,
     **_OPTIONS,
 )
 @takes(_Quantised)
@@ -106,12 +96,9 @@ def npu_quant_fusion_attention(call: _Quantised) -> tuple[Any, ...]:
     _HIFLOAT8_ONLY.check(call.query_dtype is not None and call.kind is HIFLOAT8, f"query_dtype {call.query_dtype}")
     query, key, value = call.operands()
     found = attend(query, key, value, Scoring(call.scale, round_weights=call.rounding("p_scale", call.p_scale)))
-    return _results(call, found, query.shape[:3].numel() * key.shape[2])
-
-
-def _gradients(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
-    grads = (tensor.to(torch.bfloat16) for tensor in (query, key, value))
-    return *grads, None, None, None, query.new_empty(0, dtype=torch.float32)
+    weights = 0 if is_traced(query) else query.shape[:3].numel() * key.shape[2]
+    out = from_bnsd(found.out, call.layout, torch.bfloat16)
+    return out, found.maximum, found.total, out.new_empty(0), 0, 0, weights
 
 
 @operator(
@@ -120,7 +107,6 @@ def _gradients(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor | None
     Tensor? p_scale=None, Tensor? ds_scale=None, Tensor? softmax_max=None, Tensor? softmax_sum=None,
     Tensor? attention_in=None, float scale_value=1., int? query_dtype=None)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    shape=_gradients,
     **_OPTIONS,
 )
 @takes(_Quantised, scale_value="scale")
@@ -143,4 +129,4 @@ def npu_quant_fusion_attention_backward(
         require_shape(f"{name}, as BNSD,", tensor, *query.shape[:3], size)
     scoring = Scoring(call.scale, round_weights=call.rounding("p_scale", call.p_scale))
     found = differentiate(query, key, value, scoring, saved, grad, round_slopes=call.rounding("ds_scale", ds_scale))
-    return _gradients(*(from_bnsd(part, call.layout) for part in found[:3]))
+    return *(from_bnsd(part, call.layout, torch.bfloat16) for part in found[:3]), None, None, None, grad.new_empty(0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npusim.numerics.attention.core import Attended, Scoring, attend, require_matching
 from npusim.numerics.attention.layouts import Span
-from npusim.numerics.preconditions import require_rank
+from npusim.numerics.preconditions import has_values, require_rank, require_values
 from npusim.numerics.sizes import ceil_div, round_up
 from npusim.target.errors import require
 
@@ -35,7 +35,7 @@ class Pages:
     """A reader of a cache. `layout` is that of one block: "SH", "SND", "NSD", or in strips "NHSW" or "HSW"."""
 
     def __init__(self, name: str, cache: Tensor, table: Tensor, layout: str, heads: int) -> None:
-        require_rank("the block table", table, 2)
+        require_rank("block_table", table, 2)
         require_rank(name, cache, len(layout) + 1)
         self.name, self.table, shape = name, table, list(cache.shape)
         if "N" not in layout:
@@ -55,16 +55,16 @@ class Pages:
         """The tokens that a row of the table covers."""
         return self.table.shape[1] * self.block_size
 
-    def check(self, lengths: Sequence[int], name: str) -> None:
-        rows, room = self.table.shape[0], self.room
-        require(rows >= len(lengths), f"the block table has {rows} rows, but there are {len(lengths)} sequences")
-        if not 0 <= min(lengths, default=0) <= max(lengths, default=0) <= room:
-            require(False, f"{name} must lie between 0 and the {room} tokens that the block table covers: {lengths}")
-        for row, tokens in zip(self.table[:, : self._columns(max(lengths, default=0))].tolist(), lengths):
-            used = row[: self._columns(tokens)]
-            if used and not 0 <= min(used) <= max(used) < self.count:
+    def check(self, lengths: Sequence[int], name: str, table: str = "block_table") -> None:
+        rows, most = self.table.shape[0], max(lengths, default=0)
+        require(rows >= len(lengths), f"{table} has {rows} rows, but {name} has {len(lengths)} sequences")
+        if not 0 <= min(lengths, default=0) <= most <= self.room:
+            require(False, f"{name} must lie between 0 and the {self.room} tokens that {table} covers: {lengths}")
+        entries = self.table[:, : self._columns(most)].tolist() if has_values(self.table) else ()
+        for row, tokens in zip(entries, lengths):
+            if (used := row[: self._columns(tokens)]) and not 0 <= min(used) <= max(used) < self.count:
                 span = f"{min(used)} to {max(used)}"
-                require(False, f"the entries of the block table must lie in [0, {self.count}), but a row spans {span}")
+                require_values(False, f"the entries of {table} must lie in [0, {self.count}), but a row spans {span}")
 
     def _columns(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)
@@ -73,7 +73,9 @@ class Pages:
         # Entries past the end of a sequence may hold anything.
         numbers = self.table[entries, : self._columns(tokens.stop)].long().clamp(0, self.count - 1)
         pages = self.blocks.index_select(0, numbers.flatten())
-        return pages.view(numbers.shape[0], -1, self.heads, self.size)[:, tokens].transpose(1, 2)
+        return pages.view(len(numbers), numbers.shape[1] * self.block_size, self.heads, self.size)[:, tokens].transpose(
+            1, 2
+        )
 
 
 def _sees_everything(queries: int, keys: int, scoring: Scoring) -> bool:
@@ -144,7 +146,7 @@ def attend_sequences(
 
     alone: list[tuple[Span, Scoring]] = []
     decoding: dict[int, list[tuple[Span, Scoring]]] = defaultdict(list)
-    for span, scoring in parts:
+    for span, scoring in parts if has_values(query) else ():
         if all(span.sizes):
             together = paged and len(parts) > 1 and _sees_everything(*span.sizes, scoring)
             (decoding[round_up(span.sizes[1], _STEP)] if together else alone).append((span, scoring))

@@ -1,29 +1,23 @@
 """What `npu_fusion_attention` and its relatives compute, and what the chip asks of their arguments."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
-from npusim.numerics.attention import positions
+from npusim.numerics.attention import layouts, positions
 from npusim.numerics.attention.core import Attended, Bias, Scoring, attend, differentiate, require_matching
 from npusim.numerics.attention.dropout import Dropout
-from npusim.numerics.attention.layouts import (
-    Span,
-    from_bnsd,
-    from_sequence_major,
-    packed_spans,
-    runs,
-    to_bnsd,
-    to_sequence_major,
-)
-from npusim.numerics.preconditions import given
+from npusim.numerics.attention.layouts import Span, from_bnsd, packed_spans, runs, to_bnsd
+from npusim.numerics.preconditions import given, has_values, require_choice, require_range
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import length
 from npusim.ops.attention import masks
-from npusim.ops.attention.arguments import Lengths, integers
+from npusim.ops.attention.arguments import Lengths, integers, is_traced
 from npusim.ops.attention.sequences import assemble
 from npusim.ops.attention.training_masks import DOC, TrainingMask
+from npusim.ops.limits import limit, warn_unread
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3
 from npusim.target.errors import require
@@ -51,11 +45,28 @@ ROPE_LAYOUT = Rule(
     "op-plugin:op_plugin/ops/opapi/FlashAttentionV2KernelNpuOpApi.cpp",
     A2_A3,
 )
+MODE_LAYOUT = limit(
+    "npu_fusion_attention.mode_layout",
+    "takes `sparse_mode` 7 and 8 only in layout TND, and 5 only in the others",
+    "Use sparse_mode 6 in layout TND, and 4 in the others.",
+    source="op-plugin:op_plugin/ops/opapi/FlashAttentionKernelNpuOpApi.cpp",
+)
+
+
+def store_statistics(column: torch.Tensor, packed: bool, by_head: Sequence[slice]) -> torch.Tensor:
+    """A BNSD column as the chip lays it out. The packed sequences in `by_head` run head by head."""
+    column = layouts.to_sequence_major(from_bnsd(column, "TND"), by_head) if packed else column
+    return column.expand(*column.shape[:-1], COPIES).contiguous()
+
+
+def load_statistics(stored: torch.Tensor, packed: bool, by_head: Sequence[slice]) -> torch.Tensor:
+    column = stored[..., :1].float()
+    return layouts.from_sequence_major(column, by_head)[None].transpose(1, 2) if packed else column
 
 
 @dataclass
 class Training:
-    """The arguments that the forward and backward operators share."""
+    """The arguments that the forward and backward operators share. There are no `spans` until `check`."""
 
     query: torch.Tensor
     key: torch.Tensor
@@ -84,38 +95,21 @@ class Training:
     def __post_init__(self) -> None:
         self.layout, heads = self.input_layout.upper(), self.head_num
         require(heads > 0, f"head_num must > 0, but got {heads}")
-        for name in ("query", "key", "value"):
-            rank = getattr(self, name).dim()
-            require(rank in (3, 4), f"the input {name} should be 3 or 4 dimensional, but got {rank}-dimensional")
-        require(0 < self.keep_prob <= 1, f"The keep_prob value must be in range of (0, 1], but got {self.keep_prob}")
         require(self.layout in LAYOUTS, f"The input_layout should be {'/'.join(LAYOUTS)}, but got {self.input_layout}")
         self.packed = self.layout == "TND"
-        modes = (0, 1, 2, 3, 4, 6, 7, 8) if self.packed else (0, 1, 2, 3, 4, 5, 6)
-        require(
-            self.sparse_mode in modes,
-            f"The sparse_mode value must be one of {modes} in layout {self.layout}, but got {self.sparse_mode}",
-        )
+        self.spans: list[Span] = []
         self.q = to_bnsd(self.query, self.layout, heads, "query")
         hidden, size = self.key.shape[-1], self.q.shape[3]
         self.key_heads = max(1, hidden // size) if hidden and size else heads  # matters only in BSH and SBH
         self.k = to_bnsd(self.key, self.layout, self.key_heads, "key")
         self.v = to_bnsd(self.value, self.layout, self.key_heads, "value")
 
-    @property
-    def statistics_shape(self) -> tuple[int, ...]:
-        batch, heads, queries, _ = self.q.shape
-        return (queries, heads, COPIES) if self.packed else (batch, heads, queries, COPIES)
-
-    def empty_outputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        maximum, total = (self.q.new_empty(self.statistics_shape, dtype=torch.float32) for _ in range(2))
-        return from_bnsd(self.q.new_empty(*self.q.shape[:3], self.v.shape[3]), self.layout), maximum, total
-
-    @cached_property
-    def spans(self) -> list[Span]:
+    def _find_spans(self) -> list[Span]:
         query_ends, key_ends = integers(self.actual_seq_qlen), integers(self.actual_seq_kvlen)
         batch, _, queries, _ = self.q.shape
         if not self.packed:
             require(not (query_ends and key_ends), f"actual_seq_qlen and actual_seq_kvlen need TND, not {self.layout}")
+            warn_unread("outside layout TND", actual_seq_qlen=bool(query_ends), actual_seq_kvlen=bool(key_ends))
             return [Span(0, slice(0, batch), slice(0, queries), slice(0, self.k.shape[2]))]
         require(
             len(query_ends) == len(key_ends) > 0,
@@ -132,21 +126,24 @@ class Training:
         return sum(map(self._weights_in, self.spans))
 
     def check(self) -> None:
-        heads, size, value_size = self.q.shape[1], self.q.shape[3], self.v.shape[3]
+        if is_traced(self.query):
+            return
+        heads, size, value_size, mode = self.q.shape[1], self.q.shape[3], self.v.shape[3], self.sparse_mode
+        require(0 < self.keep_prob <= 1, f"The keep_prob value must be in range of (0, 1], but got {self.keep_prob}")
+        require_range("sparse_mode", mode, masks.DEFAULT, masks.BAND_LEFT_UP)
+        MODE_LAYOUT.check(mode != masks.PREFIX if self.packed else mode < masks.RIGHT_DOWN_BAND, mode)
         require(heads == self.head_num, f"head_num is {self.head_num}, but query has {heads} heads")
         require_matching(self.q, self.k, self.v)
-        require(self.pse_type in range(4), f"pse_type must be 0, 1, 2 or 3, but is {self.pse_type}")
-        require(
-            self.softmax_layout == "" or (self.softmax_layout == "TND" and self.packed),
-            f"softmax_layout must be '', or 'TND' in layout TND, but is {self.softmax_layout!r} in {self.layout}",
-        )
+        require_choice("pse_type", self.pse_type, 0, 1, 2, 3)
+        require_choice("softmax_layout", self.softmax_layout, "", *["TND"] * self.packed)
         if self.sink is not None:
-            require(self.sink.shape == (heads,), f"sink must be [{heads}], but is {list(self.sink.shape)}")
-        HEAD_SIZE.require(size <= _LARGEST_HEAD, f"Head dim must <= {_LARGEST_HEAD}, but got {size}")
+            require_shapes("sink[head_num]", sink=self.sink, head_num=heads)
+        HEAD_SIZE.require(size <= _LARGEST_HEAD, f"Head dim must <= {_LARGEST_HEAD}, but query has {size}")
         HEAD_SIZE.require(value_size <= size, f"the head size of value, {value_size}, exceeds the key's, {size}")
         for name in ("key", "value", "pse") if self.pse_type < positions.SLOPES else ("key", "value"):
             if (tensor := getattr(self, name)) is not None and tensor.dtype != self.query.dtype:
                 SAME_DTYPE.broken(f"query is {self.query.dtype}, but {name} is {tensor.dtype}")
+        self.spans = self._find_spans()
 
     def _with_rope(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self.query_rope is None or self.key_rope is None:
@@ -156,13 +153,14 @@ class Training:
         query_rope = to_bnsd(self.query_rope, self.layout, self.head_num, "query_rope")
         key_rope = to_bnsd(self.key_rope, self.layout, self.key_heads, "key_rope")
         require(
-            query_rope.shape[:3] == self.q.shape[:3] and key_rope.shape[:3] == self.k.shape[:3],
-            "query_rope and key_rope may differ from query and key only in head size",
+            query_rope.shape[:3] == self.q.shape[:3] and key_rope.shape == (*self.k.shape[:3], query_rope.shape[3]),
+            f"query_rope, {list(self.query_rope.shape)}, and key_rope, {list(self.key_rope.shape)}, must have one "
+            "head size, and otherwise the shapes of query and key",
         )
         return torch.cat((self.q, query_rope), 3), torch.cat((self.k, key_rope), 3)
 
     def _biases(self, pse: torch.Tensor | None) -> Sequence[Bias]:
-        if pse is None:
+        if pse is None or not self.spans:
             return [None] * len(self.spans)
         shift = (self.kv_start_idx or [0])[0] - (self.q_start_idx or [0])[0]
         return positions.position_terms(pse, self.pse_type, self.spans, self.head_num, self.packed, shift)
@@ -190,30 +188,23 @@ class Training:
                 start += self._weights_in(span)
                 if all(span.sizes):
                     parts.append((span, scoring, bias_grad if isinstance(bias_grad, torch.Tensor) else None))
-        if self.atten_mask is not None:  # without a mask, sparse_mode and the token counts have no effect
+        if self.atten_mask is None:
+            warn_unread("without atten_mask", sparse_mode=self.sparse_mode > masks.ALL)
+        elif self.spans:
             settings = self.sparse_mode, self.pre_tokens, self.next_tokens, self.prefix or [], self.inner_precise == 2
-            mask = TrainingMask(
-                self.atten_mask, *settings, self.spans, (*self.q.shape[:3], self.k.shape[2]), self.packed
-            )
-            mask.apply([part[:2] for part in parts])
-        return parts
+            scores = *self.q.shape[:3], self.k.shape[2]
+            TrainingMask(self.atten_mask, *settings, self.spans, scores, self.packed).apply([p[:2] for p in parts])
+        return parts if has_values(self.query) else []
 
-    def _store_statistics(self, column: torch.Tensor) -> torch.Tensor:
-        if self.packed:
-            column = from_bnsd(column, "TND")
-            if not self.softmax_layout:
-                column = to_sequence_major(column, [span.queries for span in self.spans])
-        return column.expand(self.statistics_shape).contiguous()
+    @property
+    def _by_head(self) -> list[slice]:
+        return [] if self.softmax_layout else [span.queries for span in self.spans]
 
     def _load_statistics(self, stored: torch.Tensor | None, name: str) -> torch.Tensor:
-        stored, shape = given(name, stored), self.statistics_shape
-        require(stored.numel() == torch.Size(shape).numel(), f"{name} must be {list(shape)}, not {list(stored.shape)}")
-        column = stored.reshape(shape)[..., :1].float()
-        if not self.packed:
-            return column
-        if not self.softmax_layout:
-            column = from_sequence_major(column, [span.queries for span in self.spans])
-        return to_bnsd(column, "TND", self.head_num, name)
+        stored, (batch, heads, queries, _) = given(name, stored), self.q.shape
+        shape = [queries, heads, COPIES] if self.packed else [batch, heads, queries, COPIES]
+        require(stored.numel() == math.prod(shape), f"{name} must be {shape}, not {list(stored.shape)}")
+        return load_statistics(stored.reshape(shape), self.packed, self._by_head)
 
     def _like_output(self, tensor: torch.Tensor | None, name: str) -> torch.Tensor:
         tensor = given(name, tensor)
@@ -230,7 +221,7 @@ class Training:
             for span, scoring, _ in self._parts(kept)
         )
         out, maximum, total = assemble(query, self.v.shape[3], pieces, query.dtype)
-        statistics = map(self._store_statistics, (maximum, total))
+        statistics = (store_statistics(column, self.packed, self._by_head) for column in (maximum, total))
         return from_bnsd(out, self.layout, query.dtype), *statistics, query.new_empty(0)
 
     def backward(
@@ -250,8 +241,8 @@ class Training:
             self._load_statistics(total, "softmax_sum"),
         )
         query_grad, key_grad, value_grad = map(torch.zeros_like, (query, key, self.v))
-        sink_grad = torch.zeros(self.head_num, dtype=torch.float32)
-        pse_grad = None if self.pse is None else torch.zeros(self.pse.shape, dtype=torch.float32)
+        sink_grad = query.new_zeros(self.head_num, dtype=torch.float32)
+        pse_grad = None if self.pse is None else query.new_zeros(self.pse.shape, dtype=torch.float32)
         for span, scoring, bias_grad in self._parts(kept, pse_grad):
             inputs = span.of_queries(query), span.of_keys(key), span.of_keys(self.v)
             saved = Attended(*map(span.of_queries, forward))
@@ -265,7 +256,7 @@ class Training:
         grads = {"query": query_grad[..., :size], "key": key_grad[..., :size], "value": value_grad}
         if self.query_rope is not None:
             grads |= {"query_rope": query_grad[..., size:], "key_rope": key_grad[..., size:]}
-        grads = {name: from_bnsd(found, self.layout) for name, found in grads.items()}
+        grads = {name: from_bnsd(found, self.layout, getattr(self, name).dtype) for name, found in grads.items()}
         if self.pse is not None and pse_grad is not None:
             grads["pse"] = pse_grad.to(self.pse.dtype)
         return grads if self.sink is None else {**grads, "sink": sink_grad}

@@ -94,9 +94,7 @@ class TrainingMask:
         if self.mode != masks.PREFIX_COMPRESSED:
             return 0
         count, (queries, keys) = self._sequences, span.sizes
-        require(
-            len(self.prefix) == count, f"sparse_mode 6 needs a prefix for each of {count} sequences, not {self.prefix}"
-        )
+        require(len(self.prefix) == count, f"prefix must have a length for each of {count} sequences: {self.prefix}")
         least, given = max(0, keys - queries), self.prefix[span.number]
         PREFIX_RANGE.require(least <= given <= keys, f"prefix[{span.number}] is {given}, outside [{least}, {keys}]")
         return given
@@ -117,9 +115,9 @@ class TrainingMask:
             sound = not fits or masks.is_triangle(mask := mask.view(wanted), "atten_mask")
         repair = self.repair or (mode == masks.PREFIX and 0 in self.prefix)
         for span, scoring in parts:
-            if not sound:
-                masks.apply_full_mask(scoring, masks.repeated(mask, *span.sizes), span.sizes, repair)
-                continue
-            scoring.window = masks.sparse_window(self._mode_of(span), span.sizes, before, after, self._prefix_of(span))
-            if full:
-                masks.apply_full_mask(scoring, self._part_of(mask, span), span.sizes, repair)
+            window = masks.sparse_window(self._mode_of(span), span.sizes, before, after, self._prefix_of(span))
+            if sound:
+                scoring.window = window
+            if full or not sound:
+                part = self._part_of(mask, span) if full else masks.repeated(mask, *span.sizes)
+                masks.apply_full_mask(scoring, part, span.sizes, repair)

@@ -1,7 +1,7 @@
 """ATB packs queries as [tokens, heads, size], gives plain lengths, and adds its masks to the scores."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,13 @@ from npusim.numerics.attention.core import Attended, Scoring
 from npusim.numerics.attention.layouts import Span, from_bnsd, packed_spans, runs_of, to_bnsd
 from npusim.numerics.attention.positions import alibi
 from npusim.numerics.attention.tiles import causal
-from npusim.numerics.preconditions import given, require_rank, require_shape
+from npusim.numerics.preconditions import given, has_values, require_range, require_rank, require_shape
+from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.attention import masks
-from npusim.ops.attention.sequences import Pages, Reader, attend_sequences
+from npusim.ops.attention.arguments import Lengths, Spelt, integers, is_traced
+from npusim.ops.attention.sequences import Pages, Reader, attend_sequences, dense
+from npusim.ops.limits import warn_unread
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import BEFORE_A2
@@ -22,6 +25,15 @@ from npusim.target.errors import require
 
 DOCS = "op-plugin:op_plugin/python/atb/_atb_api_docs.py"
 UNMASKED, NORM, ALIBI, NORM_COMPRESSED, ALIBI_COMPRESSED, ALIBI_SQRT, ALIBI_LEFT = range(7)
+CAUSAL = 9
+_BFLOAT16_MASK = -3e38  # the kernel's factor for a plain bfloat16 mask, which therefore holds ones and zeros
+
+SPELLINGS = {
+    "block_tables": "block_table",
+    "q_headnum": "num_heads",
+    "kv_headnum": "num_kv_heads",
+    "qk_scale": "scale_value",
+}
 
 ScoringOf = Callable[[Span], Scoring]
 
@@ -85,7 +97,7 @@ def added_mask(scale: float, mask: Tensor, heads: int, by_head: bool, factor: fl
     """`mask` may start with a batch dimension, and then one for heads. Alone, it is that for heads if `by_head`."""
     mask = plain_mask(mask)
     if mask.dim() == 3:
-        mask = mask.unflatten(0, (-1, heads)) if by_head and len(mask) % heads == 0 else mask[:, None]
+        mask = mask.unflatten(0, (-1, heads)) if by_head and mask.shape[0] % heads == 0 else mask[:, None]
 
     def scoring_of(span: Span) -> Scoring:
         part = mask_part(mask, slice(0, span.sizes[0]), span.sizes[1])
@@ -100,7 +112,7 @@ def added_mask(scale: float, mask: Tensor, heads: int, by_head: bool, factor: fl
 
 def check_triangle(mask: Tensor) -> None:
     mask = plain_mask(mask)
-    require_rank("mask", mask, 2, 3, 4)
+    require_shapes("mask[_+,_+]|[_+,_+,_+]|[_+,_+,_+,_+]", mask=mask)
     masks.is_triangle(mask[(0,) * (mask.dim() - 2)], "mask")
 
 
@@ -132,29 +144,106 @@ class Packed:
     spans: list[Span]
     paged: bool
 
-    @staticmethod
-    def over_pages(query: Tensor, queries: Sequence[int], keys: Sequence[int], *caches: Pages) -> "Packed":
-        for cache in caches:
-            found, wanted = (list(pages.blocks.shape[:2]) for pages in (cache, caches[0]))
-            require(found == wanted, f"{cache.name} must have the blocks of {caches[0].name}, {wanted}, not {found}")
-        if 0 < caches[0].room < (longest := max(keys, default=0)) <= caches[0].count * caches[0].block_size:
-            _PAST_TABLE.broken(f"a context of {longest} tokens is longer than the {caches[0].room} of a table row")
-            for cache in caches:
-                cache.table = _run_on(cache.table, ceil_div(longest, cache.block_size), cache.count)
-        caches[0].check(keys, "the context lengths")
-        rows = runs_of(queries, query.shape[2], "the query lengths")
-        return Packed(query, packed_spans(rows, [slice(0, tokens) for tokens in keys]), paged=True)
-
-    @staticmethod
-    def over_tokens(query: Tensor, queries: Sequence[int], keys: Sequence[int], total: int) -> "Packed":
-        rows = runs_of(queries, query.shape[2], "the query lengths")
-        return Packed(query, packed_spans(rows, runs_of(keys, total, "the key lengths")), paged=False)
-
     def attend(self, key: Reader, value: Reader, value_size: int, scoring: Scoring | ScoringOf) -> Attended:
-        _HEAD_SIZE.check(max(self.query.shape[3], value_size) <= 576, f"{self.query.shape[3]} and {value_size}")
+        _HEAD_SIZE.check(
+            max(self.query.shape[3], value_size) <= 576, f"{self.query.shape[3]} in query, {value_size} in value"
+        )
         spans = [span for span in self.spans if all(span.sizes)]
         parts = [(span, scoring if isinstance(scoring, Scoring) else scoring(span)) for span in spans]
         return attend_sequences(self.query, key, value, parts, value_size, self.paged)
+
+
+@dataclass
+class Call(Spelt):
+    """The arguments that the operators share. Keys are paged if there are `context_lens`."""
+
+    query: Tensor
+    key: Tensor
+    num_heads: int
+    num_kv_heads: int
+    scale_value: float
+    value: Tensor | None = None
+    block_table: Tensor | None = None
+    seq_len: Lengths = None
+    context_lens: Lengths = None
+    mask: Tensor | None = None
+    slopes: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        require_range(self.name("num_heads"), self.num_heads, 1)
+        require_range(self.name("num_kv_heads"), self.num_kv_heads, 0)
+        self.key_heads = self.num_kv_heads or self.num_heads
+
+    def tokens(self, field: str) -> Tensor:
+        name, heads = self.name(field), self.num_heads if field in ("query", "q_rope") else self.key_heads
+        return by_heads(name, given(name, getattr(self, field)), heads)
+
+    def pages(self, field: str, strips: bool = False) -> Pages:
+        cache, table = (given(self.name(each), getattr(self, each)) for each in (field, "block_table"))
+        return pages_of(self.name(field), cache, table, self.key_heads, strips)
+
+    def lengths(self) -> tuple[list[int], list[int]]:
+        """The queries (by default one) and the keys of each sequence, or no sequences if they cannot be read."""
+        both = self.seq_len, self.seq_len if self.context_lens is None else self.context_lens
+        if is_traced(self.query) or any(isinstance(each, Tensor) and not has_values(each) for each in both):
+            return [], []
+        keys = integers(both[1])
+        queries = [1] * len(keys) if self.seq_len is None else integers(self.seq_len)
+        names = self.name("seq_len"), self.name("context_lens")
+        require(len(queries) == len(keys), f"{names[0]} has {len(queries)} sequences, but {names[1]} {len(keys)}")
+        return queries, keys
+
+    def packed(self, *stores: Tensor | Pages) -> Packed:
+        """`stores` are the keys, and then whatever else has their tokens: all BNSD views, or all pages."""
+        query, (queries, keys), first = self.tokens("query"), self.lengths(), stores[0]
+        heads, size = self.key_heads, first.size if isinstance(first, Pages) else first.shape[3]
+        require(
+            self.num_heads % heads == 0, f"{self.name('num_kv_heads')}, {heads}, must divide {self.num_heads} heads"
+        )
+        require(
+            query.shape[3] == size, f"{self.name('query')} has heads of {query.shape[3]}, {self.name('key')} of {size}"
+        )
+        rows = runs_of(queries, query.shape[2], self.name("context_lens" if self.seq_len is None else "seq_len"))
+        if caches := [store for store in stores if isinstance(store, Pages)]:
+            self._check_pages(caches, keys)
+            return Packed(query, packed_spans(rows, [slice(0, tokens) for tokens in keys]), paged=True)
+        total = min(store.shape[2] for store in stores if isinstance(store, Tensor))
+        return Packed(query, packed_spans(rows, runs_of(keys, total, self.name("seq_len"))), paged=False)
+
+    def _check_pages(self, caches: list[Pages], keys: list[int]) -> None:
+        first, name = caches[0], self.name("context_lens")
+        for cache in caches:
+            found, wanted = (list(pages.blocks.shape[:2]) for pages in (cache, first))
+            require(found == wanted, f"{cache.name} must have the blocks of {first.name}, {wanted}, not {found}")
+        if keys and 0 < first.room < max(keys) <= first.count * first.block_size:
+            _PAST_TABLE.broken(f"a context of {max(keys)} tokens is longer than the {first.room} of a table row")
+            for cache in caches:
+                cache.table = _run_on(cache.table, ceil_div(max(keys), cache.block_size), cache.count)
+        first.check(keys, name, self.name("block_table"))
+
+    def scoring(self, kind: int) -> Scoring | ScoringOf:
+        """What `mask` and `slopes` mean with this `mask_type`."""
+        scale, when = self.scale_value, f"with mask_type {kind}"
+        warn_unread(when, mask=self.mask if kind in (UNMASKED, CAUSAL) else None)
+        warn_unread(when, slopes=None if ALIBI_COMPRESSED <= kind <= ALIBI_LEFT else self.slopes)
+        if kind == UNMASKED:
+            return Scoring(scale)
+        if kind == CAUSAL:
+            return lambda span: Scoring(scale, causal(*span.sizes))
+        if kind >= NORM_COMPRESSED:
+            return compressed_mask(scale, kind, self.mask, self.slopes, self.num_heads)
+        mask = given("mask", self.mask, when)
+        factor = _BFLOAT16_MASK if kind == NORM and mask.dtype == torch.bfloat16 else 1.0
+        return added_mask(scale, mask, self.num_heads, kind == ALIBI, factor)
+
+    def run(self, scoring: Scoring | ScoringOf) -> Tensor:
+        if self.context_lens is None:
+            key, value = self.tokens("key"), self.tokens("value")
+            found = self.packed(key, value).attend(dense(key), dense(value), value.shape[3], scoring)
+        else:
+            keys, values = self.pages("key"), self.pages("value")
+            found = self.packed(keys, values).attend(keys, values, values.size, scoring)
+        return by_tokens(found.out, self.query.dtype)
 
 
 def by_tokens(result: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,13 +10,12 @@ from torch import Tensor
 from npusim.numerics.attention.core import Attended, Scoring, from_log_sum_exp, merge
 from npusim.numerics.attention.tiles import Window
 from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape
+from npusim.numerics.preconditions import given, require_absent, require_choice, require_shape
 from npusim.ops.attention import antiquant
 from npusim.ops.attention.arguments import NO_WORKSPACE, fill, workspace_like
 from npusim.ops.attention.atb import common
-from npusim.ops.attention.atb.common import Packed, by_heads, by_tokens, pages_of
+from npusim.ops.attention.atb.common import Call, by_heads, by_tokens
 from npusim.ops.attention.sequences import dense, joined
-from npusim.ops.bodies import takes
 from npusim.ops.limits import limit
 from npusim.ops.registry import operator
 from npusim.target.chips import FROM_A2
@@ -39,39 +38,30 @@ _RING_SIZES = limit(
 )
 
 
-def _with_rope(name: str, plain: Tensor, rope: Tensor, heads: int) -> Tensor:
-    require_rank(f"{name}_nope", plain, 3)
-    require_shape(f"{name}_rope", rope, *plain.shape[:2], None)
-    return by_heads(f"{name}_nope", torch.cat((plain, rope), 2), heads)
-
-
-@dataclass
-class _Latent:
-    q_nope: Tensor
+@dataclass(kw_only=True)
+class _Split(Call):
     q_rope: Tensor
-    ctkv: Tensor
     k_rope: Tensor
-    block_tables: Tensor
-    context_lens: list[int]
-    q_headnum: int
-    qk_scale: float
-    kv_headnum: int
-    qk_descale: Tensor | None
-    pv_descale: Tensor | None
     mask_type: str | None
     calc_type: str | None
+
+    def joined(self, field: str) -> Tensor:
+        """`query` or `key` with its rotary part, in float32."""
+        return torch.cat((self.tokens(field).float(), self.tokens(f"{field[0]}_rope").float()), 3)
+
+
+@dataclass(kw_only=True)
+class _Latent(_Split):
+    qk_descale: Tensor | None
+    pv_descale: Tensor | None
     cache_mode: str | None
     return_lse: bool = False
 
-    @property
-    def has_lse(self) -> bool:
-        return self.return_lse and self.calc_type == _RING
-
     def _descale(self, name: str) -> Tensor:
         scale = given(name, getattr(self, name), "with cache_mode 'int8_nzcache'")
-        return antiquant.per_channel(name, scale, self.q_headnum, 1)
+        return antiquant.per_channel(name, scale, self.num_heads, 1)
 
-    def run(self) -> tuple[Tensor, Tensor | None]:
+    def results(self) -> tuple[Tensor, Tensor | None]:
         require_choice("cache_mode", self.cache_mode, "krope_ctkv", "int8_nzcache", "nzcache", None)
         if self.mask_type in ("mask_type_spec", "mask_type_free") or self.calc_type == "calc_type_spec":
             raise NotImplementedError(f"npusim does not simulate speculative decoding in {_NAME}.")
@@ -79,32 +69,35 @@ class _Latent:
         require_choice("calc_type", self.calc_type, "calc_type_undefined", _RING, None)
         quantised, strips = self.cache_mode == "int8_nzcache", self.cache_mode not in ("krope_ctkv", None)
         dtype = self.q_rope.dtype
-        for name in ("q_nope", "ctkv"):
-            wanted, found = torch.int8 if quantised else dtype, getattr(self, name).dtype
+        for name, found in (("q_nope", self.query.dtype), ("ctkv", self.key.dtype)):
+            wanted = torch.int8 if quantised else dtype
             require(found == wanted, f"with cache_mode {self.cache_mode!r}, {name} must be {wanted}, but is {found}")
-        latent, rope = (
-            pages_of(name, getattr(self, name), self.block_tables, self.kv_headnum, strips)
-            for name in ("ctkv", "k_rope")
-        )
+        latent, rope = self.pages("key", strips), self.pages("k_rope", strips)
         sizes = latent.size, rope.size, latent.block_size
-        _LATENT_SIZES.check(sizes[:2] == (512, 64) and latent.block_size <= 128, "{}, {} and {}".format(*sizes))
-        query, scoring = _with_rope("q", self.q_nope, self.q_rope, self.q_headnum).float(), Scoring(self.qk_scale)
+        _LATENT_SIZES.check(
+            sizes[:2] == (512, 64) and sizes[2] <= 128, "{} in ctkv, {} in k_rope and {}".format(*sizes)
+        )
+        require_shape("q_rope", self.q_rope, None, None, rope.size)
+        packed, scoring = self.packed(latent, rope), Scoring(self.scale_value)
+        packed.query = self.joined("query")
         if quantised:
-            query[..., : latent.size] *= self._descale("qk_descale")
+            packed.query[..., : latent.size] *= self._descale("qk_descale")
             scoring.round_weights = antiquant.to_int8_steps(127)
-        packed = Packed.over_pages(query, [1] * len(self.context_lens), self.context_lens, latent, rope)
+        else:
+            require_absent("without an int8 cache", qk_descale=self.qk_descale, pv_descale=self.pv_descale)
         result = packed.attend(joined(latent, rope), latent, latent.size, scoring)
         out = result.out * self._descale("pv_descale") if quantised else result.out
-        return by_tokens(out, dtype), by_tokens(result.log_sum_exp(-math.inf), torch.float32) if self.has_lse else None
+        has_lse = self.return_lse and self.calc_type == _RING
+        return by_tokens(out, dtype), by_tokens(result.log_sum_exp(-math.inf), torch.float32) if has_lse else None
 
 
-_OPTIONS: dict[str, Any] = {"dtypes": {"q_rope": HALVES}, "source": common.DOCS, "hints": ("workspace",)}
-
-
-@takes(_Latent)
-def _latent_shape(call: _Latent) -> tuple[Tensor, Tensor | None]:
-    lse = call.q_rope.new_empty(*call.q_nope.shape[:2], 1) if call.has_lse else None
-    return call.q_rope.new_empty(call.q_nope.shape), lse
+_takes = _Latent.taken(("mask",), q_nope="query", ctkv="key", **common.SPELLINGS)
+_OPTIONS: dict[str, Any] = {
+    "shapes": "q_nope[T,N,_] q_rope[T,N,_] block_tables[_,_]",
+    "dtypes": {"q_rope": HALVES},
+    "source": common.DOCS,
+    "hints": ("workspace",),
+}
 
 
 @operator(
@@ -112,7 +105,6 @@ def _latent_shape(call: _Latent) -> tuple[Tensor, Tensor | None]:
     Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None,
     SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None, str? calc_type=None,
     str? cache_mode=None) -> Tensor""",
-    shape=lambda q_nope, q_rope: q_rope.new_empty(q_nope.shape),
     limits="Speculative decoding, which upstream does not document, raises.",
     **_OPTIONS,
 )
@@ -121,13 +113,12 @@ def _latent_shape(call: _Latent) -> tuple[Tensor, Tensor | None]:
     Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None,
     SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None, str? calc_type=None,
     str? cache_mode=None, Tensor(a!) output) -> Tensor(a!)""",
-    shape=lambda output: output,
     **_OPTIONS,
 )
-@takes(_Latent)
+@_takes
 def latent_attention(call: _Latent, output: Tensor | None = None) -> Tensor:
     """Attention for one query of each sequence, over a paged latent cache that also serves as the values."""
-    result = call.run()[0]
+    result = call.results()[0]
     return result if output is None else fill(output, result, "output")
 
 
@@ -136,13 +127,12 @@ def latent_attention(call: _Latent, output: Tensor | None = None) -> Tensor:
     Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, bool return_lse, *,
     Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None,
     str? calc_type=None, str? cache_mode=None, Tensor? workspace=None) -> (Tensor, Tensor)""",
-    shape=_latent_shape,
     **_OPTIONS,
 )
-@takes(_Latent)
+@_takes
 def latent_attention_lse(call: _Latent) -> tuple[Tensor, Tensor | None]:
     """The same, and with `calc_type_ring` each row's log-sum-exp."""
-    out, lse = call.run()
+    out, lse = call.results()
     return out, None if lse is None else lse.to(out.dtype)
 
 
@@ -152,13 +142,12 @@ def latent_attention_lse(call: _Latent) -> tuple[Tensor, Tensor | None]:
     Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None,
     str? calc_type=None, str? cache_mode=None, Tensor? workspace=None, Tensor(a!) output, Tensor(b!) lse)
     -> (Tensor(a!), Tensor(b!))""",
-    shape=lambda output, lse: (output, lse),
     **_OPTIONS,
 )
-@takes(_Latent)
+@_takes
 def latent_attention_lse_into(call: _Latent, output: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     """The same, into given tensors."""
-    out, found = call.run()
+    out, found = call.results()
     return fill(output, out, "output"), lse if found is None else fill(lse, found.to(lse.dtype), "lse")
 
 
@@ -169,23 +158,20 @@ def latent_attention_lse_into(call: _Latent, output: Tensor, lse: Tensor) -> tup
     str? mask_type=None, str? calc_type=None, str? cache_mode=None) -> Tensor""",
     limits=NO_WORKSPACE,
 )
-@takes(_Latent)
+@_takes
 def latent_attention_workspace(call: _Latent) -> Tensor:
     """Scratch memory for a call in a graph."""
-    return workspace_like(call.q_nope)
+    return workspace_like(call.query)
 
 
 _RING_OPTIONS: dict[str, Any] = {
+    "shapes": "q_nope[T,N,D] q_rope[T,N,R] k_nope[S,K,D] k_rope[S,K,R] seqlen[_]|[2,_]",
+    "limits": "Only `mask_type_triu` reads `mask`. Every `kernel_type` computes in float32.",
     "dtypes": {"q_nope": HALVES, "prev_lse": (torch.float32,)},
     "chips": FROM_A2,
     "source": common.DOCS,
     "on_host": ("seqlen",),
 }
-
-
-def _ring_shape(q_nope: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    tokens, heads = q_nope.shape[:2]
-    return q_nope.new_empty(tokens, heads, value.shape[-1]), q_nope.new_empty(heads, tokens, dtype=torch.float32)
 
 
 def _earlier(out: Tensor | None, lse: Tensor | None, like: Attended) -> Attended:
@@ -201,51 +187,43 @@ def _earlier(out: Tensor | None, lse: Tensor | None, like: Attended) -> Attended
     Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, float qk_scale=1,
     str? kernel_type=None, str? mask_type=None, str? input_layout=None, str? calc_type=None, Tensor(a!) output,
     Tensor(b!) softmax_lse) -> (Tensor(a!), Tensor(b!))""",
-    shape=_ring_shape,
     **_RING_OPTIONS,
 )
 @operator(
     """atb::npu_ring_mla(Tensor q_nope, Tensor q_rope, Tensor k_nope, Tensor k_rope, Tensor value, Tensor mask,
     Tensor seqlen, int head_num, int kv_head_num, *, Tensor? pre_out=None, Tensor? prev_lse=None, float qk_scale=1,
     str? kernel_type=None, str? mask_type=None, str? input_layout=None, str? calc_type=None) -> (Tensor, Tensor)""",
-    shape=_ring_shape,
     **_RING_OPTIONS,
 )
+@_Split.taken(
+    q_nope="query",
+    k_nope="key",
+    seqlen="seq_len",
+    head_num="num_heads",
+    kv_head_num="num_kv_heads",
+    qk_scale="scale_value",
+)
 def npu_ring_mla(
-    q_nope: Tensor,
-    q_rope: Tensor,
-    k_nope: Tensor,
-    k_rope: Tensor,
-    value: Tensor,
-    mask: Tensor,
-    seqlen: Tensor,
-    head_num: int,
-    kv_head_num: int,
-    pre_out: Tensor | None,
-    prev_lse: Tensor | None,
-    qk_scale: float,
-    kernel_type: str | None,
-    mask_type: str | None,
-    input_layout: str | None,
-    calc_type: str | None,
+    call: _Split, pre_out: Tensor | None, prev_lse: Tensor | None, kernel_type: str | None, input_layout: str | None
 ) -> tuple[Tensor, Tensor]:
     """Attention over one chunk of the keys and its log-sum-exp, merged with those of the chunks before."""
     require_choice("kernel_type", kernel_type, "kernel_type_default", "kernel_type_high_precision", None)
-    require_choice("mask_type", mask_type, "no_mask", "mask_type_triu", None)
+    require_choice("mask_type", call.mask_type, "no_mask", "mask_type_triu", None)
     require_choice("input_layout", input_layout, "type_bsnd", None)
-    require_choice("calc_type", calc_type, "calc_type_default", "calc_type_first_ring", None)
-    require_shape("seqlen", seqlen, *([None] if seqlen.dim() == 1 else [2, None]))
-    query, key = _with_rope("q", q_nope, q_rope, head_num), _with_rope("k", k_nope, k_rope, kv_head_num)
-    values = by_heads("value", value, kv_head_num)
-    sizes = q_nope.shape[2], q_rope.shape[2], values.shape[3]
-    _RING_SIZES.check(sizes == (128, 64, 128), "{}, {} and {}".format(*sizes))
-    scoring = Scoring(qk_scale)
-    if mask_type == "mask_type_triu":
-        common.check_triangle(mask)
+    require_choice("calc_type", call.calc_type, "calc_type_default", "calc_type_first_ring", None)
+    if isinstance(call.seq_len, Tensor):
+        call.seq_len, call.context_lens = call.seq_len.expand(2, -1)
+    key, value, scoring = call.tokens("key"), call.tokens("value"), Scoring(call.scale_value)
+    sizes = key.shape[3], call.q_rope.shape[2], value.shape[3]
+    _RING_SIZES.check(sizes == (128, 64, 128), "{} in q_nope, {} in q_rope and {} in value".format(*sizes))
+    if call.mask_type == "mask_type_triu":
+        common.check_triangle(given("mask", call.mask))
         scoring.window = Window(high=0)
-    queries, keys = seqlen.expand(2, -1).tolist()
-    packed = Packed.over_tokens(query, queries, keys, min(key.shape[2], values.shape[2]))
-    found = packed.attend(dense(key), dense(values), values.shape[3], scoring)
-    if calc_type == "calc_type_default":
+    packed = call.packed(key, value)
+    packed.query = call.joined("query")
+    found = packed.attend(dense(call.joined("key")), dense(value), value.shape[3], scoring)
+    if call.calc_type == "calc_type_default":
         found = merge([_earlier(pre_out, prev_lse, found), found])
-    return by_tokens(found.out, q_nope.dtype), found.log_sum_exp(-math.inf)[0, :, :, 0]
+    else:
+        require_absent("on the first chunk", pre_out=pre_out, prev_lse=prev_lse)
+    return by_tokens(found.out, call.query.dtype), found.log_sum_exp(-math.inf)[0, :, :, 0]
