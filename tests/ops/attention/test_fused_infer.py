@@ -272,7 +272,7 @@ def test_into_given_tensors(name, heads, flag):
     placeholder = torch.ones(1, dtype=torch.float16).npu()
     returned = getattr(torch_npu, name).out(query, key, value, out=[out, placeholder], **options)
     assert returned[0].data_ptr() == out.data_ptr() and placeholder.tolist() == [1]
-    with pytest.raises(RuntimeError, match="attention_out must hold"):
+    with pytest.raises(RuntimeError, match=r"out\[0\] must hold"):
         getattr(torch_npu, name).out(query, key, value, out=[out[:1], lse], **options)
 
 

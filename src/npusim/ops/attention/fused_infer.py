@@ -51,7 +51,7 @@ def _score_into(call: Inference, out: list[Tensor]) -> tuple[Tensor, ...]:
     """The same, into `out=[attention_out, softmax_lse]`."""
     require(len(out) == 2, f"out must hold attention_out and softmax_lse, but has {len(out)} tensors")
     result, lse = call.run()
-    return fill(out[0], result, "attention_out"), fill(out[1], lse, "softmax_lse") if call.softmax_lse_flag else out[1]
+    return fill(out[0], result, "out[0]"), fill(out[1], lse, "out[1]") if call.softmax_lse_flag else out[1]
 
 
 def _outputs(call: Inference) -> tuple[Tensor, Tensor]:

@@ -88,8 +88,9 @@ def _into(out: list[Tensor], results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(map(write_into, out, results))
 
 
-def _gradient(backward: str, *results: str) -> Any:
-    """The formula that calls the gradient operator `backward`, whose results belong to these arguments."""
+def _gradient(backward: str, *ropes: str) -> Any:
+    """The formula that calls the gradient operator `backward`, which may also give those of the rotary parts."""
+    results = "query", "key", "value", "pse", *ropes, "sink"
 
     def formula(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Any, ...]) -> Arguments:
         if arguments["pse"] is not None and arguments["pse"].requires_grad:
@@ -110,7 +111,7 @@ def _gradient(backward: str, *results: str) -> Any:
     int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
     bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, int offset=0)
     -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
-    gradient=_gradient("npu_fusion_attention_grad", "query", "key", "value", "pse", "sink"),
+    gradient=_gradient("npu_fusion_attention_grad"),
     limits=_LIMITS,
     **_OPTIONS,
 )
@@ -128,9 +129,7 @@ def npu_fusion_attention(call: Training, dropout_mask: Tensor | None, seed: int,
     int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None,
     int[]? kv_start_idx=None, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0,
     int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)""",
-    gradient=_gradient(
-        "npu_fusion_attention_grad_v2", "query", "key", "value", "pse", "query_rope", "key_rope", "sink"
-    ),
+    gradient=_gradient("npu_fusion_attention_grad_v2", "query_rope", "key_rope"),
     limits=_LIMITS,
     **_OPTIONS,
 )
@@ -146,7 +145,7 @@ def npu_fusion_attention_v2(call: Training, dropout_mask: Tensor | None, seed: i
     int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, SymInt[]? prefix=None,
     Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,
     bool sync=False, str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    gradient=_gradient("npu_fusion_attention_grad_v3", "query", "key", "value", "pse", "sink"),
+    gradient=_gradient("npu_fusion_attention_grad_v3"),
     host_results=(4, 5),
     limits=_LIMITS,
     on_host=_HOST,

@@ -5,14 +5,7 @@ from torch import Tensor
 
 from npusim.numerics.attention.core import Scoring
 from npusim.numerics.attention.layouts import Span, from_bnsd, longest, packed_spans, runs, to_bnsd
-from npusim.numerics.preconditions import (
-    given,
-    has_values,
-    require_absent,
-    require_choice,
-    require_shape,
-    require_values,
-)
+from npusim.numerics.preconditions import given, has_values, require_absent, require_shape, require_values
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, E8M0, NumberFormat, format_named, named_type
 from npusim.numerics.quant.packing import unpack_scale
 from npusim.numerics.quant.quantiser import quantize
@@ -63,7 +56,7 @@ class Inference(InferenceArguments):
         return from_bnsd(out, self.out_layout), self._lse(self.q.new_empty(*self.q.shape[:3], 1, dtype=torch.float32))
 
     def _number(self, field: str) -> Tensor:
-        """The one element of an argument, on the host. Without values, 1 stands in for it."""
+        """An argument of one element. Without values, 1 stands in for it."""
         tensor = given(self.name(field), getattr(self, field), "for an int8 query with no dequant_scale_query")
         require(tensor.numel() == 1, f"{self.name(field)} must have one element, but is {list(tensor.shape)}")
         return tensor if has_values(tensor) else torch.ones(1)
@@ -115,15 +108,12 @@ class Inference(InferenceArguments):
         stem = f"{name}_antiquant_" if self.key_antiquant_scale is not None else "antiquant_"
         scale, offset, mode = (getattr(self, stem + part) for part in ("scale", "offset", "mode"))
         if self.key_antiquant_scale is None:
-            require_shapes(
-                "antiquant_scale[2,...] antiquant_offset[2,...]", antiquant_scale=scale, antiquant_offset=offset
-            )
-            scale, offset = scale[int(name == "value")], None if offset is None else offset[int(name == "value")]
+            pairs = {"antiquant_scale": scale, "antiquant_offset": offset}
+            require_shapes("antiquant_scale[2,...] antiquant_offset[2,...]", **pairs)
+            scale, offset = (None if pair is None else pair[int(name == "value")] for pair in pairs.values())
         if (code := getattr(self, f"dequant_scale_{name}_dtype")) is not None:
             agrees = format_named(code) is E8M0 if mode == antiquant.TOKEN_GROUP else named_type(code) == scale.dtype
-            require(
-                agrees, f"dequant_scale_{name}_dtype must be the scale's, or E8M0 in mode 6, not {named_type(code)}"
-            )
+            require(agrees, f"dequant_scale_{name}_dtype, {named_type(code)}, is not the scale's, or in mode 6 E8M0")
         sequences, tokens = len(spans if self.packed else self.q), max((span.keys.stop for span in spans), default=0)
         sizes = sequences, self.key_heads, tokens, self.size_of(name)
         extent = antiquant.Extent(*sizes, self.block_table, _tokens_in(self.store_of(name)))
@@ -148,7 +138,7 @@ class Inference(InferenceArguments):
     def _prefix(self, name: str) -> Tensor:
         field = f"{name}_shared_prefix"
         prefix, own = (to_bnsd(getattr(self, each), self.layout, self.key_heads, each) for each in (field, name))
-        tokens = self.key_shared_prefix.shape[self.layout.index("S")]  # type: ignore[union-attr]
+        tokens = given("key_shared_prefix", self.key_shared_prefix).shape[self.layout.index("S")]
         require_shape(f"{field}, as BNSD,", prefix, 1, self.key_heads, tokens, own.shape[3])
         return prefix
 
@@ -185,7 +175,9 @@ class Inference(InferenceArguments):
         if self.learnable_sink is not None:
             require_shape("learnable_sink", self.learnable_sink, self.num_heads)
         if self.query_kind is None or self.dequant_scale_query is not None:
-            require_absent("without an int8 query", **{self.name(field): getattr(self, field) for field in _STAGES})
+            for field in _STAGES:
+                if getattr(self, field) is not None:
+                    require(False, f"{self.name(field)} needs an int8 query, and no dequant_scale_query")
             return scoring, 1.0
         before, steps, after = (float(unpack_scale(self._number(field))) for field in _STAGES)
         require_values(steps != 0, "quant_scale1 must not be 0")
@@ -203,7 +195,6 @@ class Inference(InferenceArguments):
         return from_bnsd(quantize(out, scale, offset, kind), self.out_layout)
 
     def _check_options(self) -> None:
-        require_choice("inner_precise", self.inner_precise, 0, 1, 2, 3)
         for field, needed in _NEEDS:
             if getattr(self, field) is not None and getattr(self, needed) is None:
                 require(False, f"{self.name(field)} must be given together with {self.name(needed)}")

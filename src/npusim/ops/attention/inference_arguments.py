@@ -78,6 +78,7 @@ class InferenceArguments(Spelt):
     def __post_init__(self) -> None:
         require(self.num_heads > 0, f"{self.name('num_heads')} should be greater than 0, but is {self.num_heads}")
         require_choice("input_layout", self.input_layout, *_PLAIN_LAYOUTS, *_MIXED_LAYOUTS)
+        require_choice("inner_precise", self.inner_precise, 0, 1, 2, 3)
         self.layout, _, out_layout = self.input_layout.partition("_")
         self.out_layout, self.key_heads = out_layout or self.layout, self.num_key_value_heads or self.num_heads
         self.packed, self.paged = self.layout in PACKED, self.block_table is not None

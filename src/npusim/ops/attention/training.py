@@ -99,7 +99,7 @@ class Training:
         self.packed = self.layout == "TND"
         self.spans: list[Span] = []
         self.q = to_bnsd(self.query, self.layout, heads, "query")
-        hidden, size = self.key.shape[-1], self.q.shape[3]
+        hidden, size = self.key.shape[-1] if self.key.dim() else 0, self.q.shape[3]
         self.key_heads = max(1, hidden // size) if hidden and size else heads  # matters only in BSH and SBH
         self.k = to_bnsd(self.key, self.layout, self.key_heads, "key")
         self.v = to_bnsd(self.value, self.layout, self.key_heads, "value")

@@ -28,12 +28,7 @@ UNMASKED, NORM, ALIBI, NORM_COMPRESSED, ALIBI_COMPRESSED, ALIBI_SQRT, ALIBI_LEFT
 CAUSAL = 9
 _BFLOAT16_MASK = -3e38  # the kernel's factor for a plain bfloat16 mask, which therefore holds ones and zeros
 
-SPELLINGS = {
-    "block_tables": "block_table",
-    "q_headnum": "num_heads",
-    "kv_headnum": "num_kv_heads",
-    "qk_scale": "scale_value",
-}
+SPELLINGS = {"block_tables": "block_table", "q_headnum": "num_heads", "kv_headnum": "num_kv_heads"}
 
 ScoringOf = Callable[[Span], Scoring]
 
@@ -123,7 +118,7 @@ def compressed_mask(scale: float, kind: int, mask: Tensor | None, slopes: Tensor
         check_triangle(mask)
         return lambda span: Scoring(scale, causal(*span.sizes))
     if kind == ALIBI_LEFT or plain_mask(mask).shape[-2:] != (256, 256):
-        raise NotImplementedError("npusim simulates compressed ALiBi only with mask_type 4 or 5 and a 256 x 256 mask.")
+        raise NotImplementedError("npusim does not simulate mask_type 6, or compressed ALiBi without a 256 x 256 mask.")
     slopes = given("slopes", slopes, f"with mask_type {kind}")
     require_shape("slopes", slopes, heads)
     by_head = -slopes.float().view(1, heads, 1, 1)
@@ -145,9 +140,8 @@ class Packed:
     paged: bool
 
     def attend(self, key: Reader, value: Reader, value_size: int, scoring: Scoring | ScoringOf) -> Attended:
-        _HEAD_SIZE.check(
-            max(self.query.shape[3], value_size) <= 576, f"{self.query.shape[3]} in query, {value_size} in value"
-        )
+        size = self.query.shape[3]
+        _HEAD_SIZE.check(max(size, value_size) <= 576, f"{size} in query and {value_size} in value")
         spans = [span for span in self.spans if all(span.sizes)]
         parts = [(span, scoring if isinstance(scoring, Scoring) else scoring(span)) for span in spans]
         return attend_sequences(self.query, key, value, parts, value_size, self.paged)
@@ -180,6 +174,7 @@ class Call(Spelt):
 
     def pages(self, field: str, strips: bool = False) -> Pages:
         cache, table = (given(self.name(each), getattr(self, each)) for each in (field, "block_table"))
+        require_rank(self.name("block_table"), table, 2)
         return pages_of(self.name(field), cache, table, self.key_heads, strips)
 
     def lengths(self) -> tuple[list[int], list[int]]:
@@ -196,13 +191,9 @@ class Call(Spelt):
     def packed(self, *stores: Tensor | Pages) -> Packed:
         """`stores` are the keys, and then whatever else has their tokens: all BNSD views, or all pages."""
         query, (queries, keys), first = self.tokens("query"), self.lengths(), stores[0]
-        heads, size = self.key_heads, first.size if isinstance(first, Pages) else first.shape[3]
-        require(
-            self.num_heads % heads == 0, f"{self.name('num_kv_heads')}, {heads}, must divide {self.num_heads} heads"
-        )
-        require(
-            query.shape[3] == size, f"{self.name('query')} has heads of {query.shape[3]}, {self.name('key')} of {size}"
-        )
+        (_, heads, _, size), found = query.shape, first.size if isinstance(first, Pages) else first.shape[3]
+        require(heads % self.key_heads == 0, f"{self.name('num_kv_heads')}, {self.key_heads}, must divide {heads}")
+        require(found == size, f"{self.name('key')} has heads of {found}, but {self.name('query')} of {size}")
         rows = runs_of(queries, query.shape[2], self.name("context_lens" if self.seq_len is None else "seq_len"))
         if caches := [store for store in stores if isinstance(store, Pages)]:
             self._check_pages(caches, keys)
@@ -211,7 +202,7 @@ class Call(Spelt):
         return Packed(query, packed_spans(rows, runs_of(keys, total, self.name("seq_len"))), paged=False)
 
     def _check_pages(self, caches: list[Pages], keys: list[int]) -> None:
-        first, name = caches[0], self.name("context_lens")
+        first = caches[0]
         for cache in caches:
             found, wanted = (list(pages.blocks.shape[:2]) for pages in (cache, first))
             require(found == wanted, f"{cache.name} must have the blocks of {first.name}, {wanted}, not {found}")
@@ -219,7 +210,7 @@ class Call(Spelt):
             _PAST_TABLE.broken(f"a context of {max(keys)} tokens is longer than the {first.room} of a table row")
             for cache in caches:
                 cache.table = _run_on(cache.table, ceil_div(max(keys), cache.block_size), cache.count)
-        first.check(keys, name, self.name("block_table"))
+        first.check(keys, self.name("context_lens"), self.name("block_table"))
 
     def scoring(self, kind: int) -> Scoring | ScoringOf:
         """What `mask` and `slopes` mean with this `mask_type`."""

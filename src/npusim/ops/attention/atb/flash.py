@@ -77,23 +77,23 @@ def flash_attention_unpad(call: Call, out: Tensor, kernel_type: int | None = Non
     fill(out, _prefill(call, common.UNMASKED))
 
 
-def causal_flash_attention(call: Call, out: Tensor, mask_type: int | None = None) -> None:
+def _causal(call: Call, out: Tensor, mask_type: int | None = None) -> None:
     """Causal attention, for which the mask is a triangle of fixed size."""
     require_choice("mask_type", mask_type, common.NORM_COMPRESSED, None)
     fill(out, _prefill(call, common.NORM_COMPRESSED))
 
 
-operator(
+causal_flash_attention = operator(
     """atb::_npu_flash_attention_v3(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len,
     float scale_value, int num_heads, int num_kv_heads, *, int ? mask_type = 3, Tensor(a!) out) -> ()""",
     **_WRITES,
-)(_takes(causal_flash_attention))
+)(_takes(_causal))
 operator(
     """atb::_npu_flash_attention_qlens(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table,
     Tensor mask, Tensor seq_len, Tensor context_lens, int num_kv_heads, int num_heads, float scale_value,
     Tensor(a!) out) -> ()""",
     **_WRITES | {"on_host": ("seq_len", "context_lens")},
-)(_takes_caches(causal_flash_attention))
+)(_takes_caches(_causal))
 
 
 @operator(
@@ -139,9 +139,11 @@ def flash_attention_prefix_v2(call: Call, out: Tensor, kernel_type: int, mask_ty
     limits=_ALIBI,
     **_OPTIONS,
 )
-@Call.taken(seqlen="seq_len", kv_seqlen="context_lens", **common.SPELLINGS)
+@Call.taken(seqlen="seq_len", kv_seqlen="context_lens", qk_scale="scale_value", **common.SPELLINGS)
 def prefix_encoder(call: Call, mask_type: str | None, output: Tensor | None = None) -> Tensor:
     """Causal attention over a paged cache that ends with the queries' own tokens."""
     require_choice("mask_type", mask_type, *_ENCODER_MASKS, None)
     result = _prefill(call, _ENCODER_MASKS[mask_type] if mask_type else common.CAUSAL)
-    return fill(call.query.new_empty(call.query.shape) if output is None else output, result, "output")
+    if output is None:
+        return fill(call.query.new_empty(call.query.shape), result, "with this value, a tensor like query")
+    return fill(output, result, "output")

@@ -73,10 +73,8 @@ class _Latent(_Split):
             wanted = torch.int8 if quantised else dtype
             require(found == wanted, f"with cache_mode {self.cache_mode!r}, {name} must be {wanted}, but is {found}")
         latent, rope = self.pages("key", strips), self.pages("k_rope", strips)
-        sizes = latent.size, rope.size, latent.block_size
-        _LATENT_SIZES.check(
-            sizes[:2] == (512, 64) and sizes[2] <= 128, "{} in ctkv, {} in k_rope and {}".format(*sizes)
-        )
+        sizes = f"{latent.size} in ctkv, {rope.size} in k_rope and blocks of {latent.block_size}"
+        _LATENT_SIZES.check((latent.size, rope.size) == (512, 64) and latent.block_size <= 128, sizes)
         require_shape("q_rope", self.q_rope, None, None, rope.size)
         packed, scoring = self.packed(latent, rope), Scoring(self.scale_value)
         packed.query = self.joined("query")
@@ -91,7 +89,7 @@ class _Latent(_Split):
         return by_tokens(out, dtype), by_tokens(result.log_sum_exp(-math.inf), torch.float32) if has_lse else None
 
 
-_takes = _Latent.taken(("mask",), q_nope="query", ctkv="key", **common.SPELLINGS)
+_takes = _Latent.taken(("mask",), q_nope="query", ctkv="key", qk_scale="scale_value", **common.SPELLINGS)
 _OPTIONS: dict[str, Any] = {
     "shapes": "q_nope[T,N,_] q_rope[T,N,_] block_tables[_,_]",
     "dtypes": {"q_rope": HALVES},
