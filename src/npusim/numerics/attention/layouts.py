@@ -50,10 +50,10 @@ class Span(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return length(self.queries), length(self.keys)
+        return self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
 
     def covers(self, query: torch.Tensor) -> bool:
-        return (length(self.batch), length(self.queries)) == query.shape[::2]
+        return length(self.batch) == query.shape[0] and length(self.queries) == query.shape[2]
 
     def of_queries(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[self.batch, :, self.queries]
@@ -88,7 +88,8 @@ def packed_spans(queries: Sequence[slice], keys: Sequence[slice]) -> list[Span]:
 
 def longest(spans: Sequence[Span]) -> tuple[int, int]:
     """The most queries and the most keys in any span."""
-    return max((span.sizes[0] for span in spans), default=0), max((span.sizes[1] for span in spans), default=0)
+    queries, keys = zip((0, 0), *[span.sizes for span in spans])
+    return max(queries), max(keys)
 
 
 def to_sequence_major(statistics: torch.Tensor, sequences: Sequence[slice]) -> torch.Tensor:

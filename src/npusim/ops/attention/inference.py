@@ -14,7 +14,7 @@ from npusim.ops.attention import antiquant, inference_rules
 from npusim.ops.attention.arguments import is_traced
 from npusim.ops.attention.inference_arguments import InferenceArguments
 from npusim.ops.attention.inference_masks import InferenceMask
-from npusim.ops.attention.sequences import Pages, Reader, attend_sequences, dense, joined
+from npusim.ops.attention.sequences import Entries, Pages, Reader, attend_sequences, dense, joined
 from npusim.ops.limits import warn_unread
 from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.target.errors import require
@@ -38,7 +38,7 @@ def _lengths(listed: list[int] | None, count: int, most: int | None, name: str) 
     if not listed:
         require(most is not None, f"{name} is required with a block_table")
         return [most or 0] * count
-    require(len(listed) == 1 or len(listed) >= count, f"{name} must have 1 or at least {count} elements, not {listed}")
+    require(len(listed) == 1 or len(listed) >= count, f"{name} needs 1 or at least {count} elements, not {len(listed)}")
     lengths = (listed * count)[:count] if len(listed) == 1 else listed[:count]
     if most is not None and not all(0 <= tokens <= most for tokens in lengths):
         require(False, f"{name} must lie between 0 and {most}, but is {listed}")
@@ -63,7 +63,7 @@ class Inference(InferenceArguments):
 
     def _valid(self, field: str, listed: list[int] | None, total: int | None, padding: str) -> list[slice]:
         """Where each sequence lies in its row: at the start, or else ending the padding before the end."""
-        lengths, size = _lengths(listed, len(self.q), total, self.name(field)), getattr(self, padding)
+        lengths, size = _lengths(listed, self.q.shape[0], total, self.name(field)), getattr(self, padding)
         if size is not None and total is not None and listed:
             end = total - max(0, int(self._number(padding)))
             if has_values(size):
@@ -121,7 +121,7 @@ class Inference(InferenceArguments):
 
     def _values_of(self, name: str, spans: list[Span], prefix_length: int) -> Reader:
         """A reader of `key` or `value` as attention sees it: after any shared prefix, and dequantised."""
-        read, kind, has_rope = self._reader(name), self.kind_of(name), name == "key" and self.key_rope is not None
+        read, kind, has_rope = self._reader(name), self.kinds[name], name == "key" and self.key_rope is not None
         if has_rope and self.query_kind:  # the scales apply to the whole score
             read, kind = self._with_rope(read, kind), None
         if self.key_shared_prefix is not None:
@@ -223,7 +223,7 @@ class Inference(InferenceArguments):
         query, (shared, factor) = self._queries(), self._scoring()
         mask = InferenceMask(self, spans, longest(spans))
         parts = [(span, mask.scoring_of(span, shared)) for span in spans if all(span.sizes)]
-        require(self.value.numel() or not self.key.numel(), f"value, {list(self.value.shape)}, is empty, but not key")
+        require(self.value.numel() or not self.key.numel(), "value is empty, but key is not")
         key, value = (self._values_of(name, spans, prefix_length) for name in ("key", "value"))
         result = attend_sequences(query, key, value, parts, self.value_size, self.paged)
         lse = self._lse(result.log_sum_exp() if self.softmax_lse_flag else result.maximum)
@@ -231,7 +231,7 @@ class Inference(InferenceArguments):
 
 
 def _after(prefix: Tensor, read: Reader) -> Reader:
-    def read_all(entries: slice | list[int], tokens: slice) -> Tensor:
+    def read_all(entries: Entries, tokens: slice) -> Tensor:
         own = read(entries, slice(0, tokens.stop - prefix.shape[2]))
         return torch.cat((prefix.expand(len(own), -1, -1, -1), own), 2)
 

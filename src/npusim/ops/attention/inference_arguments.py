@@ -83,10 +83,11 @@ class InferenceArguments(Spelt):
         self.out_layout, self.key_heads = out_layout or self.layout, self.num_key_value_heads or self.num_heads
         self.packed, self.paged = self.layout in PACKED, self.block_table is not None
         self.q = to_bnsd(self.query, self.layout, self.num_heads, "query")
-        self.query_kind = self.kind_of("query")
+        self.kinds = {name: self._kind(name) for name in ("query", "key", "value") if getattr(self, name) is not None}
+        self.query_kind = self.kinds["query"]
         self._stores: dict[str, Pages | Tensor] = {}
 
-    def kind_of(self, name: str) -> NumberFormat | None:
+    def _kind(self, name: str) -> NumberFormat | None:
         dtype, code = getattr(self, name).dtype, getattr(self, f"{name}_dtype")
         kind = INT4 if dtype == torch.int32 else find_format(dtype if code is None else code)
         if code is not None and (dtype.itemsize == 2 if kind else named_type(code) != dtype):
@@ -106,7 +107,7 @@ class InferenceArguments(Spelt):
         return self._stores[name]
 
     def size_of(self, name: str) -> int:
-        store, kind = self.store_of(name), self.kind_of(name)
+        store, kind = self.store_of(name), self.kinds[name]
         return (store.size if isinstance(store, Pages) else store.shape[3]) * (kind.per_item if kind else 1)
 
     @cached_property

@@ -14,7 +14,7 @@ from npusim.numerics.preconditions import has_values, require_rank, require_valu
 from npusim.numerics.sizes import ceil_div, round_up
 from npusim.target.errors import require
 
-Entries = slice | list[int]
+Entries = slice | Tensor
 Reader = Callable[[Entries, slice], Tensor]
 """Gives some tokens of some sequences as [sequences, heads, tokens, size]."""
 
@@ -40,15 +40,16 @@ class Pages:
         self.name, self.table, shape = name, table, list(cache.shape)
         if "N" not in layout:
             axis = layout.index("H") + 1
-            require(heads > 0 and shape[axis] % heads == 0, f"{name}, {shape}, does not divide into {heads} heads")
+            if heads <= 0 or shape[axis] % heads:
+                require(False, f"{name}, {shape}, does not divide into {heads} heads")
             cache = cache.view(*shape[:axis], heads, shape[axis] // heads, *shape[axis + 1 :])
             layout = layout.replace("H", "ND")
         # [blocks, tokens, heads, size or strips and width]
         self.blocks = cache if layout[0] == "S" else cache.movedim(layout.index("S") + 1, 1)
         self.count, self.block_size, self.heads, *sizes = self.blocks.shape
         self.size = math.prod(sizes)
-        require(self.heads == heads, f"{name}, {shape}, must have {heads} heads, not {self.heads}")
-        require(self.block_size > 0, f"the blocks of {name}, {shape}, hold no token")
+        if self.heads != heads or self.block_size == 0:
+            require(False, f"{name}, {shape}, must have {heads} heads, and blocks that hold a token")
 
     @property
     def room(self) -> int:
@@ -70,12 +71,10 @@ class Pages:
         return ceil_div(tokens, self.block_size)
 
     def __call__(self, entries: Entries, tokens: slice) -> Tensor:
-        # Entries past the end of a sequence may hold anything.
-        numbers = self.table[entries, : self._columns(tokens.stop)].long().clamp(0, self.count - 1)
+        columns = self._columns(tokens.stop)  # entries past the end of a sequence may hold anything
+        numbers = self.table[entries, :columns].long().clamp(0, self.count - 1)
         pages = self.blocks.index_select(0, numbers.flatten())
-        return pages.view(len(numbers), numbers.shape[1] * self.block_size, self.heads, self.size)[:, tokens].transpose(
-            1, 2
-        )
+        return pages.view(numbers.shape[0], columns * self.block_size, self.heads, self.size)[:, tokens].transpose(1, 2)
 
 
 def _sees_everything(queries: int, keys: int, scoring: Scoring) -> bool:
@@ -101,12 +100,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Atte
 def _decode(query: Tensor, key: Reader, value: Reader, parts: list[tuple[Span, Scoring]], into: Attended) -> None:
     """One query each of several sequences of a cache, as one batch."""
     spans, scoring = [span for span, _ in parts], parts[0][1]
-    numbers, lengths = [span.number for span in spans], [span.sizes[1] for span in spans]
-    rows = (
-        torch.tensor([span.batch.start for span in spans]),
-        slice(None),
-        torch.tensor([s.queries.start for s in spans]),
-    )
+    lengths = [span.sizes[1] for span in spans]
+    numbers, entries, starts = torch.tensor([(s.number, s.batch.start, s.queries.start) for s in spans]).unbind(1)
+    rows = entries, slice(None), starts
     shortest, tokens = min(lengths), slice(0, max(lengths))
     keys, values = key(numbers, tokens), value(numbers, tokens)
     scoring = Scoring(scoring.scale, sink=scoring.sink, round_weights=scoring.round_weights)
@@ -114,8 +110,8 @@ def _decode(query: Tensor, key: Reader, value: Reader, parts: list[tuple[Span, S
         past_end = torch.arange(tokens.stop) >= torch.tensor(lengths)[:, None]
         scoring.discard = past_end[:, None, None]
         values[:, :, shortest:].masked_fill_(past_end[:, None, shortest:, None], 0)  # unused slots may hold NaN
-    for whole, part in zip(into, _attend(query[rows][:, :, None], keys, values, scoring)):
-        whole[rows] = part[:, :, 0]
+    for whole, part in zip(into, _attend(query[rows].unsqueeze(2), keys, values, scoring)):
+        whole[rows] = part.squeeze(2)
 
 
 def assemble(
@@ -147,9 +143,9 @@ def attend_sequences(
     alone: list[tuple[Span, Scoring]] = []
     decoding: dict[int, list[tuple[Span, Scoring]]] = defaultdict(list)
     for span, scoring in parts if has_values(query) else ():
-        if all(span.sizes):
-            together = paged and len(parts) > 1 and _sees_everything(*span.sizes, scoring)
-            (decoding[round_up(span.sizes[1], _STEP)] if together else alone).append((span, scoring))
+        if all(sizes := span.sizes):
+            together = paged and len(parts) > 1 and _sees_everything(*sizes, scoring)
+            (decoding[round_up(sizes[1], _STEP)] if together else alone).append((span, scoring))
     result = assemble(query, value_size, itertools.starmap(attend_alone, alone))
     for tokens, alike in decoding.items():
         count = max(1, _TOKENS_AT_ONCE // tokens)

@@ -10,7 +10,7 @@ from npusim.numerics.attention import layouts, positions
 from npusim.numerics.attention.core import Attended, Bias, Scoring, attend, differentiate, require_matching
 from npusim.numerics.attention.dropout import Dropout
 from npusim.numerics.attention.layouts import Span, from_bnsd, packed_spans, runs, to_bnsd
-from npusim.numerics.preconditions import given, has_values, require_choice, require_range
+from npusim.numerics.preconditions import given, has_values, require_choice
 from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import length
 from npusim.ops.attention import masks
@@ -129,8 +129,9 @@ class Training:
         if is_traced(self.query):
             return
         heads, size, value_size, mode = self.q.shape[1], self.q.shape[3], self.v.shape[3], self.sparse_mode
-        require(0 < self.keep_prob <= 1, f"The keep_prob value must be in range of (0, 1], but got {self.keep_prob}")
-        require_range("sparse_mode", mode, masks.DEFAULT, masks.BAND_LEFT_UP)
+        if not 0 < self.keep_prob <= 1:
+            require(False, f"The keep_prob value must be in range of (0, 1], but got {self.keep_prob}")
+        require_choice("sparse_mode", mode, *range(masks.TREE))
         MODE_LAYOUT.check(mode != masks.PREFIX if self.packed else mode < masks.RIGHT_DOWN_BAND, mode)
         require(heads == self.head_num, f"head_num is {self.head_num}, but query has {heads} heads")
         require_matching(self.q, self.k, self.v)
@@ -198,7 +199,7 @@ class Training:
 
     @property
     def _by_head(self) -> list[slice]:
-        return [] if self.softmax_layout else [span.queries for span in self.spans]
+        return [span.queries for span in self.spans] if self.packed and not self.softmax_layout else []
 
     def _load_statistics(self, stored: torch.Tensor | None, name: str) -> torch.Tensor:
         stored, (batch, heads, queries, _) = given(name, stored), self.q.shape
@@ -221,7 +222,7 @@ class Training:
             for span, scoring, _ in self._parts(kept)
         )
         out, maximum, total = assemble(query, self.v.shape[3], pieces, query.dtype)
-        statistics = (store_statistics(column, self.packed, self._by_head) for column in (maximum, total))
+        statistics = [store_statistics(column, self.packed, self._by_head) for column in (maximum, total)]
         return from_bnsd(out, self.layout, query.dtype), *statistics, query.new_empty(0)
 
     def backward(
