@@ -1,13 +1,16 @@
 import os
+import subprocess
+import sys
 import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, refused, same
+from ranks import LOOPBACK, on_ranks, refused, same
 
 import torch_npu
+from npusim.rules import rule as rules
 
 OP = dist.ReduceOp
 
@@ -98,3 +101,81 @@ def test_a_rank_that_never_joins_fails_the_others_at_the_timeout(rank, size):
             refused("timeout of 0.3 s", dist.all_reduce, ones(2), group=group, error=dist.DistBackendError)
         refused("recv .* from rank 1 failed", dist.recv, ones(2), 1, unsent, error=dist.DistBackendError)
     dist.barrier()
+
+
+@on_ranks(2)
+def test_an_error_that_nobody_waited_for_surfaces_once_at_the_next_synchronisation(rank, size):
+    if rank == 1:
+        dist.recv(ones(2), 0)
+        os._exit(0)
+    dist.send(ones(2), 1)
+    refused("another rank has exited", dist.recv, ones(2), 1, error=dist.DistBackendError)
+    torch.npu.synchronize()
+    for synchronize in (torch.npu.synchronize, torch.accelerator.synchronize):
+        dist.isend(ones(2), 1)
+        refused(r"send of float32\[2\] to rank 1 failed", synchronize, error=dist.DistBackendError)
+        synchronize()
+    for waiter in (torch.npu.current_stream(), torch.npu.current_stream().record_event()):
+        (work,) = dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(2), 1)])
+        while not work.is_completed():
+            time.sleep(0.01)
+        refused("recv .* from rank 1 failed", waiter.synchronize, error=dist.DistBackendError)
+    (both,) = dist.batch_isend_irecv([dist.P2POp(call, ones(2), 1) for call in (dist.isend, dist.irecv)])
+    for wait in (both.wait, dist.isend(ones(2), 1).get_future().wait):
+        refused("another rank has exited", wait, error=dist.DistBackendError)
+    torch.npu.synchronize()
+
+
+@on_ranks(2)
+def test_a_mismatch_that_nobody_waited_for_breaks_its_rule_at_a_barrier(rank, size):
+    work = dist.irecv(ones(2), 0) if rank else dist.isend(ones(3), 1)
+    while not work.is_completed():
+        time.sleep(0.01)
+    refused(r"disagree on a message.*\[hccl\.mismatch\]", dist.barrier) if rank else dist.barrier()
+
+
+UNWAITED = """
+import atexit, datetime, multiprocessing, torch, torch_npu, torch.distributed as dist
+from npusim.hccl import work
+
+def rank(*calls):
+    work._EXIT_GRACE_SECONDS = 1 if len(calls) == 1 else 60
+    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    hccl = dist.group.WORLD._get_backend(torch.device("npu"))
+    for call, size in calls:
+        hccl.batch_isend_irecv([call], [torch.ones(size, device="npu")], [0])
+
+for calls in [("isend", 2), ("irecv", 2)], [("isend", 2), ("irecv", 3)], [("irecv", 2)]:
+    child = multiprocessing.get_context("fork").Process(target=rank, args=calls)
+    child.start(), child.join()
+    print(child.exitcode)
+atexit.register(print, "cleaned up")
+rank(("isend", 2), ("irecv", 4))
+"""
+
+
+def test_an_error_that_nobody_waited_for_fails_the_process_at_exit():
+    command = [sys.executable, "-c", UNWAITED]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600)
+    assert (done.returncode, done.stdout) == (1, "0\n1\n1\ncleaned up\n"), done.stderr
+    for text in ("recv of float32[3]", "had not made the matching call", "recv of float32[4]"):
+        assert done.stderr.count(text) == 1
+
+
+@on_ranks(2)
+def test_gather_follows_the_switch_for_compatible_implementations(rank, size):
+    def broken_rules():
+        found = []
+        rules.sink = lambda rule, message, subject: found.append(rule.id)
+        dist.gather(ones(1), [ones(1), ones(1)] if rank == 0 else None)
+        return found
+
+    warned = broken_rules()
+    assert rank or warned == ["hccl.gather"]
+    os.environ["TORCH_NPU_USE_COMPATIBLE_IMPL"] = "1"
+    assert broken_rules() == []
+    torch.npu.use_compatible_impl(False)
+    assert broken_rules() == warned
+    del os.environ["TORCH_NPU_USE_COMPATIBLE_IMPL"]
+    torch.npu.use_compatible_impl(True)
+    assert broken_rules() == []

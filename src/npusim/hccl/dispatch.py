@@ -1,7 +1,6 @@
 """Kernels for the `c10d::` operators, through which every collective on `npu` tensors passes, from Python or C++."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npusim.device import compat, dry_runs
+from npusim.device import compat, dry_runs, options
 from npusim.device.calls import call_by_name, tensors_in
 from npusim.hccl import bypass, collectives, lingering
 from npusim.hccl.backend import ProcessGroupHCCL, backend_of
 from npusim.hccl.reduction import Reduction
 from npusim.hccl.rules import require
-from npusim.hccl.work import Work
+from npusim.hccl.work import Work, raise_unseen_error
 from npusim.target import machine
 from npusim.target.chips import A2_A3
 from npusim.target.errors import Code
@@ -113,7 +112,7 @@ def reduce_scatter_tensor_coalesced_(
 
 @_handles
 def gather_(hccl: ProcessGroupHCCL, output_tensors: Lists, input_tensors: Tensors, root_rank: int) -> Tensors:
-    native = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1" and machine.chip().family in A2_A3
+    native = options.uses_compatible_impl() and machine.chip().family in A2_A3
     outputs = output_tensors[0] if output_tensors else []
     collectives.gather(hccl.communicator, outputs, _single(input_tensors), root_rank, emulated=not native)
     return outputs
@@ -143,6 +142,7 @@ def alltoall_base_(
 @_handles
 def barrier(hccl: ProcessGroupHCCL, timeout: int = -1) -> Tensors:
     hccl.communicator.barrier(timedelta(milliseconds=timeout) if timeout > 0 else None)
+    raise_unseen_error()
     return []
 
 

@@ -1,6 +1,7 @@
 """Sends and receives between two ranks. HCCL ignores tags, so the n-th send meets the n-th receive."""
 
 import collections
+import contextlib
 import itertools
 import queue
 import threading
@@ -10,7 +11,9 @@ import torch
 from npusim.hccl.agreement import Call, dtype_text, shape_text
 from npusim.hccl.communicator import Communicator
 from npusim.hccl.connection import Gloo, bytes_of, connect, explained, own_client
+from npusim.hccl.rules import require
 from npusim.hccl.work import MismatchError, Work
+from npusim.target.errors import Code
 
 
 def _describe(verb: str, tensor: torch.Tensor) -> Call:
@@ -47,11 +50,12 @@ class Channel:
             with explained(f"{call} from rank {self._global(self._peer)}", self._communicator.timeout):
                 theirs = Call.decode(self._take(2 * number, len(call.encode(1))).numpy().tobytes())
                 payload = self._take(2 * number + 1, theirs.receives[0])
-            if (theirs.dtype, theirs.sends) != (call.dtype, call.sends):
-                raise MismatchError(
-                    f"Ranks disagree on a message: rank {self._global(self._peer)} calls {theirs}, "
-                    f"and rank {self._global(self._communicator.rank)} calls {call}"
-                )
+            require(
+                (theirs.dtype, theirs.sends) == (call.dtype, call.sends),
+                f"Ranks disagree on a message: rank {self._global(self._peer)} calls {theirs}, "
+                f"and rank {self._global(self._communicator.rank)} calls {call}",
+                error=MismatchError,
+            )
             if tensor.numel():
                 tensor.copy_(payload.view(tensor.dtype).view(tensor.shape))
 
@@ -88,9 +92,9 @@ class Loop(Channel):
         self._slots[tag].put(data)
 
     def _take(self, tag: int, size: int) -> torch.Tensor:
-        try:
-            return self._slots[tag].get(timeout=self._communicator.timeout.total_seconds())
-        except queue.Empty:
-            raise RuntimeError("this rank sent nothing to itself") from None
-        finally:
-            del self._slots[tag]
+        taken = []
+        with contextlib.suppress(queue.Empty):
+            taken.append(self._slots[tag].get(timeout=self._communicator.timeout.total_seconds()))
+        del self._slots[tag]
+        require(taken, "this rank sent nothing to itself", Code.TIMEOUT)
+        return taken[0]

@@ -58,7 +58,7 @@ FORMAT_OFFSET = _rule(
 GATHER = _rule(
     "hccl.gather",
     "HCCL has no `gather`: it runs as an `all_gather`, so every rank receives all the data",
-    "Set TORCH_NPU_USE_COMPATIBLE_IMPL=1 on a 910B or 910_93, or call all_gather yourself.",
+    "Call torch.npu.use_compatible_impl(True) on a 910B or 910_93, or call all_gather yourself.",
     "pytorch:torch_npu/distributed/distributed_c10d.py",
     severity="warning",
 )

@@ -1,6 +1,6 @@
 """The handles that `async_op=True`, `isend` and `irecv` return."""
 
-import atexit
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,11 +9,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from npusim.device import streams
 from npusim.hccl import rules
-from npusim.target.errors import Code, suffix
+from npusim.target.errors import Code
+from npusim.target.exits import fail_at_exit_if
 
 _EXIT_GRACE_SECONDS = 5
 _running: set[threading.Thread] = set()
+_unseen: dict["Work", None] = {}  # running or failed, and the program has not been told of an error; oldest first
 
 
 class MismatchError(RuntimeError):
@@ -29,11 +32,14 @@ class Work(dist.Work):
         self._error: Exception | None = None
         self._future: torch.futures.Future = torch.futures.Future()
         self._thread = None
+        self._parts: Sequence[Work] = ()
         self.on_wait: Callable[..., None] = lambda host=False: None  # for the race detector
         if task is None:
             self._future.set_result(self._outputs)
         else:
             self._thread = threading.Thread(target=self._run, args=(task,), name="hccl", daemon=True)
+            _watch()
+            _unseen[self] = None
             _running.add(self._thread)
             self._thread.start()
 
@@ -47,7 +53,10 @@ class Work(dist.Work):
                     raise work._error
 
         outputs = [tensor for work in works for tensor in work._outputs]
-        return cls(outputs, wait_for_each if any(work._thread for work in works) else None)
+        whole = cls(outputs, wait_for_each if any(work._thread for work in works) else None)
+        whole._parts = works
+        _unseen.pop(whole, None)  # its errors are those of its parts
+        return whole
 
     def _run(self, task: Callable[[], None]) -> None:
         try:
@@ -55,23 +64,36 @@ class Work(dist.Work):
                 task()
         except Exception as error:
             self._error = error
-            self._future.set_exception(error)
+            self._future._set_unwrap_func(lambda _: self._raise_error())  # as `set_exception` does
+            self._future.set_result(error)
         else:
+            _unseen.pop(self, None)
             self._future.set_result(self._outputs)
         _running.discard(threading.current_thread())
 
+    def _mark_seen(self) -> None:
+        _unseen.pop(self, None)
+        for part in self._parts:
+            part._mark_seen()
+
+    def _raise_error(self) -> None:
+        if error := self.exception():
+            if isinstance(error, MismatchError):
+                rules.MISMATCH.broken(str(error).partition("\n")[0])
+            raise error
+
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self._thread:
+            self._mark_seen()
             self._thread.join(timeout.total_seconds() or None)
-            if self._thread.is_alive():
-                raise dist.DistBackendError(
-                    f"HCCL send or receive timed out after {timeout.total_seconds():g} s: the other rank has not "
-                    f"made the matching call{suffix(Code.TIMEOUT, 'DIST')}"
-                )
-        if isinstance(self._error, MismatchError):
-            rules.report_mismatch(str(self._error))
-        if self._error:
-            raise self._error
+            rules.require(
+                not self._thread.is_alive(),
+                f"HCCL send or receive timed out after {timeout.total_seconds():g} s: the other rank has not made "
+                "the matching call",
+                Code.TIMEOUT,
+                error=dist.DistBackendError,
+            )
+        self._raise_error()
         self.on_wait()
         return True
 
@@ -87,9 +109,11 @@ class Work(dist.Work):
         return done
 
     def is_success(self) -> bool:
-        return self._error is None
+        return self.exception() is None
 
     def exception(self) -> Exception | None:
+        if self._error:
+            self._mark_seen()
         return self._error
 
     def result(self) -> list[torch.Tensor]:
@@ -110,9 +134,42 @@ class Work(dist.Work):
 def wait_for_transfers(seconds: float | None = None) -> None:
     """Wait for the sends and receives in flight, as synchronising a device does."""
     start = time.monotonic()
-    for thread in list(_running):
+    for thread in _running - {threading.current_thread()}:
         thread.join(None if seconds is None else max(0, start + seconds - time.monotonic()))
 
 
-# Not for ever: a rank that is exiting on an error must not wait for peers that are waiting for it.
-atexit.register(wait_for_transfers, _EXIT_GRACE_SECONDS)
+def raise_unseen_error() -> None:
+    """Raise the oldest error of the sends and receives that nobody has waited for."""
+    for work in list(_unseen):
+        work._raise_error()
+
+
+def _on_stream_action(action: str, device: int, stream: int, subject: int) -> None:
+    if action == "synchronize_device":
+        wait_for_transfers()
+    if action.startswith("synchronize"):
+        raise_unseen_error()
+
+
+def _errors_at_exit() -> str:
+    # Not for ever: a rank that is exiting on an error must not wait for peers that are waiting for it.
+    wait_for_transfers(_EXIT_GRACE_SECONDS)
+    errors = []
+    for work in list(_unseen):
+        try:
+            work._raise_error()
+            errors.append(
+                f"The other rank had not made the matching call {_EXIT_GRACE_SECONDS} s after this one ended."
+            )
+        except Exception as error:
+            errors.append(f"{type(error).__name__}: {error}")
+    return "\n".join(
+        f"npusim: a send or receive that nobody waited for failed. {error}" for error in dict.fromkeys(errors)
+    )
+
+
+@functools.cache
+def _watch() -> None:
+    """Only a program that sends or receives pays for this."""
+    streams.watch_streams(_on_stream_action)
+    fail_at_exit_if(_errors_at_exit)

@@ -12,7 +12,6 @@ import torch
 
 from npusim.device import runtime
 from npusim.device.core import native
-from npusim.hccl.work import wait_for_transfers
 from npusim.target import machine
 from npusim.target.chips import MIB
 from npusim.target.errors import Code, suffix
@@ -110,7 +109,6 @@ class device_of(device):
 
 def synchronize(device: Device = None) -> None:
     runtime.start()
-    wait_for_transfers()
     torch.accelerator.synchronize(_get_device_index(device, optional=True))
 
 
