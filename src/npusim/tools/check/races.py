@@ -1,16 +1,17 @@
 """Finds accesses to device memory that no wait puts in order, with a vector clock for each stream.
 
-A stream's own time advances whenever something could come to wait for it. An access is before whatever another stream
-does next if that stream, or the host, has waited for the time at which it was issued.
+A stream's own time advances with each kernel and wait. An access is before whatever another stream does next if that
+stream, or the host, has waited for the time at which it was issued. An access is forgotten only when no race can hide
+behind that: the host has waited for it, or a later one of its stream and kind covers its bytes.
 """
 
+import bisect
 import collections
-import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
+from npusim.tools.check.views import Grid, View, view_of
 
 Lane = int  # device << 8 | stream
 Clock = dict[Lane, int]
@@ -19,9 +20,7 @@ Touch = tuple[int, ...]
 
 HCCL_STREAM = 255  # the core's streams have lower numbers
 
-# Older history is forgotten, which can hide a race but never invents one.
-_VIEWS_KEPT = 64  # for each storage and stream
-_FREED_KEPT = 256
+_FIRST_SWEEP = 64  # entries. Each sweep for what can be forgotten puts the next off until the rest has doubled.
 
 
 class Access(NamedTuple):
@@ -38,15 +37,6 @@ class Race(NamedTuple):
     after_free: bool  # the later access is to another tensor that was given the same memory
 
 
-@dataclass(eq=False, slots=True)
-class _Storage:
-    pointer: int
-    home: Lane  # the stream that the allocator returns its memory to
-    start: int
-    end: int
-    accesses: dict[Lane, dict[Touch, Access]] = field(default_factory=dict)  # the latest of each kind, oldest first
-
-
 def lane_of(device: int, stream: int) -> Lane:
     return device << 8 | stream
 
@@ -57,26 +47,117 @@ def lane_name(lane: Lane) -> str:
     return f"{name} of npu:{device}" if device else name
 
 
-_ANCHOR = np.zeros(1, np.uint8)
-
-
-@functools.lru_cache(1024)
-def _footprint(view: Touch) -> np.ndarray:
-    """An array whose addresses are laid out as the view's bytes are. It has no memory, and must never be read."""
-    item_size, offset, *rest = view
-    dims = [(size, stride * item_size) for size, stride in zip(rest, rest[len(rest) // 2 :]) if size > 1]
-    first = np.lib.stride_tricks.as_strided(_ANCHOR, (2, 1), (offset * item_size, 1))[1]
-    sizes, strides = zip(*dims, (item_size, 1))
-    return np.lib.stride_tricks.as_strided(first, sizes, strides)
-
-
 def overlap(one: Touch, other: Touch) -> bool:
-    if len(one) == 2 or len(other) == 2:
-        return True
-    try:
-        return np.shares_memory(_footprint(one[2:]), _footprint(other[2:]), max_work=100_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return False
+    return view_of(one[2:]).overlaps(view_of(other[2:]))
+
+
+def _is_before(access: Access, clock: Clock, host: Clock) -> bool:
+    return access.time <= clock.get(access.lane, 0) or access.time <= host.get(access.lane, 0)
+
+
+class _Log(dict[Lane, dict[View, Access]]):
+    """Each stream's latest access to each view, oldest first."""
+
+    __slots__ = ()
+
+    def add(self, view: View, access: Access) -> None:
+        own = self.setdefault(access.lane, {})
+        own.pop(view, None)
+        while own and view.covers(next(reversed(own))):
+            own.popitem()
+        own[view] = access
+
+    def search(self, view: View, clock: Clock, host: Clock, found: dict[Lane, Access]) -> Iterator[None]:
+        """Put in `found` each stream's latest unordered access to those bytes. Pauses before each comparison."""
+        for lane, own in self.items():
+            for other, access in reversed(own.items()):
+                if _is_before(access, clock, host) or (lane in found and found[lane].time >= access.time):
+                    break
+                yield
+                if view.overlaps(other) and (lane not in found or found[lane].time < access.time):
+                    found[lane] = access
+
+
+class _History:
+    """The reads of one storage, or its writes."""
+
+    __slots__ = ("_grid", "_until_sweep", "log")
+
+    def __init__(self) -> None:
+        self.log = _Log()
+        self._grid: Grid[_Log] | None = None  # the same by place, made when a search needs it
+        self._until_sweep = _FIRST_SWEEP
+
+    def add(self, view: View, access: Access, host: Clock) -> None:
+        self._until_sweep -= 1
+        if not self._until_sweep:
+            entries, self.log, self._grid = list(self._entries()), _Log(), None
+            for old_view, old in entries:
+                if old.time > host.get(old.lane, 0):
+                    self.log.setdefault(old.lane, {})[old_view] = old
+            self._until_sweep = _FIRST_SWEEP + sum(map(len, self.log.values()))
+        self.log.add(view, access)
+        if self._grid:
+            self._grid.cell(view).add(view, access)
+
+    def _entries(self) -> Iterator[tuple[View, Access]]:
+        return (entry for own in self.log.values() for entry in own.items())
+
+    def search(self, view: View, clock: Clock, host: Clock, found: dict[Lane, Access]) -> None:
+        """Going back in time is quick if little is unordered, and the grid if little is near. They take turns."""
+        for _ in zip(self.log.search(view, clock, host, found), self._search_grid(view, clock, host, found)):
+            pass
+
+    def _search_grid(self, view: View, clock: Clock, host: Clock, found: dict[Lane, Access]) -> Iterator[None]:
+        if not self._grid:
+            self._grid = Grid(_Log)
+            for other, access in self._entries():
+                self._grid.cell(other).add(other, access)
+        for cell in self._grid.near(view):
+            yield
+            if cell:
+                yield from cell.search(view, clock, host, found)
+
+
+@dataclass(eq=False, slots=True)
+class _Storage:
+    pointer: int
+    home: Lane  # the stream that the allocator returns its memory to
+    start: int
+    end: int
+    histories: dict[bool, _History] = field(default_factory=dict)  # by whether they are of writes
+    latest: dict[Lane, Access] = field(default_factory=dict)
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    accesses: list[Access]
+
+
+class _FreedMemory:
+    """The addresses that went back to one stream while others could still be using them."""
+
+    def __init__(self) -> None:
+        self.spans: list[_Span] = []  # in order, and apart
+        self._sweep_at = _FIRST_SWEEP
+
+    def add(self, span: _Span, clock: Clock, host: Clock) -> None:
+        if len(self.spans) >= self._sweep_at:
+            self.spans = [old for old in self.spans if not all(_is_before(use, clock, host) for use in old.accesses)]
+            self._sweep_at = _FIRST_SWEEP + 2 * len(self.spans)
+        span.accesses.extend(self.take(span.start, span.end))
+        bisect.insort(self.spans, span)
+
+    def take(self, start: int, end: int) -> list[Access]:
+        """Cut those addresses out, and give the accesses to them."""
+        first = bisect.bisect_right(self.spans, start, key=lambda span: span.end)
+        last = bisect.bisect_left(self.spans, end, key=lambda span: span.start)
+        taken = self.spans[first:last]
+        if taken:
+            edges = taken[0]._replace(end=start), taken[-1]._replace(start=end)
+            self.spans[first:last] = [edge for edge in edges if edge.start < edge.end]
+        return [access for span in taken for access in span.accesses]
 
 
 class Detector:
@@ -85,21 +166,15 @@ class Detector:
         self._host: Clock = {}
         self._events: dict[int, Clock] = {}
         self._storages: dict[int, _Storage] = {}
-        self._recorded: set[int] = set()  # the pointers given to record_stream
-        self._freed: collections.deque[tuple[_Storage, Access]] = collections.deque(maxlen=_FREED_KEPT)
+        self._recorded: dict[int, set[Lane]] = {}  # by pointer, the streams given to record_stream
+        self._freed: dict[Lane, _FreedMemory] = collections.defaultdict(_FreedMemory)
 
     def _clock(self, lane: Lane) -> Clock:
-        return self._clocks.get(lane) or self._clocks.setdefault(lane, {lane: 1})
+        return self._clocks.get(lane) or self._clocks.setdefault(lane, {lane: 0})
 
     def mark(self, lane: Lane) -> Clock:
         """All that the stream has been given so far, and nothing that it is given later."""
-        clock = self._clock(lane)
-        mark = clock.copy()
-        clock[lane] += 1
-        return mark
-
-    def _is_before(self, access: Access, lane: Lane) -> bool:
-        return access.time <= max(self._clock(lane).get(access.lane, 0), self._host.get(access.lane, 0))
+        return self._clock(lane).copy()
 
     def wait(self, lane: Lane | None, mark: Clock) -> None:
         """None is the host."""
@@ -107,9 +182,13 @@ class Detector:
         for other, time in mark.items():
             if time > clock.get(other, 0):
                 clock[other] = time
+        if lane is not None:
+            clock[lane] += 1
 
     def host_waits(self, lane: Lane) -> None:
-        self.wait(None, self.mark(lane))
+        clock = self._clock(lane)
+        if clock[lane] > self._host.get(lane, 0):
+            self.wait(None, clock)
 
     def meet(self, one: Lane, other: Lane) -> None:
         """Make two streams wait for each other."""
@@ -131,63 +210,52 @@ class Detector:
             for other in [other for other in self._clocks if other >> 8 == lane >> 8]:
                 self.host_waits(other)
         elif action == "record_stream":
-            self._recorded.add(subject)
+            self._recorded.setdefault(subject, set()).add(lane)
         elif action == "erase_stream":
-            self._recorded.discard(subject)
+            self._recorded.get(subject, set()).discard(lane)
 
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             storage = self._storages.pop(number, None)
             if storage is None:
                 continue
-            if storage.pointer in self._recorded:
-                self._recorded.remove(storage.pointer)
-                continue
-            for lane, accesses in storage.accesses.items():
-                last = next(reversed(accesses.values()))
-                is_kept = lane % 256 == HCCL_STREAM  # a collective holds on to its tensors
-                if lane != storage.home and not is_kept and not self._is_before(last, storage.home):
-                    self._freed.append((storage, last))
-
-    def _earlier_uses(self, new: _Storage, lane: Lane) -> Iterator[Access]:
-        """The accesses still in flight to freed tensors whose memory `new` has taken."""
-        for entry in list(self._freed):
-            old, access = entry
-            is_reused = old.home == new.home and old.start < new.end and new.start < old.end
-            if is_reused or self._is_before(access, old.home):
-                self._freed.remove(entry)
-            if is_reused and access.lane != lane and not self._is_before(access, lane):
-                yield access
+            # The allocator waits for the recorded streams, and a collective holds on to its tensors.
+            clocks = [self._clock(lane) for lane in (storage.home, *self._recorded.pop(storage.pointer, ()))]
+            pending = [
+                access
+                for lane, access in storage.latest.items()
+                if lane != storage.home
+                and lane % 256 != HCCL_STREAM
+                and not any(_is_before(access, clock, self._host) for clock in clocks)
+            ]
+            if pending and storage.end:
+                self._freed[storage.home].add(_Span(storage.start, storage.end, pending), clocks[0], self._host)
 
     def kernel(
         self, operator: str, lane: Lane, origin: Any, new_storages: Iterable[tuple[int, ...]], touches: Iterable[Touch]
     ) -> list[Race]:
-        time = self._clock(lane)[lane]
+        clock, host = self._clock(lane), self._host
+        time = clock[lane] = clock[lane] + 1
         read, write = Access(time, lane, False, operator, origin), Access(time, lane, True, operator, origin)
         races = []
         for number, pointer, home, address, size in new_storages:
-            new = self._storages[number] = _Storage(pointer, home, address, address + size)
-            if self._freed:
-                races += [Race(earlier, write, True) for earlier in self._earlier_uses(new, lane)]
+            self._storages[number] = _Storage(pointer, home, address, address + size)
+            for earlier in self._freed[home].take(address, address + size) if home in self._freed else ():
+                if not (_is_before(earlier, clock, host) or _is_before(earlier, self._clock(home), host)):
+                    races.append(Race(earlier, write, True))
         for touch in touches:
             storage = self._storages.get(touch[0])
             if storage is None:  # the kernel that first saw it raised, or is still running in another thread
                 storage = self._storages[touch[0]] = _Storage(0, lane, 0, 0)
-            access = write if touch[1] else read
-            for other_lane, others in storage.accesses.items():
-                if other_lane != lane and (earlier := self._conflict(others, touch, lane)):
-                    races.append(Race(earlier, access, False))
-            own = storage.accesses.setdefault(lane, {})
-            own.pop(touch, None)
-            own[touch] = access
-            if len(own) > _VIEWS_KEPT:
-                del own[next(iter(own))]
+            access = storage.latest[lane] = write if touch[1] else read
+            view, histories = view_of(touch[2:]), storage.histories
+            if len(storage.latest) > 1:
+                found: dict[Lane, Access] = {}
+                for written in (True, False) if access.written else (True,):
+                    if written in histories:
+                        histories[written].search(view, clock, host, found)
+                races += [Race(found[other], access, False) for other in sorted(found)]
+            if access.written not in histories:
+                histories[access.written] = _History()
+            histories[access.written].add(view, access, host)
         return races
-
-    def _conflict(self, others: dict[Touch, Access], touch: Touch, lane: Lane) -> Access | None:
-        for other, access in reversed(others.items()):
-            if self._is_before(access, lane):
-                return None
-            if (access.written or touch[1]) and overlap(touch, other):
-                return access
-        return None

@@ -129,6 +129,15 @@ def a_row_crosses_a_column():
 
 
 @CASES.append
+def the_first_of_many_rows():
+    x = fresh(500, 2)
+    with npu.stream(side):
+        for row in x:
+            row.fill_(2)  # earlier
+    return x, x[0] + 1  # stream-race
+
+
+@CASES.append
 def a_fused_operator_and_a_list():
     x, weight = fresh(2, 8), fresh()
     with npu.stream(side):
@@ -179,6 +188,16 @@ def freed_after_record_stream():
     x.record_stream(side)
     del x
     return y, torch.zeros(1 << 20, device="npu")
+
+
+@CASES.append
+def freed_after_record_stream_of_another():
+    x = fresh(1 << 20)
+    with npu.stream(side):
+        y = x + 1  # earlier
+    x.record_stream(third)
+    del x
+    return y, torch.zeros(1 << 20, device="npu")  # stream-reuse
 
 
 @CASES.append
