@@ -39,6 +39,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/all_reduce.py
+	$(BIN)/python benchmarks/check_scaling.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

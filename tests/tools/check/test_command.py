@@ -1,5 +1,6 @@
 """The command itself: its exit statuses, its bad usage, and the report after a program that did not end well."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -7,8 +8,10 @@ import signal
 import subprocess
 import sys
 import termios
+from pathlib import Path
 
 import pytest
+from ranks import LOOPBACK
 
 from npusim.rules import switches
 from npusim.tools import cli
@@ -47,6 +50,7 @@ def test_a_killed_program_keeps_its_report_to_the_last_count(run_check):
     assert [(finding["line"], finding["count"]) for finding in done.findings] == [(2, 7)]
     assert done.report["runs"][0]["exit_status"] == -signal.SIGKILL
     assert done.report["runs"][0]["memory"][0]["peak_allocated"] > 0
+    assert done.report["runs"][0]["memory"][0]["peak_is_lower_bound"]
     assert "was ended by signal 9" in done.text and "was ended by signal 9" in done.page
     assert done.status == 2
 
@@ -92,6 +96,119 @@ def test_ctrl_c_at_a_terminal_lets_the_program_clean_up(tmp_path):
         text = process.communicate(timeout=120)[0]
     os.close(keyboard), os.close(terminal)
     assert text.startswith("saved\n") and "was interrupted" in text
+
+
+FAMILY = """
+import os, signal, sys, time
+def stay(stubborn):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * stubborn:
+        signal.signal(number, signal.SIG_IGN)
+    os.write(1, b"%d\\n" % os.getpid())
+    time.sleep(300)
+    os._exit(0)
+if not os.fork():
+    os.setsid()
+    os._exit(0) if os.fork() else stay(int(sys.argv[1]))  # an orphan in a session of its own
+stay(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stops"),
+    [(2, [signal.SIGINT, signal.SIGINT]), (0, [signal.SIGHUP, signal.SIGTERM]), (0, [signal.SIGTERM])],
+    ids=["ranks", "stubborn", "term"],
+)
+def test_a_stopped_check_leaves_no_descendant_and_spares_the_rest(tmp_path, ranks, stops):
+    (tmp_path / "program.py").write_text(FAMILY)
+    check = [sys.executable, "-m", "npusim", "check", *[f"--nproc={ranks}"] * bool(ranks), "program.py"]
+    # The bystander is a child of the command's own process, and in its group.
+    shell = ["sh", "-c", 'sleep 300 >/dev/null & echo $!; exec "$@"', "sh", *check, str(len(stops) - 1)]
+    with subprocess.Popen(
+        shell,
+        cwd=tmp_path,
+        env=os.environ | LOOPBACK,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: [signal.signal(stop, signal.SIG_DFL) for stop in stops],
+    ) as process:
+        bystander, *family = (int(process.stdout.readline()) for _ in range(1 + 2 * max(ranks, 1)))
+        for stop in stops:
+            process.send_signal(stop)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # two of one signal could merge
+                process.wait(1.5)
+        try:
+            assert process.wait(120) == 2
+        finally:
+            alive = [pid for pid in (bystander, *family) if is_running(pid)]
+            for pid in alive:
+                os.kill(pid, signal.SIGKILL)
+    assert alive == [bystander]
+
+
+def is_running(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+def test_a_process_that_outlives_the_program_is_left_alone_and_pointed_out(npusim, tmp_path):
+    (tmp_path / "program.py").write_text("import subprocess; print(subprocess.Popen(['sleep', '300']).pid)")
+    status, text = npusim("program.py")
+    pid = int(text.split()[0])
+    assert is_running(pid)
+    os.kill(pid, signal.SIGKILL)
+    assert status == 0 and "left 1 process running" in text
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--json train train",
+        "--json empty empty",
+        "--html hard-link empty",
+        "--json link-to-module -m program",
+        "--json notes program.py",
+        "--html link-to-notes program.py",
+        "--json new program.py --out ./new",
+        "--json new -m program --out=new",
+        "--json empty --html hard-link program.py",
+        "--json dangling program.py",
+        "--json loop program.py",
+        "--json folder/ program.py",
+    ],
+)
+def test_a_report_replaces_nothing_of_the_users(npusim, tmp_path, arguments):
+    files = {"train": "print('ran')", "notes": '{"version": 1}', "empty": "", "program.py": ""}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    os.link("empty", "hard-link")
+    links = {"link-to-module": "program.py", "link-to-notes": "notes", "dangling": "absent/file", "loop": "loop"}
+    for name, target in links.items():
+        os.symlink(target, name)
+    status, text = npusim(*arguments.split())
+    assert status == 2 and "usage:" in text
+    assert {name: (tmp_path / name).read_text() for name in files} == files
+    assert {*os.listdir()} == {*files, *links, "hard-link"}
+
+
+def test_a_report_replaces_an_empty_file_or_an_earlier_report_of_either_kind(npusim, tmp_path):
+    (tmp_path / "one").touch()
+    for as_json, as_html in ("one", "two"), ("two", "one"):
+        assert npusim("--json", as_json, "--html", as_html, "program.py")[0] == 0
+        assert json.loads(Path(as_json).read_text())["version"] == 1 and "<h1" in Path(as_html).read_text()
+
+
+def test_a_report_on_standard_output_keeps_what_was_printed_there(npusim, tmp_path):
+    (tmp_path / "program.py").write_text("print('first')")
+    status, text = npusim("--json", "/dev/stdout", "--html", "/dev/null", "program.py", "/dev/null")
+    assert status == 0 and text.startswith('first\n{\n "version": 1') and text.endswith("no findings\n")
+
+
+@pytest.mark.parametrize(("lost", "message"), [("/dev/full", "No space left"), ("own", "not an earlier report")])
+def test_one_report_that_cannot_be_written_does_not_cost_the_others(npusim, tmp_path, lost, message):
+    (tmp_path / "program.py").write_text("open('own', 'w').write('results')")
+    status, text = npusim("--json", lost, "--html", "page", "program.py")
+    assert status == 2 and message in text and "no findings" in text
+    assert "<h1" in Path("page").read_text() and Path("own").read_text() == "results"
 
 
 def test_the_program_runs_once_on_each_chip(npusim, tmp_path):

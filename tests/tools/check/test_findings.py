@@ -1,5 +1,7 @@
 """What `npusim check` finds in real programs, and whom it blames."""
 
+import json
+import os
 import re
 import sysconfig
 from pathlib import Path
@@ -32,13 +34,43 @@ def test_races_are_reported_with_both_lines_and_their_twins_are_not(run_check):
 
 
 @pytest.fixture(scope="module")
-def blamed(run_check, tmp_path_factory):
+def with_library(tmp_path_factory):
+    """The environment in which `installed_library` is an installed package."""
     base = tmp_path_factory.mktemp("user")
     packages = Path(sysconfig.get_path("purelib", sysconfig.get_preferred_scheme("user"), {"userbase": base}))
     packages.mkdir(parents=True)
-    (packages / "installed_library.py").write_text("def stretch(x):\n    return x.repeat_interleave(2)\n")
-    text = (PROGRAMS / "blame.py").read_text().replace("import sys\n", f"import sys; sys.path += [{str(packages)!r}]\n")
-    return run_check(text, PYTHONUSERBASE=str(base)), text
+    library = "def stretch(x):\n    return x.repeat_interleave(2)\ndef widen(x):\n    return x.double()\n"
+    (packages / "installed_library.py").write_text(library)
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(packages)]))
+    return {"PYTHONUSERBASE": str(base), "PYTHONPATH": path}
+
+
+@pytest.fixture(scope="module")
+def blamed(run_check, with_library):
+    text = (PROGRAMS / "blame.py").read_text()
+    return run_check(text, **with_library), text
+
+
+def types_by_path(value, path=""):
+    if isinstance(value, dict | list):
+        parts = value.items() if isinstance(value, dict) else ((None, item) for item in value)
+        yield from (found for key, item in parts for found in types_by_path(item, f"{path}/{key or '*'}"))
+    yield path, type(value)
+
+
+def test_the_report_keeps_every_field_and_type_of_the_released_version(run_check, with_library):
+    released = json.loads((Path(__file__).parents[2] / "fixtures" / "report-1.json").read_text())
+    options = ["--chip", "910B", "--chip", "310P", "--nproc", "2", "--disable", "host-sync"]
+    report = run_check((PROGRAMS / "every_field.py").read_text(), *options, **with_library).report
+    old, new = set(types_by_path(released)), set(types_by_path(report))
+    assert {(path, kind) for path, kind in new if path in dict(old)} == old
+    assert report["version"] == released["version"]
+
+    def gist(finding):
+        related = (finding[name] and finding[name]["line"] for name in ("via", "backward", "other"))
+        return *(finding[name] for name in ("rule", "severity", "line", "source", "ranks")), *related
+
+    assert set(map(repr, map(gist, report["findings"]))) == set(map(repr, map(gist, released["findings"])))
 
 
 def test_each_finding_has_its_line_and_its_count_over_all_processes(blamed):
@@ -105,7 +137,27 @@ def test_a_full_card_is_passed_over_and_the_peak_survives_a_reset(run_check):
     assert (use["capacity"], use["peak_allocated"] >> 20, use["peak_site"]["line"]) == (64 << 20, 104, 3)
     assert max(allocated for _, allocated, _ in use["timeline"]) == use["peak_allocated"]
     assert f"{use['peak_reserved'] / use['capacity']:.0%} of 64 MiB" in done.text
+    assert use["peak_is_lower_bound"] and "lower bound" in done.text and "lower bound" in done.page
     assert done.status == 1
+
+
+def test_memory_that_no_kernel_uses_is_counted_beyond_the_hosts_own(run_check):
+    program = """\
+        import os, torch
+        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        held = [torch.empty(host >> 30 << 30, dtype=torch.uint8, device="npu:0") for _ in range(4)]
+        assert torch.ones(4, device="npu:0").sum().item() == 4
+        for attempt in range(2):
+            try:
+                torch.empty(host // 2, dtype=torch.uint8, device="npu:1")[:1].zero_()
+            except torch.OutOfMemoryError:
+                print("refused", attempt, host >> 30)
+    """
+    done = run_check(program, "--memory", "1GiB")
+    untouched, used = done.report["runs"][0]["memory"]
+    assert f"refused 0 {untouched['peak_allocated'] >> 32}\nrefused 1" in done.text
+    assert (untouched["peak_is_lower_bound"], used["peak_is_lower_bound"], done.status) == (False, True, 1)
+    assert done.text.count("lower bound") == done.page.count("lower bound") == 1
 
 
 def test_a_cuda_program_is_checked_unmodified(run_check):

@@ -10,7 +10,7 @@ import pytest
 
 CHECKED = """
 import subprocess, sys, unittest
-import pytest, torch
+import conftest, pytest, torch
 
 torch.ones(1, device="npu").double()
 
@@ -73,7 +73,48 @@ def test_misspelt():
 
 @pytest.mark.xfail(strict=True)
 def test_xfail():
+    torch.ones(1, device="npu").double()  # in an expected failure
+
+def test_skip():
     refused()
+    pytest.skip()
+
+class TestSkipping(unittest.TestCase):
+    def test_unittest_skip(self):
+        refused()
+        self.skipTest("")
+
+def test_worker_of_a_fixture(worker):
+    worker.apply(conftest.refused)
+
+def test_idle_worker(worker):
+    worker.apply(int)
+
+def test_worker_again(worker):
+    worker.apply(conftest.refused)
+
+def test_worker_of_collection():
+    conftest.EARLY.apply(conftest.refused)
+
+@pytest.mark.parametrize("attempt", range(2))
+def test_full_card(attempt):
+    torch.empty(33 << 30, dtype=torch.uint8, device="npu")
+"""
+
+WORKERS = """
+import multiprocessing, pytest, torch
+
+assert torch.npu.is_available()
+
+def refused():
+    torch.ones(2, dtype=torch.float64, device="npu").repeat_interleave(2)
+
+EARLY = multiprocessing.parent_process() or multiprocessing.get_context("fork").Pool(1)
+
+@pytest.fixture(scope="session")
+def worker():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield pool
 """
 
 
@@ -93,7 +134,7 @@ def outcomes(folder):
 def checked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugin")
     (folder / "pyproject.toml").write_text('[tool.npusim]\ndisable = ["channels-last"]')
-    (folder / "conftest.py").write_text("import torch\nassert torch.npu.is_available()")
+    (folder / "conftest.py").write_text(WORKERS)
     (folder / "test_import.py").write_text("import test_it\ntest_it.refused()")
     options = ["--npu-chip=910B4", "--npu-check", "--npu-disable=stream-race", "--continue-on-collection-errors"]
     return run_pytest(folder, CHECKED, *options, "test_it.py", "test_import.py"), outcomes(folder)
@@ -116,6 +157,14 @@ def checked(tmp_path_factory):
         ("test_expected_but_off", "passed", ""),
         ("test_misspelt", "error", "Did you mean 'float64-cast'?"),
         ("test_xfail", "skipped", ""),
+        ("test_skip", "failure", "[repeat_interleave.dtype]"),
+        ("test_unittest_skip", "failure", "[repeat_interleave.dtype]"),
+        ("test_worker_of_a_fixture", "failure", "[repeat_interleave.dtype] once"),
+        ("test_idle_worker", "passed", ""),
+        ("test_worker_again", "failure", "[repeat_interleave.dtype] once"),
+        ("test_worker_of_collection", "failure", "[repeat_interleave.dtype] once"),
+        ("test_full_card[0]", "failure", "[out-of-memory] once"),
+        ("test_full_card[1]", "failure", "[out-of-memory] once"),
         ("test_import", "error", "[repeat_interleave.dtype]"),
     ],
 )
@@ -127,6 +176,24 @@ def test_findings_fail_the_test_that_caused_them(checked, test, outcome, text):
 def test_findings_that_fail_nothing_are_still_shown(checked):
     assert "test_it.py:5: FindingWarning: Device do not support double" in checked[0].stdout
     assert "npusim findings" in checked[0].stdout  # beside the failure of test_own_failure
+    assert "double()  # in an expected failure" in checked[0].stdout.partition("warnings summary")[2]
+
+
+@pytest.mark.parametrize(
+    ("late", "options"),
+    [
+        ("def pytest_unconfigure(): refused()", []),
+        ("import atexit; atexit.register(refused)", []),
+        ("def pytest_unconfigure(config): hasattr(config, 'workerinput') and refused()", ["-p", "xdist", "-n1"]),
+    ],
+    ids=["session", "exit", "xdist"],
+)
+def test_a_finding_after_the_last_test_fails_the_run(tmp_path, late, options):
+    (tmp_path / "conftest.py").write_text(f"import torch\ndef refused(): torch.ones(1).npu().double()\n{late}")
+    tests = "import conftest, pytest\n@pytest.mark.npu_expect('float64-cast')\ndef test_it(): conftest.refused()"
+    done = run_pytest(tmp_path, tests, "--npu-check", *options)
+    assert done.returncode == 1 and "1 passed" in done.stdout
+    assert done.stderr.count("conftest.py:2: warning [float64-cast] once") == 1
 
 
 def test_a_chip_alone_refuses_as_the_chip_does(tmp_path):

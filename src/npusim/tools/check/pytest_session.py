@@ -1,9 +1,9 @@
-"""A pytest session on the simulated machine. Under `--npu-check`, each step of each test gets a journal of its own."""
+"""A pytest session on the simulated machine. Under `--npu-check`, each step of a test takes the new findings."""
 
 import argparse
 import importlib
-import itertools
 import os
+import shutil
 import sys
 import tempfile
 import textwrap
@@ -18,8 +18,9 @@ from npusim.rules.rule import RULES
 from npusim.rules.running import HOST_SYNC
 from npusim.target import machine
 from npusim.target.chips import find_chip
+from npusim.target.exits import fail_at_exit_if
 from npusim.tools import check, launch
-from npusim.tools.check.journals import read_findings
+from npusim.tools.check.journals import take_findings
 from npusim.tools.check.report import Finding, printable
 from npusim.tools.pytest_plugin import MARKER
 
@@ -65,52 +66,41 @@ def prepare(config: pytest.Config, options: argparse.Namespace) -> None:
 
 class Checker:
     def __init__(self, config: pytest.Config, threshold: str, patch: pytest.MonkeyPatch) -> None:
-        self._threshold = threshold
+        self._config, self._threshold = config, threshold
         # Under `npusim check`, the journals go inside its folder and stay there for its report.
-        outer = os.environ.get(check.DIRECTORY)
-        if not outer:
-            folder = tempfile.TemporaryDirectory(prefix="npusim-check-", ignore_cleanup_errors=True)
-            config.add_cleanup(folder.cleanup)
-            outer = folder.name
-        os.makedirs(outer, exist_ok=True)
-        root = tempfile.mkdtemp(dir=outer)
-        self._folders = (os.path.join(root, str(step)) for step in itertools.count())
-        self._folder = next(self._folders)
+        self._outer = os.environ.get(check.DIRECTORY)
+        if self._outer:
+            os.makedirs(self._outer, exist_ok=True)
+        self._folder = tempfile.mkdtemp(prefix="npusim-check-", dir=self._outer or None)
         self._seen: set[str] = set()  # the rules that the running test has broken
+        self._unshown: list[Finding] = []  # those that the step which has just run must fail for
+        self._session: pytest.Session | None = None
         patch.setenv(check.DIRECTORY, self._folder)
-
-    def _take_findings(self) -> list[Finding]:
-        """What this process and its children have found since the last call."""
-        finished, self._folder = self._folder, next(self._folders)
-        os.environ[check.DIRECTORY] = self._folder
         if check.journal:
             check.journal.move_to(self._folder)
-        # Tests read results back in loops all the time.
-        return [finding for finding in read_findings(finished) if finding.rule != HOST_SYNC.id]
+        config.add_cleanup(self._end_session)
+        fail_at_exit_if(self._end_process)
 
-    def _complaints(self, node: pytest.Item | pytest.Collector, threshold: str) -> list[str]:
-        """Describe the new findings that are grave enough, and show the rest among pytest's warnings."""
+    def _take_findings(self, *, nested: bool = False) -> list[Finding]:
+        """What this process and its descendants have found since the last call."""
+        # Tests read results back in loops all the time.
+        return [finding for finding in take_findings(self._folder, nested=nested) if finding.rule != HOST_SYNC.id]
+
+    def _grave_findings(self, node: pytest.Item | pytest.Collector, threshold: str) -> list[Finding]:
+        """The new ones that are grave enough. The rest are shown among pytest's warnings."""
         findings = self._take_findings()
         self._seen.update(finding.rule for finding in findings)
         expected = _expected(node) if isinstance(node, pytest.Item) else []
-        complaints = []
-        for finding in (finding for finding in findings if finding.rule not in expected):
-            if finding.fails(threshold):
-                complaints.append(describe(finding))
-                continue
-            warning = FindingWarning(f"{finding.message} {finding.cure} [{finding.rule}]")
-            message = warnings.WarningMessage(warning, FindingWarning, finding.site.file, finding.site.line)
-            details = {"warning_message": message, "when": "runtest", "nodeid": node.nodeid, "location": None}
-            node.ihook.pytest_warning_recorded.call_historic(kwargs=details)
-        return complaints
+        unexpected = [finding for finding in findings if finding.rule not in expected]
+        _warn(node, [finding for finding in unexpected if not finding.fails(threshold)])
+        return [finding for finding in unexpected if finding.fails(threshold)]
 
     def _step(self, item: pytest.Item, when: str) -> Generator[None, object, object]:
         try:
             result = yield
-        except BaseException:
-            item.add_report_section(when, "npusim findings", "\n\n".join(self._complaints(item, self._threshold)))
-            raise
-        complaints = self._complaints(item, self._threshold)
+        finally:
+            self._unshown += self._grave_findings(item, self._threshold)
+        complaints = list(map(describe, self._unshown))
         if when == "call":
             missing = (rule for rule in _expected(item) if rule not in self._seen and RULES[rule].active)
             complaints += [f"The test is marked {MARKER}({rule!r}), but did not break that rule." for rule in missing]
@@ -118,8 +108,34 @@ class Checker:
             pytest.fail("\n\n".join(complaints), pytrace=False)
         return result
 
+    def _leftovers(self) -> str:
+        """Shows the findings that belong to no test, or gives their text if they must fail the run."""
+        if self._outer and hasattr(self._config, "workerinput"):  # xdist's controller takes them
+            return ""
+        findings, self._unshown = self._unshown + self._take_findings(nested=True), []
+        text = "\n\n".join(["npusim: found outside any test:", *map(describe, findings)])
+        if any(finding.fails(self._threshold) for finding in findings):
+            return text
+        if findings:
+            print(text, file=sys.stderr)
+        return ""
+
+    def _end_session(self) -> None:
+        if self._session and (text := self._leftovers()):
+            print(text, file=sys.stderr)
+            self._session.exitstatus = self._session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def _end_process(self) -> str:
+        text = self._leftovers()
+        if not self._outer:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return text
+
     def pytest_report_header(self) -> str:
         return f"npusim: checking against {machine.chip().name}"
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -127,8 +143,18 @@ class Checker:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         """What the chip refuses while a module is imported would stop its collection there too."""
         report = yield
-        if (complaints := self._complaints(collector, "error")) and not report.failed:
-            report.outcome, report.longrepr = "failed", "\n\n".join(complaints)
+        _fail(report, self._grave_findings(collector, "error"))
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """A step's own skip or failure must not hide its findings."""
+        report = yield
+        findings, self._unshown = self._unshown, []
+        if hasattr(report, "wasxfail"):
+            _warn(item, findings)
+        else:
+            _fail(report, findings)
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -151,6 +177,22 @@ class Checker:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
         return (yield from self._step(item, "teardown"))
+
+
+def _fail(report: pytest.CollectReport | pytest.TestReport, findings: list[Finding]) -> None:
+    text = "\n\n".join(map(describe, findings))
+    if text and not report.failed:
+        report.outcome, report.longrepr = "failed", text
+    elif text and text not in report.longreprtext:
+        report.sections.append(("npusim findings", text))
+
+
+def _warn(node: pytest.Item | pytest.Collector, findings: list[Finding]) -> None:
+    for finding in findings:
+        warning = FindingWarning(f"{finding.message} {finding.cure} [{finding.rule}]")
+        message = warnings.WarningMessage(warning, FindingWarning, finding.site.file, finding.site.line)
+        details = {"warning_message": message, "when": "runtest", "nodeid": node.nodeid, "location": None}
+        node.ihook.pytest_warning_recorded.call_historic(kwargs=details)
 
 
 def _expected(item: pytest.Item) -> list[str]:

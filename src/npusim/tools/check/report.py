@@ -80,6 +80,7 @@ class MemoryUse:
     peak_reserved: int
     peak_site: Site
     timeline: list[tuple[float, int, int]]  # seconds, allocated, reserved
+    peak_is_lower_bound: bool = False  # an allocation was refused, or the program did not reach its end
 
     @property
     def label(self) -> str:
@@ -88,10 +89,11 @@ class MemoryUse:
     @property
     def summary(self) -> str:
         share = self.peak_reserved / self.capacity
-        return (
+        figures = (
             f"{size_text(self.peak_allocated)} in tensors, {size_text(self.peak_reserved)} reserved, "
             f"{'under 1%' if share < 0.01 else f'{share:.0%}'} of {size_text(self.capacity)}"
         )
+        return f"{figures}. This is a lower bound: the program may need more." if self.peak_is_lower_bound else figures
 
 
 @dataclass
@@ -103,6 +105,11 @@ class Run:
     interrupted: bool
     seconds: float
     memory: list[MemoryUse]
+    left_running: int = 0  # processes
+
+    def __post_init__(self) -> None:
+        for use in self.memory:
+            use.peak_is_lower_bound |= self.failed
 
     @property
     def failed(self) -> bool:
@@ -118,9 +125,11 @@ class Run:
 
     @property
     def fullest(self) -> list[MemoryUse]:
-        """For each card, the process that took most of it."""
+        """For each card, the process that took most of it. Another that was cut short might have taken more."""
         ordered = sorted(self.memory, key=lambda use: (use.device, use.peak_reserved, use.peak_allocated))
-        return list({use.device: use for use in ordered}.values())
+        cut_short = {use.device for use in ordered if use.peak_is_lower_bound}
+        fullest = {use.device: use for use in ordered}.values()
+        return [dataclasses.replace(use, peak_is_lower_bound=use.device in cut_short) for use in fullest]
 
 
 @dataclass
@@ -160,6 +169,8 @@ class Report:
                 notes.append(f"{program} {run.outcome}, so this is the report up to that point.")
             elif not run.memory and not any(run.chip in finding.chips for finding in self.findings):
                 notes.append(f"{program} put no tensor on the NPU. If it is written for CUDA, add --from-cuda.")
+            if count := run.left_running:
+                notes.append(f"{program} left {count} process{'es' * (count > 1)} running, no longer checked.")
         return notes + [f"Turned off: {', '.join(self.disabled)}."] * bool(self.disabled)
 
     def to_json(self) -> str:

@@ -6,6 +6,7 @@ The file holds the numbers, then a line of JSON. When the slots run out, each pa
 import dataclasses
 import json
 import os
+import time
 from array import array
 from pathlib import Path
 
@@ -19,14 +20,14 @@ _EMPTY = -1
 
 # Each slot has the most allocated, the most reserved, and what its last sample found of both.
 _FIELDS = 4
-_WIDTH, _PEAK = SLOTS * _FIELDS, SLOTS * _FIELDS + 1
+_WIDTH, _PEAK, _REFUSED = range(SLOTS * _FIELDS, SLOTS * _FIELDS + 3)
 
 
 class Timeline:
     def __init__(self, file: int, device: int, capacity: int) -> None:
         self._file = file
         self._facts = {"device": device, "capacity": capacity}
-        self._numbers = array("q", [_EMPTY] * (SLOTS * _FIELDS) + [_FIRST_WIDTH_NS, 0])
+        self._numbers = array("q", [_EMPTY] * (SLOTS * _FIELDS) + [_FIRST_WIDTH_NS, 0, False])
         self._start: int | None = None
         self._peak_place, self._text = NOWHERE, self._describe(NOWHERE)
 
@@ -43,6 +44,15 @@ class Timeline:
         if place != self._peak_place:
             self._peak_place, self._text = place, self._describe(place)
 
+    def set_refused(self) -> None:
+        if self._start is None:
+            self.add(time.monotonic_ns(), 0, 0, 0)
+        self._numbers[_REFUSED] = True
+        self._save()
+
+    def _save(self) -> None:
+        os.pwrite(self._file, self._numbers.tobytes() + self._text, 0)
+
     def add(self, now_ns: int, highest: int, allocated: int, reserved: int) -> None:
         numbers = self._numbers
         if self._start is None:
@@ -54,7 +64,7 @@ class Timeline:
                     self._merge(old // 2, *fields)
             numbers[_WIDTH] *= 2
         self._merge(slot, highest, reserved, allocated, reserved)
-        os.pwrite(self._file, numbers.tobytes() + self._text, 0)
+        self._save()
 
     def _merge(self, slot: int, most_allocated: int, most_reserved: int, allocated: int, reserved: int) -> None:
         numbers, at = self._numbers, slot * _FIELDS
@@ -64,7 +74,7 @@ class Timeline:
 
 def _read(content: bytes) -> MemoryUse:
     numbers = array("q")
-    split = (_PEAK + 1) * numbers.itemsize
+    split = (_REFUSED + 1) * numbers.itemsize
     numbers.frombytes(content[:split])
     facts = json.loads(content[split:].partition(b"\n")[0])
     slots = list(zip(*[iter(numbers[:_WIDTH])] * _FIELDS))
@@ -75,7 +85,7 @@ def _read(content: bytes) -> MemoryUse:
         allocated, reserved = standing if slot[0] == _EMPTY else slot[:2]
         points.append((index * numbers[_WIDTH] / 1e9, allocated, reserved))
         standing = standing if slot[0] == _EMPTY else slot[2:]
-    facts["peak_site"] = Site(**facts["peak_site"])
+    facts |= {"peak_site": Site(**facts["peak_site"]), "peak_is_lower_bound": bool(numbers[_REFUSED])}
     most_reserved = max(reserved for _, _, reserved in points)
     return MemoryUse(**facts, peak_allocated=numbers[_PEAK], peak_reserved=most_reserved, timeline=points)
 

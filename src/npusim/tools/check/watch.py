@@ -155,13 +155,19 @@ class MemoryWatch:
         self._timelines: dict[int, timeline.Timeline] = {}
         self._lock = threading.RLock()
 
+    def _timeline(self, device: int) -> timeline.Timeline:
+        if device not in self._timelines:
+            card = runtime.visible_devices()[device]
+            self._timelines[device] = timeline.Timeline(self._journal.create(timeline.SUFFIX), card, machine.capacity())
+        return self._timelines[device]
+
+    def on_refusal(self, device: int) -> None:
+        with self._lock:
+            self._timeline(device).set_refused()
+
     def on_sample(self, device: int, highest: int, allocated: int, reserved: int) -> None:
         with self._lock:
-            if device not in self._timelines:
-                card = runtime.visible_devices()[device]
-                file = self._journal.create(timeline.SUFFIX)
-                self._timelines[device] = timeline.Timeline(file, card, machine.capacity())
-            line = self._timelines[device]
+            line = self._timeline(device)
             if highest > line.peak:
                 line.set_peak(highest, origins.here()[0])
             line.add(time.monotonic_ns(), highest, allocated, reserved)
@@ -178,11 +184,14 @@ def start(journal: Journal) -> None:
     rules.sink = journal.record
     dispatch.observer = functools.partial(collectives.observe, stream_watch)
     bridge.callbacks.update(
-        kernel=stream_watch.on_kernel, memory_sample=memory_watch.on_sample, memory_full=memory_watch.on_full
+        kernel=stream_watch.on_kernel,
+        memory_sample=memory_watch.on_sample,
+        memory_full=memory_watch.on_full,
+        memory_refused=memory_watch.on_refusal,
     )
     streams.watch_streams(stream_watch.on_stream_action)
     streams.watch_host_syncs(stream_watch.on_host_wait)
     native.observe_kernels()
-    # A full card is passed over like any refusal, but not at the cost of the host's own memory.
+    # A full card is passed over like any refusal, but kernels must not fill the host's own memory.
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     native.watch_memory(host_memory // 4 if OUT_OF_MEMORY.active else 0)

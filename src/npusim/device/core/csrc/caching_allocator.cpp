@@ -22,8 +22,10 @@ struct Block {
   Pool* pool = nullptr;
   size_t address = 0;
   size_t size = 0;
-  size_t requested = 0;  // 0 while free
-  int64_t stack = -1;    // Python's number for the call stack that allocated it
+  size_t requested = 0;    // 0 while free
+  int64_t stack = -1;      // Python's number for the call stack that allocated it
+  bool overdrawn = false;  // the card had no room for it
+  bool used = false;       // by a kernel, while memory is watched
   Block* previous = nullptr;
   Block* next = nullptr;
   FreeBlocks::iterator position;
@@ -60,6 +62,7 @@ constexpr size_t kSmallLimit = kMiB;
 constexpr size_t kSmallSegment = 2 * kMiB;
 constexpr size_t kOwnSegmentFrom = 10 * kMiB;
 constexpr size_t kExpandableRange = size_t{1} << 44;
+constexpr size_t kUnusedPerOverdraft = 64;  // finite, because a program may allocate until it is refused
 
 struct Settings {
   size_t capacity = 0;
@@ -79,6 +82,7 @@ class CachingAllocator {
     DeviceStats stats;
     double fraction = 1;
     int64_t active_pool = 0;
+    size_t used = 0;  // the size of the used blocks
     size_t next_address = 0x120000000000;
     std::map<std::tuple<int64_t, c10::StreamId, bool, bool>, Pool> pools;
     decltype(pools)::value_type* last_pool = nullptr;
@@ -94,7 +98,7 @@ class CachingAllocator {
   size_t trace_limit = 0;
   std::atomic<bool> wants_stacks{false};
   std::atomic<bool> watched{false};
-  size_t overdraft = 0;  // how much a full device may hold while it is watched
+  size_t overdraft = 0;  // how much of a full device kernels may use while it is watched
 
   // Returns nullptr if the device is full.
   Block* reserve(c10::DeviceIndex index, size_t bytes, int64_t stack, size_t ceiling) {
@@ -106,7 +110,9 @@ class CachingAllocator {
       device.last_pool = &*device.pools.try_emplace(key, Pool{index, owner, stream, small, expandable}).first;
     }
     Pool& pool = device.last_pool->second;
-    Block* block = best_fit(pool, size);
+    // The cache of a device that was overdrawn has more room than the card.
+    const bool overflows = allocated(device) <= ceiling && allocated(device) + size > ceiling;
+    Block* block = watched && overflows ? nullptr : best_fit(pool, size);
     if (!block) {
       if (settings.collect_above > 0 && reserved(device) > settings.collect_above * limit(device)) trim(device);
       block = grow(pool, size, stack, ceiling);
@@ -126,6 +132,7 @@ class CachingAllocator {
     block->requested = bytes;
     block->stack = stack;
     count_use(*block, +1);
+    block->overdrawn = overdraft && allocated(device) > limit(device);
     log(device, "alloc", block->address, bytes, pool.stream, stack);
     return block;
   }
@@ -133,6 +140,7 @@ class CachingAllocator {
   void release(Block* block) {
     auto& device = devices[block->pool->device];
     count_use(*block, -1);
+    if (std::exchange(block->used, false)) device.used -= block->size;
     log(device, "free_requested", block->address, block->requested, block->pool->stream, block->stack);
     log(device, "free_completed", block->address, block->requested, block->pool->stream, block->stack);
     block->requested = 0;
@@ -157,6 +165,7 @@ class CachingAllocator {
   }
 
   size_t limit(const Device& device) const { return settings.capacity * device.fraction; }
+  static size_t allocated(const Device& device) { return device.stats.allocated_bytes[0].current; }
   static size_t reserved(const Device& device) { return device.stats.reserved_bytes[0].current; }
 
   size_t rounded(size_t bytes) const {
@@ -368,13 +377,14 @@ const int allocator_survives_fork =
 
 [[noreturn]] void raise_out_of_memory(c10::DeviceIndex index, size_t bytes, int64_t stack) {
   using c10::CachingAllocator::format_size;
+  if (cache.watched) call_python("memory_refused", {int64_t{index}});
   TORCH_CHECK_WITH(OutOfMemoryError, bytes < size_t{1} << 60,
                    "NPU out of memory. Tried to allocate more than 1EB memory.");
   std::lock_guard lock(cache.mutex);
   auto& device = cache.devices[index];
   const size_t wanted = cache.segment_size(cache.rounded(bytes)), reserved = CachingAllocator::reserved(device);
   const size_t capacity = cache.settings.capacity, free = capacity - std::min(capacity, reserved);
-  const auto allocated = format_size(device.stats.allocated_bytes[0].current);
+  const auto allocated = format_size(CachingAllocator::allocated(device));
   ++device.stats.num_ooms;
   cache.log(device, "oom", free, wanted, current_stream(index), stack);
   C10_THROW_ERROR(OutOfMemoryError,
@@ -393,7 +403,7 @@ void sample(c10::DeviceIndex index) {
   const auto now = std::chrono::steady_clock::now();
   std::unique_lock lock(cache.mutex);
   auto& device = cache.devices[index];
-  const int64_t allocated = device.stats.allocated_bytes[0].current, reserved = CachingAllocator::reserved(device);
+  const int64_t allocated = CachingAllocator::allocated(device), reserved = CachingAllocator::reserved(device);
   device.recent_peak = std::max(device.recent_peak, allocated);
   if (allocated <= device.peak && reserved <= device.peak_reserved && now < device.next_sample) return;
   device.peak = std::max(device.peak, allocated);
@@ -411,7 +421,8 @@ void report_full(c10::DeviceIndex index, size_t bytes) {
 Block* try_to_book(c10::DeviceIndex index, size_t bytes, int64_t stack, bool overdraw) {
   if (bytes >= size_t{1} << 60) return nullptr;
   std::lock_guard lock(cache.mutex);
-  return cache.reserve(index, bytes, stack, overdraw ? cache.overdraft : cache.limit(cache.devices[index]));
+  const size_t beyond = overdraw ? cache.overdraft * kUnusedPerOverdraft : 0;
+  return cache.reserve(index, bytes, stack, cache.limit(cache.devices[index]) + beyond);
 }
 
 // For each segment: device, stream, private pool, small, expandable, block count; then each block's address, size,
@@ -484,7 +495,14 @@ Block* reserve_block(c10::DeviceIndex device, size_t bytes) {
   return block;
 }
 
-std::tuple<c10::StreamId, size_t, size_t> describe_block(const Block* block) {
+std::tuple<c10::StreamId, size_t, size_t> describe_block(Block* block) {
+  std::unique_lock lock(cache.mutex);
+  auto& device = cache.devices[block->pool->device];
+  if (block->overdrawn && device.used + block->size > cache.overdraft) {
+    lock.unlock();
+    raise_out_of_memory(block->pool->device, block->requested, block->stack);
+  }
+  if (!std::exchange(block->used, true)) device.used += block->size;
   return {block->pool->stream, block->address, block->size};
 }
 
@@ -498,7 +516,8 @@ void ensure_room(c10::DeviceIndex index, size_t bytes) {
   {
     std::lock_guard lock(cache.mutex);
     const auto& device = cache.devices[index];
-    if (bytes + device.stats.allocated_bytes[0].current <= std::max(cache.limit(device), cache.overdraft)) return;
+    if (bytes + CachingAllocator::allocated(device) <= cache.limit(device) || bytes + device.used <= cache.overdraft)
+      return;
   }
   if (cache.watched) report_full(index, bytes);
   raise_out_of_memory(index, bytes, calling_stack());

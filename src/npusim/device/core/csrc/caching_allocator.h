@@ -13,8 +13,9 @@ struct Block;
 Block* reserve_block(c10::DeviceIndex device, size_t bytes);
 void release_block(Block* block);
 
-// The stream whose pool holds a charged block, its address and its size.
-std::tuple<c10::StreamId, size_t, size_t> describe_block(const Block* block);
+// The stream whose pool holds a charged block, its address and its size. Call it when a kernel first uses the block:
+// from then on it costs the host memory, and one that is beyond the card's capacity may raise OutOfMemoryError.
+std::tuple<c10::StreamId, size_t, size_t> describe_block(Block* block);
 
 // Raises OutOfMemoryError if `bytes` could not fit even with an empty cache.
 void ensure_room(c10::DeviceIndex device, size_t bytes);
