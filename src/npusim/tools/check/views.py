@@ -31,6 +31,7 @@ class View(NamedTuple):
         is_alike = self.start == other.start and self.strides == other.strides
         return is_alike and self.run >= other.run and all(map(int.__ge__, self.sizes, other.sizes))
 
+    @functools.lru_cache(1024)  # noqa: B019
     def window(self, period: int) -> tuple[int, int]:
         """Modulo `period`, all its addresses lie in a range with this start and length, which may wrap around."""
         reach = sum((size - 1) * (stride % period) for size, stride in zip(self.sizes, self.strides))
