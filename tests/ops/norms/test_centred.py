@@ -109,6 +109,8 @@ def test_a_refused_gather_leaves_the_running_mean_alone():
     x, sums, mean, variance = to_npu([torch.ones(2, 3), torch.ones(1, 3), torch.zeros(3), torch.ones(4)])
     with refused("running_var must have shape [C]"):
         torch_npu.batch_norm_gather_stats_update(x, sums, sums, mean, variance, 0.1, 1e-5, torch.tensor([2]).npu())
+    with refused("counts must lie in [0, "):
+        torch_npu.batch_norm_gather_stats_update(x, sums, sums, mean, None, 0.1, 1e-5, torch.tensor([-2]).npu())
     assert not mean.any()
 
 

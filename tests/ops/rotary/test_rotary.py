@@ -39,7 +39,7 @@ def test_rotary_mul_refusals():
         call("npu_rotary_mul", x, x, x, "quarter")
     with refused("[npu_rotary_mul.rank]"):
         call("npu_rotary_mul", x, x[0, 0], x[0, 0])
-    with refused("r1 must have shape [..., D|1], where D is 8 as in self, but has [1, 2, 3, 4]"):
+    with refused("but the input has [1, 2, 3, 8], cos [1, 2, 3, 4]"):
         call("npu_rotary_mul", x, x[..., :4], x[..., :4])
     call("npu_rotary_mul", *[half(1, 1, 1, 896)] * 3)
     with refused("[npu_rotary_mul.head_size]"):

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from npusim.numerics.dtypes import widen
+from npusim.numerics.preconditions import require_within
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
@@ -39,6 +40,7 @@ def batch_norm_gather_stats_update(
 
     Despite their names, `mean` and `invstd` are each rank's sums and sums of squares.
     """
+    require_within("counts", counts, 0, 1 << 31)  # upstream casts them to int32
     total = counts.long().sum()
     average = widen(mean).sum(0) / total
     variance = widen(invstd).sum(0) / total - average.square()

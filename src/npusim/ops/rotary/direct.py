@@ -80,7 +80,6 @@ def _gradient(grads: tuple[Tensor], self: Tensor, r1: Tensor, r2: Tensor, rotary
     gradient=_gradient,
     dtypes={"self": FLOATS},
     limits="As upstream, backward follows `rotary_mode` and ignores `rotate`.",
-    shapes="self[...,D] r1[...,D|1] r2[...,D|1] rotate[D,D]",
 )
 def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotate: Tensor | None) -> Tensor:
     """`x * r1 + turned(x) * r2`, where the mode or a matrix says which features turn together."""
@@ -89,6 +88,7 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotat
     if rotate is None:
         result = core.rotate_into(self.new_empty(self.shape), self, cos, sin, rotary_mode)
     else:
+        require_shapes("input[...,D] rotate[D,D]", input=self, rotate=rotate)
         require_broadcast("r1", r1, self.shape)
         require_broadcast("r2", r2, self.shape)
         matrix = rotate.to(widen(cos).dtype)
