@@ -168,3 +168,9 @@ def run_checks(
             or (check.internal_formats and has_internal_format)
         ):
             check.inspect(arguments)
+
+
+def check_host_code(name: str, arguments: Arguments) -> None:
+    """For an operator that reaches device memory without the core's kernel."""
+    for check in (check for source in check_sources for check in source(name) if check.always):
+        check.inspect(arguments)

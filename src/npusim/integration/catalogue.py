@@ -21,6 +21,7 @@ def load() -> None:
     for package in _PACKAGES:
         for module in _modules(package):
             importlib.import_module(module)
+    importlib.import_module("npusim.triton.rules")  # the rest waits for `import triton`
 
 
 def every_rule() -> dict[str, Rule]:

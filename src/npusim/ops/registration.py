@@ -42,7 +42,9 @@ def register(declared: Operator) -> None:
         target.impl(name, declared.run, "BackendSelect" if is_factory else "PrivateUse1")
     if declared.takes_cpu:
         target.impl(name, declared.run, "CPU")
-    if declared.gradient:
+    if declared.gradient == "none":
+        target.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    elif declared.gradient:
         is_composite = declared.gradient == "composite"
         target.impl(name, declared.run if is_composite else functools.partial(_differentiate, declared), "Autograd")
     if name.endswith("_") and schema.endswith("-> Tensor(a!)") and schema.count("!") == 2:

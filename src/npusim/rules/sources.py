@@ -7,6 +7,7 @@ from urllib.parse import quote
 REPOSITORIES = {
     "pytorch": ("Ascend/pytorch", "9e73e708"),
     "op-plugin": ("Ascend/op-plugin", "517f2e7d"),
+    "triton-ascend": ("triton-lang/triton-ascend", "a84b1eb5"),
     "ops-math": ("hicann/ops-math", "0bcce5c196"),
     "ops-nn": ("hicann/ops-nn", "fcebf031d1"),
     "ops-cv": ("hicann/ops-cv", "7aa9ee3721"),

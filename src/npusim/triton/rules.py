@@ -1,0 +1,63 @@
+"""What the chip refuses of a Triton kernel, and what it lets pass in silence."""
+
+from npusim.rules.rule import Rule
+from npusim.target.chips import A2_A3, FROM_A2
+
+HOST_TENSOR = Rule(
+    "triton.host_tensor",
+    "A kernel takes no CPU tensor",
+    "Move the tensor to the device with .npu().",
+    "triton-ascend:third_party/ascend/backend/driver.py",
+    error=ValueError,
+)
+GRID_SIZE = Rule(
+    "triton.grid_size",
+    "A grid has fewer than 65,536 programs, unless `TRITON_ALL_BLOCKS_PARALLEL=1`",
+    "Launch one program for each vector core and loop inside it, or set TRITON_ALL_BLOCKS_PARALLEL=1.",
+    "vllm-project/vllm-ascend#10138",
+)
+EMPTY_GRID = Rule(
+    "triton.empty_grid",
+    "Some releases of Triton-Ascend fail on a grid with no programs",
+    "Skip the launch when there is nothing to do.",
+    "triton-lang/triton-ascend#984",
+    severity="warning",
+)
+UNIFIED_BUFFER = Rule(
+    "triton.unified_buffer",
+    "A block must fit in the unified buffer: 192 KiB, or 256 KiB on the 950",
+    "Use smaller blocks, and loop over them inside the kernel.",
+    "triton-lang/triton-ascend#302",
+    FROM_A2,
+)
+FLOAT64 = Rule(
+    "triton.float64",
+    "A kernel cannot compute in float64",
+    "Cast the tensor to float32 before the launch.",
+    "triton-lang/triton-ascend#939",
+    A2_A3,
+)
+OUT_OF_BOUNDS = Rule(
+    "triton.out_of_bounds",
+    "An access outside a tensor's memory reads or overwrites whatever lies there, or stops the card",
+    "Give the access a mask, or a block pointer's access a boundary_check.",
+    "hiyouga/LlamaFactory#10620",
+    severity="warning",
+    reads_values=True,
+)
+UNDEFINED_PADDING = Rule(
+    "triton.undefined_padding",
+    "Where the mask of a load with no `other` is false, the language leaves the value undefined",
+    "Pass other=, such as 0 before a sum or -inf before a maximum.",
+    "triton-ascend:python/triton/language/core.py",
+    severity="warning",
+    reads_values=True,
+)
+WRITE_CONFLICT = Rule(
+    "triton.write_conflict",
+    "Programs run in any order, so of two that write one address either may be last",
+    "Give each program its own addresses, or use an atomic operation.",
+    "triton-ascend:docs/en/programming_guide.md",
+    severity="warning",
+    reads_values=True,
+)
