@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from npusim.triton.blocks import where
 from npusim.triton.types import bfloat16, dtype, float32, float64, int1, int32, plain
 from npusim.triton.values import OPERATIONS, as_tensor, cast, computed, convert, divide, language, meet, tensor
 
@@ -55,7 +54,7 @@ def _divide_toward_zero(x: Any, y: Any) -> Any:
 
 
 _STANDARD: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "cos", "sin", "sqrt", "floor", "ceil")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "cos", "sin", "sqrt", "floor")},
     "sqrt_rn": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": _by_torch(torch.erf),
@@ -66,8 +65,8 @@ _STANDARD: dict[str, Callable[..., Any]] = {
 _FURTHER: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name)
-        for name in "tan tanh sinh cosh log1p log10 expm1 hypot copysign fmod trunc rint".split()
-    },  # noqa: SIM905
+        for name in ["tan", "tanh", "sinh", "cosh", "log1p", "log10", "expm1", "hypot", "copysign", "fmod", "trunc", "rint"]
+    },
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{name: _by_torch(getattr(torch, name)) for name in ("erfinv", "lgamma")},
     "cyl_bessel_i0": _by_torch(torch.i0),
@@ -102,6 +101,12 @@ def abs_(x: Any) -> tensor:
     return computed(np.abs(x.data), x.dtype)
 
 
+@language(method=True)
+def ceil(x: Any) -> tensor:
+    x = as_tensor(x)
+    return x if x.dtype.kind == 1 else _of_floats("ceil", np.ceil)(x)
+
+
 @language()
 def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> tensor:
     """Division here is always rounded as IEEE's."""
@@ -123,7 +128,7 @@ def umulhi(x: Any, y: Any) -> tensor:
     return computed(np.array(left * right >> 8 * kind.itemsize).astype(unsigned).astype(kind.numpy)[()], kind)
 
 
-LIBDEVICE |= {"abs": abs_, "fdiv": fdiv, "umulhi": umulhi, "nextafter": _nextafter}
+LIBDEVICE |= {"abs": abs_, "ceil": ceil, "fdiv": fdiv, "umulhi": umulhi, "nextafter": _nextafter}
 LIBDEVICE["float_as_int"] = lambda x: cast(x, int32, bitcast=True)
 
 
@@ -159,11 +164,10 @@ def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan
 def cdiv(x: Any, div: Any) -> Any:
     x, div = plain(x), plain(div)
     if type(x) is not tensor and type(div) is not tensor:
-        return math.ceil(x / div) if isinstance(x, float) or isinstance(div, float) else (x + div - 1) // div
+        return math.ceil(x / div) if isinstance(x, float) or isinstance(div, float) else -(-x // div)
     if as_tensor(x).dtype.is_floating() or as_tensor(div).dtype.is_floating():
-        return LIBDEVICE["ceil"](divide(x, div))
-    quotient, rest = x // div, x % div
-    return where((rest != 0) & ((rest > 0) == (div > 0)), quotient + 1, quotient)
+        return cast(ceil(divide(x, div)), as_tensor(x).dtype)
+    return (x + (div - 1)) // div
 
 
 def _named_operation(name: str) -> None:

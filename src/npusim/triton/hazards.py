@@ -110,14 +110,14 @@ class Hazards:
         self._programs.append(execution.program)
         self._writes, self._padded = [], {}
         program()
-        suspects = [line for line in self._padded if (rules.UNDEFINED_PADDING, *line) not in execution.reported]
+        suspects = [line for line in self._padded if (rules.UNDEFINED_PADDING, *line, "") not in execution.reported]
         if not suspects or not rules.UNDEFINED_PADDING.active:
             return
         expected = self._final(self._writes)
         writes, guilty = self._undo(), {}
         execution.is_trial = True
         try:
-            for self._poisoned in itertools.product(suspects, (1, -1)):  # noqa: B020
+            for self._poisoned in itertools.product(suspects, (1, -1)):
                 program()
                 strays = (~_same(memory[places], old) for memory, places, old, _ in self._writes[len(writes) :])
                 if any(each.any() for each in strays) or not all(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from npusim.device import dry_runs, formats, plans
 from npusim.device.calls import find_overload
+from npusim.device.core.bridge import hidden_from_dynamo
 from npusim.ops.registry import operator
 from npusim.rules import rule
 from npusim.target import machine
@@ -85,6 +86,7 @@ def _signature(value: Any) -> Any:
     return tuple(map(_signature, value)) if type(value) is tuple else value.dtype if type(value) is tensor else None
 
 
+@hidden_from_dynamo
 def survey_of(form: Form, tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float]) -> Survey:
     """Raises `CompilationError` for what the front end rejects. Of the tensors, it reads only the dtypes."""
     arguments = _arguments(form, tensors, integers, floats)
@@ -150,7 +152,7 @@ def _execute(form: Form, survey: Survey, grid: list[int], *lists: Sequence[Any])
 
     def program() -> None:
         execution.idle_polls = 0
-        for execution.sub_core in range(SUB_CORES if "sub_vec_id" in survey.uses else 1):  # noqa: B020
+        for execution.sub_core in range(SUB_CORES if "sub_vec_id" in survey.uses else 1):
             function(**arguments)
 
     named = torch.profiler.record_function(execution.name) if torch.autograd._profiler_enabled() else None
@@ -169,6 +171,7 @@ def _execute(form: Form, survey: Survey, grid: list[int], *lists: Sequence[Any])
     has_side_effect=True,
     gradient="none",
 )
+@hidden_from_dynamo
 def triton_launch(form: int, tensors: list[Tensor], integers: list[int], floats: list[float], grid: list[int]) -> None:
     survey = survey_of(FORMS[form], tensors, integers, floats)
     _check(FORMS[form], survey, tensors, grid)

@@ -34,13 +34,13 @@ class Region:
         return self._views[kind, skipped]
 
 
-def report(rule: Rule, what: str, line: Line | None = None) -> None:
-    """Once for each line of a launch."""
+def report(rule: Rule, what: str, line: Line | None = None, subject: str = "") -> None:
+    """Once for each line and argument of a launch."""
     execution, (file, number) = running(), line or kernel_line()
-    if not execution.is_trial and (rule, file, number) not in execution.reported:
-        execution.reported.add((rule, file, number))
+    if not execution.is_trial and (key := (rule, file, number, subject)) not in execution.reported:
+        execution.reported.add(key)
         source = linecache.getline(file, number).strip()
-        rule.broken(f"Kernel {execution.name}, program {execution.program}: {what}\n{file}:{number}  {source}")
+        rule.broken(f"Kernel {execution.name}, program {execution.program}: {what}\n{file}:{number}  {source}", subject)
 
 
 def _region_at(address: int) -> Region | None:
@@ -95,7 +95,7 @@ def reach(pointer: tensor, wanted: Any, verb: str) -> Iterator[tuple[Region, Any
         stray = np.asarray(places)[~inside if wanted is None else wanted & ~inside][0]
         first, count = region.origin // kind.itemsize, len(memory)
         where = f"element {stray - first} of {region.name}, whose memory holds {-first} to {count - first - 1}"
-        report(rules.OUT_OF_BOUNDS, f"it {verb} {where}.")
+        report(rules.OUT_OF_BOUNDS, f"it {verb} {where}.", subject=region.name)
         wanted = inside if wanted is None else wanted & inside
         chosen = np.asarray(places)[wanted]
     yield region, memory, chosen, wanted

@@ -12,8 +12,8 @@ from typing import Any
 from npusim.triton import control
 from npusim.triton.functions import maximum, minimum
 from npusim.triton.state import state
-from npusim.triton.types import constexpr, int1, plain
-from npusim.triton.values import LANGUAGE, as_tensor, tensor, truth
+from npusim.triton.types import constexpr, plain
+from npusim.triton.values import LANGUAGE, as_tensor, tensor
 
 
 def _assigned(value: Any) -> Any:
@@ -39,7 +39,8 @@ def _boolean(name: str, *operands: Callable[[], Any]) -> Any:
 
 
 def _negated(value: Any) -> Any:
-    return tensor(~truth(value), int1) if type(value) is tensor else not value
+    """Triton-Ascend inverts every bit of an integer."""
+    return ~value if type(value) is tensor else not value
 
 
 def _chosen(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:

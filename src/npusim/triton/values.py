@@ -64,7 +64,7 @@ class tensor:
     def __bool__(self) -> bool:
         if self.data.size != 1:
             raise NotScalarError("Boolean value of Tensor with more than one value is ambiguous")
-        return bool(self.data)
+        return bool(address_of(self))
 
     def __repr__(self) -> str:
         if self.region is not None:

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo import device_interface, trace_rules
 
+import npusim
 from npusim.integration.patches import compiler
 from torch_npu import npu
 
@@ -47,7 +49,9 @@ def _register_backends() -> None:
 
 
 def _register_tracing() -> None:
-    for package in ("npusim", "torch_npu.npu"):  # after a graph break, Dynamo would compile the simulator itself
+    # After a graph break, Dynamo would compile the simulator itself. It must trace a Triton kernel's launcher.
+    layers = (found.name for found in pkgutil.iter_modules(npusim.__path__, "npusim.") if found.ispkg)
+    for package in {*layers, "torch_npu.npu"} - {"npusim.triton"}:
         trace_rules.add(package)
     for constant in (
         *(npu.is_available, npu.is_initialized, npu.device_count, npu.is_bf16_supported, npu.get_device_name),

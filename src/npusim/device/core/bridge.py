@@ -34,14 +34,17 @@ def callback(name: str) -> Callable[[Function], Function]:
     return register
 
 
+def hidden_from_dynamo(function: Function) -> Function:
+    """Between the graphs of a compiled function, Dynamo would otherwise compile what this calls as the user's code."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
+
+
+@hidden_from_dynamo
 def _answer(name: str, arguments: list[Any]) -> Any:
     with torch._C.DisableTorchFunction():
         return callbacks[name](*arguments)
-
-
-# Between the graphs of a compiled function, Dynamo would otherwise compile the callbacks as the user's code.
-_frames = torch._C._dynamo.eval_frame
-_frames.set_code_exec_strategy(_answer.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 
 
 def _load() -> None:

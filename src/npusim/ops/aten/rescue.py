@@ -60,11 +60,18 @@ def _softmax_backward(name: str, grad: Tensor, output: Tensor, dim: int, input_d
     return find_overload(name)(grad, output, dim, grad.dtype).to(input_dtype)
 
 
-def _normal_integers(self: Tensor, *moments: float, generator: torch.Generator | None = None) -> Tensor:
+def _random_integers(name: str, self: Tensor, *bounds: float, generator: torch.Generator | None = None) -> Tensor:
     """The chip draws floats and casts them."""
     if self.is_floating_point() or self.is_complex():
-        return call_widened("aten::normal_", self, *moments, generator=generator)
-    return self.copy_(torch.empty(self.shape, dtype=torch.float32).normal_(*moments, generator=generator))
+        return call_widened(name, self, *bounds, generator=generator)
+    return self.copy_(find_overload(name)(torch.empty_like(self, dtype=torch.float32), *bounds, generator=generator))
+
+
+def _fill_by_cast(self: Tensor, value: Any) -> Tensor:
+    """Nothing checks that the value fits an integer dtype (op-plugin:op_plugin/ops/opapi/FillKernelNpuOpApi.cpp)."""
+    if self.is_floating_point() or self.is_complex():
+        return call_widened("aten::fill_.Scalar", self, value)
+    return self.fill_(torch.tensor(value).to(self.dtype).item())
 
 
 def _on_floats(name: str, self: Tensor) -> Tensor:
@@ -79,8 +86,10 @@ def edit_plan(name: str, plan: Plan) -> None:
         plan.rescue = functools.partial(_softmax_backward, name)
     elif name in MIXED_PRODUCTS:
         plan.rescue = functools.partial(promoted_product, name)
-    elif name == "aten::normal_":
-        plan.rescue = _normal_integers
+    elif name in ("aten::normal_", "aten::uniform_"):
+        plan.rescue = functools.partial(_random_integers, name)
+    elif name == "aten::fill_.Scalar":
+        plan.rescue = _fill_by_cast
     elif name in ("aten::hardsigmoid", "aten::hardsigmoid_"):  # the chip takes int32 too
         plan.rescue = functools.partial(_on_floats, name)
     elif name.startswith("aten::") and "fallback" not in support.traits(name):

@@ -75,9 +75,9 @@ for _name, _names in {
     "errors": _ERRORS,
     "compiler": _ERRORS | {"CompiledKernel": kernels.CompiledKernel, "compile": compile},
     "compiler.errors": _ERRORS,
-    "compiler.compiler": {"CompiledKernel": kernels.CompiledKernel, "AttrsDescriptor": compile},
+    "compiler.compiler": {"CompiledKernel": kernels.CompiledKernel, "triton_key": lambda: f"npusim-{__version__}"},
     "backends": {"backends": {}},
-    "backends.compiler": {"GPUTarget": GPUTarget, "AttrsDescriptor": compile},
+    "backends.compiler": {"GPUTarget": GPUTarget, "AttrsDescriptor": compile},  # Inductor imports it
     "testing": {"do_bench": do_bench},
 }.items():
     _module(_name, _names)
