@@ -82,7 +82,7 @@ def softmax(x: tensor, dim: int | None = None, keep_dims: bool = False, ieee_rou
 
 def _scanned(function: np.ufunc, input: tensor, axis: int, reverse: bool) -> tensor:
     data = np.flip(_widened(input), axis) if reverse else _widened(input)
-    result = convert(function.accumulate(data, axis, data.dtype), input.dtype)
+    result = convert(function.accumulate(data, axis, np.float64 if input.dtype.kind == 2 else data.dtype), input.dtype)
     return computed(np.flip(result, axis) if reverse else result, input.dtype)
 
 
