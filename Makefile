@@ -12,6 +12,7 @@ demo: $(READY)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
+	$(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/pytest -q --npu-triton tests/triton)
 
 sweep: $(READY)
 	$(BIN)/python tests/sweep.py $(ARGS)
@@ -39,6 +40,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/all_reduce.py
+	$(BIN)/python benchmarks/triton_kernels.py
 	$(BIN)/python benchmarks/check_scaling.py
 
 $(READY): pyproject.toml

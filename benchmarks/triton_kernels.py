@@ -88,7 +88,7 @@ def main() -> None:
     ours, larger = (in_process(sys.executable, "npu", scale, NPUSIM_TRITON="1") for scale in (1, 10))
     stock = in_process(options.stock, "cpu", 1, TRITON_INTERPRET="1") if options.stock else [None] * 3
     print(
-        "| kernel | stock | npusim | times as fast | target | npusim, 10x the programs |\n|---|---:|---:|---:|---:|---:|"
+        "| kernel | stock | npusim | times as fast | target | 10x the programs |\n|---|---:|---:|---:|---:|---:|"
     )
     for (name, target), theirs, own, large in zip(TARGETS.items(), stock, ours, larger):
         beside = (

@@ -73,7 +73,8 @@ def test_integers_divide_as_in_c():
 
 @pytest.mark.parametrize(
     "name",
-    "exp exp2 log log2 sin cos sqrt rsqrt erf floor ceil abs tan tanh sinh asin atanh log1p expm1 erfinv lgamma trunc".split(),  # noqa: SIM905
+    """exp exp2 log log2 sin cos sqrt rsqrt erf floor ceil abs tan tanh
+    sinh asin atanh log1p expm1 erfinv lgamma trunc""".split(),  # noqa: SIM905
 )
 def test_functions_of_one_element(name):
     check(lambda x, _: getattr(libdevice, name)(x), lambda x, _: getattr(torch, name)(x), torch.rand(2, 33))
@@ -241,3 +242,9 @@ def test_ascends_indexed_accesses():
     _indexed[(1,)](source, picks, gathered, scattered, selected)
     assert torch.equal(gathered, source[picks]) and torch.equal(selected, gathered)
     assert torch.equal(scattered, source * torch.tensor([[0], [1], [0], [1]], device="npu"))
+
+
+def test_the_shipped_gather():
+    source, picks = torch.randn(5, 6, device="npu"), torch.randint(6, (5, 3), device="npu")
+    tl.extra.kernels.gather_2d_simd[(2,)](source, picks, out := source.new_empty(5, 3), 5, 6, 3, 4, 2)
+    assert torch.equal(out, source.gather(1, picks))

@@ -65,7 +65,8 @@ def index_select_simd(src: tensor, dim: int, index: tensor, src_shape: Any, src_
         index.data if at == dim else np.arange(start, start + size)
         for at, (start, size) in enumerate(zip(starts, sizes))
     ]
-    coordinates, wanted = np.ix_(*lines), np.True_
+    coordinates = np.ix_(*lines)
+    wanted: Any = np.True_
     for at, each in enumerate(coordinates):
         wanted = wanted if at == dim else wanted & (each < shape[at])
     strides = [int(np.prod(shape[at + 1 :])) for at in range(len(shape))]
@@ -94,7 +95,8 @@ def gather_out_to_ub(
     start_offset: Any,
     other: Any = None,
 ) -> tensor:
-    return memory.load(*_indexed(src, index.data, index_boundary, dim, src_stride, end_offset, start_offset), other)
+    pointers, mask = _indexed(src, index.data, index_boundary, dim, src_stride, end_offset, start_offset)
+    return memory.load(pointers, mask, other)
 
 
 def scatter_ub_to_out(

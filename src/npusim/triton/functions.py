@@ -63,10 +63,8 @@ _STANDARD: dict[str, Callable[..., Any]] = {
     "fma": lambda x, y, z: x.astype(np.float64) * y + z,
 }
 _FURTHER: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in ["tan", "tanh", "sinh", "cosh", "log1p", "log10", "expm1", "hypot", "copysign", "fmod", "trunc", "rint"]
-    },
+    **{name: getattr(np, name) for name in ("tan", "tanh", "sinh", "cosh", "log1p", "log10", "expm1", "hypot")},
+    **{name: getattr(np, name) for name in ("copysign", "fmod", "trunc", "rint")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{name: _by_torch(getattr(torch, name)) for name in ("erfinv", "lgamma")},
     "cyl_bessel_i0": _by_torch(torch.i0),

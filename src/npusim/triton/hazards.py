@@ -114,7 +114,7 @@ class Hazards:
         if not suspects or not rules.UNDEFINED_PADDING.active:
             return
         expected = self._final(self._writes)
-        writes, guilty = self._undo(), {}
+        writes, guilty = self._undo(), dict[Line, None]()
         execution.is_trial = True
         try:
             for self._poisoned in itertools.product(suspects, (1, -1)):

@@ -162,7 +162,7 @@ def load(
     volatile: bool = False,
     care_padding: bool = True,
 ) -> tensor:
-    """The cache's settings change only speed. Padding that nothing defines is 0, and `npusim check` looks for its use."""
+    """The cache's settings change only speed. Without `other` the padding is 0, and `npusim check` traces it."""
     if type(pointer) is BlockPointer:
         if mask is not None or other is not None:
             raise ValueError("`mask` and `other` arguments cannot be specified for loading block pointers")
@@ -231,7 +231,7 @@ def _atomic(name: str, combine: Callable[[Any, Any], Any]) -> None:
     language(name, method=True)(update)
 
 
-_COMBINATIONS = {"add": np.add, "max": np.maximum, "min": np.minimum, "xchg": lambda old, new: new}
+_COMBINATIONS: dict[str, Any] = {"add": np.add, "max": np.maximum, "min": np.minimum, "xchg": lambda old, new: new}
 for _name, _combine in (
     _COMBINATIONS | {name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")}
 ).items():

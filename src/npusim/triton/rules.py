@@ -47,7 +47,7 @@ OUT_OF_BOUNDS = Rule(
 )
 UNDEFINED_PADDING = Rule(
     "triton.undefined_padding",
-    "Where the mask of a load with no `other` is false, the language leaves the value undefined",
+    "A load with no `other` gives zeros where its mask is false, and with `care_padding=False` random values",
     "Pass other=, such as 0 before a sum or -inf before a maximum.",
     "triton-ascend:python/triton/language/core.py",
     severity="warning",
@@ -55,7 +55,7 @@ UNDEFINED_PADDING = Rule(
 )
 WRITE_CONFLICT = Rule(
     "triton.write_conflict",
-    "Programs run in any order, so of two that write one address either may be last",
+    "Programs run in parallel, so of two that write one address either may be last",
     "Give each program its own addresses, or use an atomic operation.",
     "triton-ascend:docs/en/programming_guide.md",
     severity="warning",

@@ -112,8 +112,8 @@ class _Rewriter(ast.NodeTransformer):
                 result = ast.copy_location(ast.BinOp(ast.Name(name, ast.Load()), operation, value), node)
                 return ast.copy_location(ast.Assign([target], _call("assigned", result)), node)
             case ast.BoolOp(operation, values):
-                name = ast.Constant("logical_and" if isinstance(operation, ast.And) else "logical_or")
-                return _call("boolean", name, *map(_delayed, values))
+                method = ast.Constant("logical_and" if isinstance(operation, ast.And) else "logical_or")
+                return _call("boolean", method, *map(_delayed, values))
             case ast.UnaryOp(ast.Not(), operand):
                 return _call("negated", operand)
             case ast.IfExp(test, body, orelse):

@@ -217,3 +217,10 @@ def test_a_strided_copy_may_overlap_its_source():
     x = torch.arange(8.0, device="npu").view(2, 4, 1).repeat(1, 1, 2)
     x[:, 1:].copy_(x[:, :-1])
     assert x[..., 0].tolist() == [[0, 0, 1, 2], [4, 4, 5, 6]]
+
+
+def test_an_integer_tensor_takes_values_that_do_not_fit():
+    x = torch.zeros(2, dtype=torch.int8, device="npu")
+    x[0] = 130
+    assert x.tolist() == [-126, 0]
+    assert set(torch.empty(50, dtype=torch.int32, device="npu").uniform_(2, 4).tolist()) == {2, 3}

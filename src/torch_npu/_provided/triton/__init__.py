@@ -1,5 +1,6 @@
 """Triton-Ascend's names, served by npusim. This folder is on the path only under `NPUSIM_TRITON=1`."""
 
+import importlib
 import sys
 from types import ModuleType
 from typing import Any
@@ -82,3 +83,4 @@ for _name, _names in {
 }.items():
     _module(_name, _names)
 vars(sys.modules[f"{__name__}.runtime.driver"])["driver"] = sys.modules[f"{__name__}.runtime.driver"]
+_module("language.extra.kernels", {"gather_2d_simd": importlib.import_module(f"{__name__}._kernels").gather_2d_simd})
