@@ -87,9 +87,7 @@ def main() -> None:
         return print(measure(options.measure[0], int(options.measure[1])))
     ours, larger = (in_process(sys.executable, "npu", scale, NPUSIM_TRITON="1") for scale in (1, 10))
     stock = in_process(options.stock, "cpu", 1, TRITON_INTERPRET="1") if options.stock else [None] * 3
-    print(
-        "| kernel | stock | npusim | times as fast | target | 10x the programs |\n|---|---:|---:|---:|---:|---:|"
-    )
+    print("| kernel | stock | npusim | times as fast | target | 10x the programs |\n|---|---:|---:|---:|---:|---:|")
     for (name, target), theirs, own, large in zip(TARGETS.items(), stock, ours, larger):
         beside = (
             (f"{1000 * theirs:.0f} ms", f"{theirs / own:.1f}" + " MISSED" * (theirs / own < target))

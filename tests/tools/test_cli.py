@@ -48,3 +48,9 @@ def test_info_build_and_version(capsys):
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out == f"npusim {npusim.__version__}\n"
+
+
+def test_triton_is_ours_only_on_request(run_python):
+    code = "import importlib.util; print(getattr(importlib.util.find_spec('triton'), 'origin', ''))"
+    assert "torch_npu" not in run_python(code).stdout
+    assert "torch_npu" in run_python(code, NPUSIM_TRITON="1").stdout

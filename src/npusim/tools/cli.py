@@ -27,7 +27,7 @@ def _build(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> in
 def _info(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     import torch
 
-    from npusim.device.core.build import library_path
+    from npusim.device.core.build import is_whole, library_path
 
     chip, core = machine.chip(), library_path()
     borrowed = "" if chip.memory or os.environ.get("NPUSIM_MEMORY") else " (no public figure; the default chip's)"
@@ -37,7 +37,7 @@ def _info(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
         "chip": f"{chip.name} (simulated, as on CANN {machine.CANN_VERSION})",
         "devices": f"{len(machine.visible_devices())} visible of {machine.installed_devices()}",
         "memory": f"{machine.capacity() / GIB:.2f} GiB each{borrowed}",
-        "core": core if core.exists() else "not built yet; `npusim build` or the first import builds it",
+        "core": core if is_whole(core) else "not built yet, or damaged; `npusim build` or the first import builds it",
     }
     for name, value in facts.items():
         print(f"{name:<8} {value}")

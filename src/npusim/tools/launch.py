@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from npusim.integration import catalogue
+from npusim.integration import catalogue, provided
 from npusim.rules import switches
 from npusim.target import machine
 from npusim.target.chips import find_chip
@@ -34,6 +34,7 @@ def add_machine_options(parser: argparse.ArgumentParser, *, chip_action: str = "
     add(
         "--from-cuda", action="store_true", help="redirect the program's CUDA calls to the NPU, as transfer_to_npu does"
     )
+    add("--triton", action="store_true", help="make `import triton` give npusim's Triton-Ascend")
 
 
 def _rank_count(text: str) -> int:
@@ -100,6 +101,8 @@ def environment(arguments: argparse.Namespace, chip: str | None = None) -> dict[
     chosen = settings(chip, arguments.devices, arguments.memory)
     if arguments.from_cuda:
         chosen["TORCH_TRANSFER_TO_NPU"] = "1"
+    if getattr(arguments, "triton", False):
+        chosen[provided.TRITON] = "1"
     return os.environ | chosen | {switches.BY_ID: disabled_rules(arguments.disable, "--disable")}
 
 

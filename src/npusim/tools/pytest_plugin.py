@@ -15,6 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="warning",
         help="the mildest finding that fails a test under --npu-check (default: warning)",
     )
+    add("--npu-triton", action="store_true", help="make `import triton` give npusim's Triton-Ascend")
     add("--npu-disable", action="append", default=[], metavar="RULE", help="turn a rule off; may be repeated")
 
 
@@ -22,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """The machine must be chosen before a conftest.py imports torch."""
     options = early_config.known_args_namespace
-    if options.npu_chip is not None or options.npu_check or options.npu_disable:
+    if options.npu_chip is not None or options.npu_check or options.npu_disable or options.npu_triton:
         from npusim.tools.check import pytest_session
 
         pytest_session.prepare(early_config, options)

@@ -12,7 +12,7 @@ from collections.abc import Generator
 
 import pytest
 
-from npusim.integration import catalogue
+from npusim.integration import catalogue, provided
 from npusim.rules import switches
 from npusim.rules.rule import RULES
 from npusim.rules.running import HOST_SYNC
@@ -54,6 +54,9 @@ def prepare(config: pytest.Config, options: argparse.Namespace) -> None:
             raise ValueError(f"{switches.EVERYTHING}=off leaves --npu-check nothing to check; unset it.")
         for name, value in launch.settings(chip=options.npu_chip).items():
             patch.setenv(name, value)
+        if options.npu_triton:
+            provided.provide_triton()
+            patch.setenv(provided.TRITON, "1")
         if options.npu_check:
             config.pluginmanager.register(Checker(config, options.npu_fail_on, patch), "npusim-check")
         importlib.import_module("torch_npu")

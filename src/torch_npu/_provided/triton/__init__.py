@@ -5,8 +5,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-import torch_npu  # noqa: F401  The device must be there before its operator is declared.
-from npusim.triton import control, errors, extensions, functions, kernels, memory, random, reductions, tuning, types  # noqa: F401
+import torch_npu
+from npusim.triton import control, errors, extensions, functions, kernels, memory, random, reductions, tuning, types
 from npusim.triton.errors import CompilationError, OutOfResources, TritonError
 from npusim.triton.kernels import JITFunction, KernelInterface, constexpr_function, jit
 from npusim.triton.tuning import Config, autotune, heuristics
