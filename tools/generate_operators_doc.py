@@ -15,9 +15,10 @@ PREFACE = """\
 <!-- Written by tools/generate_operators_doc.py. Change the operators, then run `make docs`. -->
 
 npusim has {count} custom operators, under `torch.ops.npu` and `torch.ops.atb` and, where upstream has it, as
-`torch_npu.NAME`. Each has upstream's schema, and gives its shapes without values. It computes in float32 and rounds once, unless a public
-definition rounds in between; integer results are exact. An operator that is not listed is absent, so `hasattr` tells
-the truth; [limits.md](limits.md) says why. [rules.md](rules.md) has the shapes and dtypes that each one refuses.
+`torch_npu.NAME`. Each has upstream's schema, and gives its shapes without values. It computes in float32 and rounds
+once, unless a public definition rounds in between; integer results are exact. An operator that is not listed is absent,
+so `hasattr` tells the truth; [limits.md](limits.md) says why. [rules.md](rules.md) has the shapes and dtypes that each
+one refuses.
 
 - **chips**: the families that have the operator, if not all.
 - **grad**: `yes` where upstream has a formula, `raises` where its backward raises. The others pass no gradient.

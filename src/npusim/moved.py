@@ -71,7 +71,41 @@ MODULES = {
 }
 
 # module: {where its names went: the names, as `name` or `old=new`}
-NAMES: dict[str, dict[str, str]] = {}
+_RELEASED = "integration.released"
+_NUMBER_FORMATS = """INT4 UINT8 INT16 INT32 E4M3 E5M2 HIFLOAT8 E2M1 E1M2 E8M0 FLOAT8 FLOAT4 BYTE_FORMATS encode
+    round_to_integer store_integers_"""
+NAMES: dict[str, dict[str, str]] = {
+    "aten": {_RELEASED: "register_all=start_up"},
+    "aten.dispatch": {"ops.aten.dispatch": "register_kernels=register"},
+    "backend": {_RELEASED: "register=start_up"},
+    "compat": {
+        _RELEASED: "let_dtensors_detach keep_matmul_symbolic=start_up",
+        "integration.patches.cuda": "settle_triton_probes",
+    },
+    "core.plans": {"device.calls": "find_overload", _RELEASED: "Judge"},
+    "dtensor.dispatch": {_RELEASED: "handlers"},
+    "errors": {"rules.notices": "warn_once"},
+    "formats": {"device.formats": "is_private=is_internal"},
+    "graphs.recorder": {_RELEASED: "Key"},
+    "ops": {_RELEASED: "register_all=start_up"},
+    "ops.bodies": {"numerics.blocks": "blocks blockwise has_values"},
+    "ops.collective.groups": {_RELEASED: "GroupSizes"},
+    "ops.collective.products": {_RELEASED: "Matrix require_two_matrices"},
+    "ops.matmul.experts": {
+        _RELEASED: """Expert grouped_columns grouped_rows is_mx=is_one_byte splits_bytes stored_format token_scales
+            unpack values_per_element weight_format"""
+    },
+    "ops.preconditions": {
+        "numerics.preconditions": "given require_broadcast require_choice require_rank require_shape require_within",
+        "rules.rule": "Limit=Rule",
+        _RELEASED: "SameDtype",
+    },
+    "ops.quant.number_formats": {"numerics.quant.number_formats": _NUMBER_FORMATS},
+    "ops.quant.operands": {_RELEASED: "Operand is_mx operand scaled_product"},
+    "ops.registry": {"device.calls": "library"},
+    "ops.sparse.limits": {_RELEASED: "OPTIONAL_WINDOW WINDOW"},
+    "patches": {_RELEASED: "apply=start_up", "integration.patches.groups": "apply_for_hccl"},
+}
 
 
 def _look_up(module: ModuleType, homes: dict[str, str], name: str) -> Any:
@@ -90,4 +124,4 @@ def install() -> None:
     for old, new in MODULES.items():
         imports.alias(f"npusim.{old}", f"npusim.{new}")
     for old, homes in NAMES.items():
-        imports.when_imported(f"npusim.{MODULES.get(old, old)}", functools.partial(_keep_names, homes))
+        imports.when_imported(imports.real_name(f"npusim.{old}"), functools.partial(_keep_names, homes))

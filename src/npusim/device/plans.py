@@ -57,6 +57,8 @@ class Plan:
     outline: Callable[..., Any] | None = None
     outline_is_final: bool = False  # its errors are refusals, where otherwise the CPU's kernel is asked
 
+    judges = property(lambda self: self.checks)  # their released name
+
 
 # Both take an operator's name, such as `aten::add.Tensor` or `aten::relu`. Start-up fills the two lists.
 CheckSource = Callable[[str], Iterable[Check]]

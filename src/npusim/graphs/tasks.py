@@ -73,6 +73,9 @@ class Run:
         return tensor._neg_view() if view.is_neg else tensor
 
     def store(self, view: View, result: torch.Tensor) -> None:
+        if result.size() != view.geometry[1]:
+            shapes = f"{list(result.shape)} at this replay, but had {list(view.geometry[1])} in the capture"
+            require(False, f"A result whose shape depends on values has {shapes}. Compute it outside the graph.")
         is_as_captured = (result.storage_offset(), result.size(), result.stride()) == view.geometry
         if self.held(view.slot) is None and is_as_captured and result.dtype == view.dtype:
             self.temporaries[view.slot] = result.untyped_storage()

@@ -35,8 +35,7 @@ def _filling(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _check_root(group: Communicator, root: int) -> None:
-    if not 0 <= root < group.size:
-        raise ValueError(f"ProcessGroupHCCL: invalid root rank: {root}, in a group of {group.size}")
+    require(0 <= root < group.size, f"ProcessGroupHCCL: invalid root rank: {root} of {group.size}", error=ValueError)
 
 
 def _check_list(group: Communicator, tensors: Tensors, like: Tensor) -> None:
@@ -183,8 +182,8 @@ def scatter(group: Communicator, output: Tensor, inputs: Tensors, root: int) -> 
     if group.rank == root:
         check_tensors([output, *inputs], any_layout=True)
         _check_list(group, inputs, output)
-        if any(tensor.shape != output.shape for tensor in inputs):
-            raise ValueError(f"ProcessGroupHCCL::scatter: invalid tensor size: each must be {tuple(output.shape)}")
+        problem = f"ProcessGroupHCCL::scatter: invalid tensor size: each must be {tuple(output.shape)}"
+        require(all(tensor.shape == output.shape for tensor in inputs), problem, error=ValueError)
         sends = _twins(inputs)
     group.exchange(f"scatter from {root}", sends, group.only(root, host), like=host)
 

@@ -33,8 +33,8 @@ class _ThenAct:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if _real_name(name) != name:
-            real = importlib.util.find_spec(_real_name(name))
+        if real_name(name) != name:
+            real = importlib.util.find_spec(real_name(name))
             return real and ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
         if name not in _actions:
             return None
@@ -49,14 +49,14 @@ class _Finder:
 
     def get_code(self, name: str) -> Any:
         """For `python -m`."""
-        real: Any = importlib.util.find_spec(_real_name(name))
+        real: Any = importlib.util.find_spec(real_name(name))
         return real.loader.get_code(real.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_real_name(module.__name__))
+        sys.modules[module.__name__] = importlib.import_module(real_name(module.__name__))
 
 
-def _real_name(name: str) -> str:
+def real_name(name: str) -> str:
     """By the longest alias that starts the name."""
     start = name
     while start and start not in _aliases:

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
@@ -70,7 +70,7 @@ _PLANNERS: tuple[plans.Planner, ...] = (
 )
 
 # What the core asks of Python.
-_CALLBACKS = {
+_CALLBACKS: dict[str, Callable[..., object]] = {
     "start": runtime.start,
     "plan": plans.make_plan,
     "check": plans.run_checks,

@@ -211,7 +211,8 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     dynamic_shape: says, of an operator whose result's shape depends on values, what a call without them gives.
     gradient: "auto" differentiates the body; "error" raises in backward. A function takes `grads`, `outputs` (flat
         tuples), `arguments` (all of them) or any by name, runs on device tensors, and returns {name: gradient}.
-        "composite", with `on_device`, lets autograd record the operators that the body calls, and "none" hides the call from it.
+        "composite", with `on_device`, lets autograd record the operators that the body calls.
+        "none" hides the call from autograd.
     non_differentiable: positions of the outputs that carry no gradient, such as statistics kept for backward.
     unsaved: from arguments by name, gives the arguments (names) and outputs (positions) whose values the gradient
         does not read. Only their shapes and dtypes are kept, so that users may change or free them before backward.

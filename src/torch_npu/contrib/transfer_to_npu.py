@@ -6,6 +6,7 @@ from npusim.integration.patches import cuda
 from torch_npu import npu, profiler
 
 __all__: list[str] = []
+Function = cuda.Function
 
 cuda.apply(npu, profiler)
 warnings.warn(

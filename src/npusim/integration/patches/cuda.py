@@ -154,10 +154,15 @@ def _copy(names: Iterable[str], source: ModuleType, target: ModuleType) -> None:
         setattr(target, name, getattr(source, name))
 
 
-def _redirect_cuda(npu: Any) -> None:
+def settle_triton_probes() -> None:
+    """torch caches these answers. Later they would ask the NPU for a compute capability."""
     for name in dir(_triton):
-        if name.startswith("has_triton"):  # torch caches these. Later they would ask the NPU for a compute capability
+        if name.startswith("has_triton"):
             getattr(_triton, name)()
+
+
+def _redirect_cuda(npu: Any) -> None:
+    settle_triton_probes()
     shared = (name for name in (*torch.cuda.__all__, *dir(npu)) if not name.startswith("_") and hasattr(npu, name))
     _copy([name for name in shared if not inspect.ismodule(getattr(npu, name))], npu, torch.cuda)
     _copy(("_record_memory_history", "_snapshot", "_dump_snapshot"), npu.memory, torch.cuda.memory)

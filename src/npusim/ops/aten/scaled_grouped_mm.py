@@ -7,9 +7,9 @@ from npusim.numerics.dtypes import FLOATS
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.aten.stand_ins import stand_in
 from npusim.ops.limits import limit
-from npusim.ops.matmul.experts import grouped_rows
+from npusim.ops.matmul.experts import row_products
 from npusim.ops.matmul.groups import read_groups
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950
@@ -35,11 +35,11 @@ _ALIGNMENT = limit(
 )
 
 
-def _operand(side: str, matrix: Tensor, scale: Tensor, mx_ranks: tuple[int, ...]) -> Operand:
+def _operand(side: str, matrix: Tensor, scale: Tensor, mx_ranks: tuple[int, ...]) -> Factor:
     require(matrix.dim() in (2, 3), f"mat_{side} dimension must be 2D or 3D, but is {matrix.dim()}D")
     known = scale.dtype in (torch.float32, torch.float8_e8m0fnu)
     require(known, f"scale_{side} must be float32 or float8_e8m0fnu, but is {scale.dtype}")
-    operand = Operand(f"mat_{side}", matrix, scale, scale_name=f"scale_{side}")
+    operand = Factor(f"mat_{side}", matrix, scale, scale_name=f"scale_{side}")
     ranks, mode = (mx_ranks, "mx") if operand.is_mx else ((1, 2), "fp8")
     allowed = " or ".join(f"{rank}D" for rank in ranks)
     require(scale.dim() in ranks, f"scale_{side} dimension must be {allowed} for {mode}, but is {scale.dim()}D")
@@ -79,7 +79,7 @@ def _scaled_grouped_mm(
     weight.scale = scale_b[None] if weight.is_mx and scale_b.dim() == 3 else scale_b
     scales = "scale_a[m,_,2] scale_b[e,_,_,2]" if weight.is_mx else "scale_a[m] scale_b[e,n]"
     require_shapes(scales, scale_a=scale_a, scale_b=weight.scale, m=len(a), e=len(b), n=b.shape[2])
-    return grouped_rows(x, [weight], read_groups(offs.long(), 0, len(b), len(a))).to(out_dtype or torch.bfloat16)
+    return row_products(x, [weight], read_groups(offs.long(), 0, len(b), len(a))).to(out_dtype or torch.bfloat16)
 
 
 @stand_in("_scaled_grouped_mm_v2")

@@ -14,7 +14,7 @@ from npusim.ops.collective.groups import check_group_size, find_group, kernel_fi
 from npusim.ops.collective.products import multiply
 from npusim.ops.limits import limit, page, warn_unread
 from npusim.ops.quant.arguments import as_rows, plain_dtype, plus
-from npusim.ops.quant.operands import Operand, check_bias
+from npusim.ops.quant.operands import Factor, check_bias
 from npusim.ops.quant.weights import npu_weight_quant_batchmatmul
 from npusim.ops.registry import operator
 from npusim.target.chips import Family
@@ -105,7 +105,7 @@ def npu_mm_all_reduce_base(
         }
         require_absent("when only x2 is quantised", **unread)
         antiquant_scale = given("antiquant_scale", antiquant_scale, f"for an x2 of {x2.dtype}")
-        Operand("x2", x2, code=x2_dtype, antiquant_scale=antiquant_scale).width(x1.shape[-1])  # errors name x2
+        Factor("x2", x2, code=x2_dtype, antiquant_scale=antiquant_scale).width(x1.shape[-1])  # errors name x2
         share = npu_weight_quant_batchmatmul(
             rows, x2, antiquant_scale, antiquant_offset, None, None, None, antiquant_group_size, 0, x2_dtype
         ).float()
@@ -115,8 +115,8 @@ def npu_mm_all_reduce_base(
         require_absent("unless x1 is half and x2 quantised", **unread, antiquant_group_size=bool(antiquant_group_size))
         if pertoken_scale is not None and x1.dim() == 3 and pertoken_scale.dim() > 2:
             pertoken_scale = pertoken_scale.flatten(0, 1) if pertoken_scale.shape[0] == x1.shape[0] else pertoken_scale
-        left = Operand("x1", rows, pertoken_scale, x1_dtype, pertoken_scale_dtype, "pertoken_scale")
-        right = Operand("x2", x2, dequant_scale, x2_dtype, dequant_scale_dtype, "dequant_scale")
+        left = Factor("x1", rows, pertoken_scale, x1_dtype, pertoken_scale_dtype, "pertoken_scale")
+        right = Factor("x2", x2, dequant_scale, x2_dtype, dequant_scale_dtype, "dequant_scale")
         share = multiply(left, right, bias, group_sizes)
 
     shape = (*x1.shape[:-1], share.shape[1])

@@ -14,7 +14,7 @@ from npusim.ops.collective.groups import check_group_size, find_group, kernel_fi
 from npusim.ops.collective.products import multiply
 from npusim.ops.quant.arguments import plain_dtype, times, vector
 from npusim.ops.quant.chip_formats import find_format, number_format
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
 from npusim.target import machine
 from npusim.target.chips import FROM_A2, Family
@@ -62,7 +62,7 @@ def _quant_dtype(y_dtype: int | None, common_quant_mode: int | None, comm_quant_
     return torch.float32 if y_dtype in (None, _UNDEFINED) else plain_dtype("y_dtype", y_dtype, FLOATS)
 
 
-def _require_modes(x2: Operand, x1_mode: int, x2_mode: int | None, *x1_modes: int) -> None:
+def _require_modes(x2: Factor, x1_mode: int, x2_mode: int | None, *x1_modes: int) -> None:
     require_choice("x1_quant_mode", x1_mode, *((_MX,) if x2.is_mx else x1_modes))
     require_choice("x2_quant_mode", _PER_CHANNEL if x2_mode is None else x2_mode, _MX if x2.is_mx else _PER_CHANNEL)
 
@@ -88,7 +88,7 @@ def npu_all_to_all_matmul(
     """Trade `[m, h]` for `[m / ranks, h * ranks]`, then multiply. Also returns the traded matrix."""
     require_choice("all2all_axes", all2all_axes, None, [], [-2, -1])
     left = _rows_for_columns(_checked_group(x1, hcom, world_size, comm_mode), x1, "npu_all_to_all_matmul")
-    return multiply(Operand("x1", left), Operand("x2", x2), bias).to(x1.dtype), left if all2all_out_flag else None
+    return multiply(Factor("x1", left), Factor("x2", x2), bias).to(x1.dtype), left if all2all_out_flag else None
 
 
 @operator(
@@ -111,7 +111,7 @@ def npu_matmul_all_to_all(
     """Multiply, then trade `[m, n]` for `[m * ranks, n / ranks]`."""
     require_choice("all2all_axes", all2all_axes, None, [], [-1, -2])
     group = _checked_group(x1, hcom, world_size, comm_mode)
-    product = multiply(Operand("x1", x1), Operand("x2", x2), bias)
+    product = multiply(Factor("x1", x1), Factor("x2", x2), bias)
     return _columns_for_rows(group, product.to(x1.dtype), "npu_matmul_all_to_all")
 
 
@@ -154,8 +154,8 @@ def npu_all_to_all_quant_matmul(
 ) -> tuple[Tensor, Tensor | None]:
     """`npu_all_to_all_matmul` with MX operands, or quantising each traded row; `x1_scale` then smooths its columns."""
     require_choice("all2all_axes", all2all_axes, None, [], [-2, -1])
-    left = Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype)
-    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Factor("x1", x1, x1_scale, x1_dtype, x1_scale_dtype)
+    right = Factor("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     _require_modes(right, _DYNAMIC if x1_quant_mode is None else x1_quant_mode, x2_quant_mode, _DYNAMIC)
     dtype = _quant_dtype(y_dtype, common_quant_mode, comm_quant_dtype)
     require(right.is_mx or x1.dtype in HALVES, f"dynamic quantisation needs a half x1, but it is {x1.dtype}")
@@ -170,7 +170,7 @@ def npu_all_to_all_quant_matmul(
         kinds = FLOAT8 if machine.chip().family is Family.A5 else (INT8,)
         kind = number_format(x1_quant_dtype, kinds, "x1_quant_dtype", default=E5M2 if E5M2 in kinds else INT8)
         smoothed = times(left.stored.float(), vector("x1_scale", x1_scale, left.stored.shape[1]))
-        left = Operand("x1", *quantize_dynamic(smoothed, kind))
+        left = Factor("x1", *quantize_dynamic(smoothed, kind))
     return multiply(left, right, bias, group_sizes).to(dtype), traded.stored if all2all_out_flag else None
 
 
@@ -208,8 +208,8 @@ def npu_quant_matmul_all_to_all(
 ) -> Tensor:
     """`npu_matmul_all_to_all` with scales for each row and column, or MX scales."""
     require_choice("all2all_axes", all2all_axes, None, [], [-1, -2])
-    left = Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype)
-    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Factor("x1", x1, x1_scale, x1_dtype, x1_scale_dtype)
+    right = Factor("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     _require_modes(right, _PER_TOKEN if x1_quant_mode is None else x1_quant_mode, x2_quant_mode, _PER_TOKEN)
     require(x1_scale is not None, "x1_scale must be given, but is None")
     dtype = _quant_dtype(y_dtype, common_quant_mode, comm_quant_dtype)

@@ -26,7 +26,7 @@ from npusim.ops.collective.products import multiply
 from npusim.ops.limits import page
 from npusim.ops.quant.arguments import plain_dtype
 from npusim.ops.quant.chip_formats import number_format
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import Family
@@ -112,7 +112,7 @@ class _Exchange:
         return result
 
 
-def _expert_products(x: Operand, weight: Operand, counts: list[int], group_size: list[int] | None) -> Tensor:
+def _expert_products(x: Factor, weight: Factor, counts: list[int], group_size: list[int] | None) -> Tensor:
     ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
     rows = [x.moved(itemgetter(slice(start, end)), x.is_mx) for start, end in ends]
     weights = [weight.moved(itemgetter(expert), weight.is_mx) for expert in range(len(counts))]
@@ -140,11 +140,11 @@ def _require_call(call: Arguments) -> None:
         require(call["mm_y_dtype"] is not None, "mm_y_dtype is required when mm_x is given")
 
 
-def _operand(name: str, call: Arguments) -> Operand:
+def _operand(name: str, call: Arguments) -> Factor:
     """A quantised one must be what its mode says: hifloat8 with one scale, or in an MX format."""
     stored = call[name].mT if call.get(f"trans_{name}") else call[name]
     if f"{name}_scale" not in call:
-        return Operand(name, stored)
+        return Factor(name, stored)
     scale, code, scale_code, mode = (call[f"{name}_{part}"] for part in ("scale", "dtype", "scale_dtype", "quant_mode"))
     require(mode is not None, f"The input {name}_quant_mode must be provided, but got None.")
     kinds, rank = ((HIFLOAT8,), 1) if mode == _PER_TENSOR else ((*FLOAT8, *FLOAT4), stored.dim() + 1)
@@ -152,7 +152,7 @@ def _operand(name: str, call: Arguments) -> Operand:
     require_rank(f"{name}_scale", scale, rank)
     if mode == _MX and name != "mm_weight":  # these are cut along with their matrix
         require_shape(f"{name}_scale", scale, stored.shape[0], *[None] * (rank - 1))
-    matrix = Operand(name, stored, scale, code, scale_code)
+    matrix = Factor(name, stored, scale, code, scale_code)
     fits = matrix.is_mx if mode == _MX else scale.dtype == torch.float32 and scale.numel() == 1
     require(fits, f"{name}_scale must be {'float8_e8m0fnu' if mode == _MX else 'one float32'} in mode {mode}")
     return matrix

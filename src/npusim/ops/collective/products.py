@@ -9,11 +9,11 @@ from npusim.numerics.dtypes import FLOATS
 from npusim.numerics.preconditions import require_absent
 from npusim.numerics.quant.products import dequantize
 from npusim.ops.quant.arguments import along, plus, vector
-from npusim.ops.quant.operands import Operand, check_bias, product, scaled_product, unpack_pair
+from npusim.ops.quant.operands import Factor, check_bias, factor_product, product, unpack_pair
 from npusim.target.errors import require
 
 
-def multiply(x1: Operand, x2: Operand, bias: Tensor | None = None, group_sizes: list[int] | None = None) -> Tensor:
+def multiply(x1: Factor, x2: Factor, bias: Tensor | None = None, group_sizes: list[int] | None = None) -> Tensor:
     """The float32 product of two matrices, with their scales and the bias."""
     if x1.stored.dtype in FLOATS:
         scales = {x1.scale_name: x1.scale, x2.scale_name: x2.scale, "group_sizes": any(group_sizes or ())}
@@ -27,14 +27,14 @@ def multiply(x1: Operand, x2: Operand, bias: Tensor | None = None, group_sizes: 
             sums = product(left, right)
             sums = plus(sums, check_bias(bias, sums))
             return dequantize(sums, vector(x2.scale_name, by_column, columns), along(x1.scale_name, by_row, sums, 0))
-    return scaled_product(replace(x1, scale=by_row), replace(x2, scale=by_column), bias, group_sizes, unpacked)
+    return factor_product(replace(x1, scale=by_row), replace(x2, scale=by_column), bias, group_sizes, unpacked)
 
 
 def _is_line(scale: Tensor | None, shape: tuple[int, int]) -> bool:
     return scale is None or scale.dim() == 1 or scale.shape == shape
 
 
-def _plain_product(x1: Operand, x2: Operand, bias: Tensor | None) -> Tensor:
+def _plain_product(x1: Factor, x2: Factor, bias: Tensor | None) -> Tensor:
     left, right, names = x1.stored, x2.stored, f"{x1.name} and {x2.name}"
     is_plain = left.dtype == right.dtype and x1.kind is x2.kind is None
     require(is_plain, f"{names} must have one dtype, but have {x1.kind or left.dtype} and {x2.kind or right.dtype}")

@@ -12,7 +12,7 @@ from npusim.ops.collective.groups import check_group_size, find_group, kernel_fi
 from npusim.ops.collective.products import multiply
 from npusim.ops.limits import page, warn_unread
 from npusim.ops.quant.arguments import plain_dtype
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, FROM_A2, Family
@@ -64,7 +64,7 @@ _RESULT = Rule(
 
 
 def _checked_group(
-    x1: Operand, x2: Operand, bias: Tensor | None, hcom: str, world_size: int, comm_mode: str | None
+    x1: Factor, x2: Factor, bias: Tensor | None, hcom: str, world_size: int, comm_mode: str | None
 ) -> Communicator:
     for sizes in _SIZES:
         check_group_size(sizes, world_size)
@@ -96,7 +96,7 @@ def _quant_dtype(x1: Tensor, y_dtype: int | None) -> torch.dtype:
     return dtype
 
 
-def _gathered(group: Communicator, x1: Operand, name: str) -> Operand:
+def _gathered(group: Communicator, x1: Factor, name: str) -> Factor:
     """Scales travel with their rows, but a float8 matrix's single scale is each rank's own."""
     single = x1.scale is not None and x1.scale.shape == (1,) and x1.stored.dtype not in (torch.int8, torch.int32)
     return x1.moved(lambda rows: group.all_gather(rows, name).flatten(0, 1), with_scale=not single)
@@ -133,7 +133,7 @@ def npu_all_gather_base_mm(
     comm_mode: str | None,
 ) -> tuple[Tensor, Tensor]:
     """Every rank's rows times this rank's `x2`, and those rows."""
-    left, right = Operand("self", self, x1_scale, scale_name="x1_scale"), Operand("x2", x2, x2_scale)
+    left, right = Factor("self", self, x1_scale, scale_name="x1_scale"), Factor("x2", x2, x2_scale)
     dtype = _base_dtype(self, x2_scale, output_dtype)
     left = _gathered(_checked_group(left, right, bias, hcom, world_size, comm_mode), left, "npu_all_gather_base_mm")
     return multiply(left, right, bias).to(dtype), left.stored if gather_output else self.new_empty(0)
@@ -167,8 +167,8 @@ def npu_all_gather_quant_mm(
     comm_mode: str | None,
 ) -> tuple[Tensor, Tensor, None]:
     """`npu_all_gather_base_mm` that also takes float8 and float4, with scales for the tensor, blocks or MX blocks."""
-    left = Operand("self", self, x1_scale, x1_dtype, x1_scale_dtype, "x1_scale")
-    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Factor("self", self, x1_scale, x1_dtype, x1_scale_dtype, "x1_scale")
+    right = Factor("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     dtype = _quant_dtype(self, y_dtype)
     left = _gathered(_checked_group(left, right, bias, hcom, world_size, comm_mode), left, "npu_all_gather_quant_mm")
     return multiply(left, right, bias, group_sizes).to(dtype), left.stored if gather_output else self.new_empty(0), None
@@ -196,7 +196,7 @@ def npu_mm_reduce_scatter_base(
 ) -> Tensor:
     """This rank's rows of the sum of all ranks' products."""
     require_choice("reduce_op", reduce_op, "sum")
-    left, right = Operand("self", self, x1_scale, scale_name="x1_scale"), Operand("x2", x2, x2_scale)
+    left, right = Factor("self", self, x1_scale, scale_name="x1_scale"), Factor("x2", x2, x2_scale)
     group = _checked_group(left, right, bias, hcom, world_size, comm_mode)
     share = multiply(left, right, bias).to(_base_dtype(self, x2_scale, output_dtype))
     return _scattered(group, share, "npu_mm_reduce_scatter_base")
@@ -231,8 +231,8 @@ def npu_quant_mm_reduce_scatter(
 ) -> tuple[Tensor, None]:
     """`npu_mm_reduce_scatter_base` that also takes float8 and float4, with scales for tensors, blocks or MX blocks."""
     require_choice("reduce_op", reduce_op, "sum")
-    left = Operand("self", self, x1_scale, x1_dtype, x1_scale_dtype, "x1_scale")
-    right = Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
+    left = Factor("self", self, x1_scale, x1_dtype, x1_scale_dtype, "x1_scale")
+    right = Factor("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     group = _checked_group(left, right, bias, hcom, world_size, comm_mode or "aiv")
     share = multiply(left, right, bias, group_sizes).to(_quant_dtype(self, y_dtype))
     return _scattered(group, share, "npu_quant_mm_reduce_scatter"), None

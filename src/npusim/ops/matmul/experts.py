@@ -19,7 +19,7 @@ from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.aten.half_precision import MIN_EXTENT, emulated_dtypes
 from npusim.ops.matmul.groups import Groups, occupied
-from npusim.ops.quant.operands import Operand, mx_scaled, product
+from npusim.ops.quant.operands import Factor, mx_scaled, product
 from npusim.target.errors import require
 
 FLOAT8_BLOCK = 128  # the side of a block that shares one float32 scale
@@ -52,12 +52,12 @@ def rounded_product(x: Tensor, weight: Tensor, out: Tensor) -> None:
         out.copy_(float_product(x, weight))
 
 
-def _is_in_blocks(weight: Operand, scale: Tensor, n: int) -> bool:
+def _is_in_blocks(weight: Factor, scale: Tensor, n: int) -> bool:
     is_table = scale.dim() == weight.stored.dim() and weight.kind not in (INT8, INT4)
     return is_table and scale.shape[-1] == ceil_div(n, FLOAT8_BLOCK) != n
 
 
-def require_fit(weight: Operand, k: int, **names: str) -> int:
+def require_fit(weight: Factor, k: int, **names: str) -> int:
     """Check all that goes with a weight, for tokens of `k` values, and give its width. `names` renames its fields."""
     n, e = weight.width(k), weight.stored.shape[0] if weight.stored.dim() == 3 else None
     if weight.bias is weight.offset is weight.scale is weight.antiquant_scale is None:
@@ -71,7 +71,7 @@ def require_fit(weight: Operand, k: int, **names: str) -> int:
             shapes = shapes.replace("[", "[e,")
         return require_shapes(name + shapes, e=e, k=k, n=n, groups=stretches, **{name: tensor}).get("G", 1)
 
-    def check_scale(scaled: Operand) -> int:
+    def check_scale(scaled: Factor) -> int:
         in_blocks = scaled.scale is not None and _is_in_blocks(weight, scaled.scale, n)
         shapes = _BY_MX_BLOCK if scaled.is_mx else _BY_BLOCK if in_blocks else _BY_STRETCH
         stretches = check(scaled.scale_name, scaled.scale, shapes)
@@ -90,7 +90,7 @@ def require_fit(weight: Operand, k: int, **names: str) -> int:
     return n
 
 
-def require_token_scales(x: Operand, count: int) -> None:
+def require_token_scales(x: Factor, count: int) -> None:
     """Scales are for each token, for blocks of its values, or for each of `count` groups."""
     if x.scale is not None:
         shapes = "[m,(k+63)//64,2]|[m,(k+31)//32]" if x.is_mx else "[m|e]|[m|e,1]|[m,(k+127)//128]"
@@ -100,7 +100,7 @@ def require_token_scales(x: Operand, count: int) -> None:
         )
 
 
-def expert_of(weights: list[Operand], number: int) -> Operand:
+def expert_of(weights: list[Factor], number: int) -> Factor:
     """One weight of a list, or of the stack that is its only entry."""
     if weights[0].stored.dim() == 2:
         return weights[number]
@@ -111,7 +111,7 @@ def expert_of(weights: list[Operand], number: int) -> Operand:
     return expert
 
 
-def tokens_of(x: Operand, number: int, rows: slice) -> Operand:
+def tokens_of(x: Factor, number: int, rows: slice) -> Factor:
     """One group's rows, with their own scales or the group's."""
     tokens = x.moved(itemgetter(rows), with_scale=False)
     if x.scale is not None:
@@ -119,7 +119,7 @@ def tokens_of(x: Operand, number: int, rows: slice) -> Operand:
     return tokens
 
 
-def _scale_weight(values: Tensor, weight: Operand, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+def _scale_weight(values: Tensor, weight: Factor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
     """`(values + offset) * scale` with a scale for each column, or for each stretch or block of the weight."""
     k, n = values.shape
     if weight.is_mx:
@@ -131,7 +131,7 @@ def _scale_weight(values: Tensor, weight: Operand, scale: Tensor, offset: Tensor
     return ((parts if offset is None else parts + torch.atleast_2d(offset)[:, None]) * scale).flatten(0, 1)
 
 
-def expert_product(tokens: Operand, expert: Operand) -> Tensor:
+def expert_product(tokens: Factor, expert: Factor) -> Tensor:
     """Int32 if nothing scales it, else a float that is yet to be rounded.
 
     Before the 950, int8 tokens meet int4 weights with each byte cut into two signed halves, which takes 8 from it.
@@ -165,7 +165,7 @@ def expert_product(tokens: Operand, expert: Operand) -> Tensor:
     return sums if bias is None else sums.float().add_(bias)
 
 
-def grouped_rows(x: Operand, weights: list[Operand], groups: Groups, **names: str) -> Tensor:
+def row_products(x: Factor, weights: list[Factor], groups: Groups, **names: str) -> Tensor:
     """The float32 products of consecutive rows with their experts. Rows outside every group are zero."""
     first, *others = (require_fit(weight, x.stored.shape[1] * x.packing, **names) for weight in weights)
     require(all(n == first for n in others), f"each weight must have {first} columns, but they have {others}")
@@ -176,7 +176,7 @@ def grouped_rows(x: Operand, weights: list[Operand], groups: Groups, **names: st
     return result
 
 
-def grouped_columns(x: Operand, whole: Operand, groups: Groups, count: int) -> Tensor:
+def axis_products(x: Factor, whole: Factor, groups: Groups, count: int) -> Tensor:
     """[count, m, n] in float32: the product of [m, k] and [k, n] matrices, summed over each stretch of k."""
     require(x.packing == 1, f"groups cannot split the summed axis of {x.name}, which is {x.kind}")
     (m, k), n = x.stored.shape, whole.width(x.stored.shape[1])

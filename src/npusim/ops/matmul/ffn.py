@@ -17,7 +17,7 @@ from npusim.ops.activations.pointwise import fast_gelu
 from npusim.ops.limits import limit, warn_unread
 from npusim.ops.matmul.experts import expert_of, expert_product, require_fit
 from npusim.ops.matmul.groups import consecutive, occupied
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
 from npusim.target.errors import require
 
@@ -53,7 +53,7 @@ def _activate(hidden: Tensor, activation: str) -> Tensor:
     return _GATED[activation](gate.float()) * linear
 
 
-def _check_mode(x: Tensor, layers: tuple[Operand, Operand], scale: Tensor | None, offset: Tensor | None) -> None:
+def _check_mode(x: Tensor, layers: tuple[Factor, Factor], scale: Tensor | None, offset: Tensor | None) -> None:
     """The dtypes of `x` and the weights pick the mode, and each mode has its own scales."""
     quantised = x.dtype == torch.int8
     for layer in layers:
@@ -111,8 +111,8 @@ def npu_ffn(
     require_shape("weight1", weight1, *stack, None, width * (2 if activation in _GATED else 1))
     fits = weight2.shape[-1] == x.shape[-1] and max(x.shape[-1], width) < 65536 and len(listed) <= 256
     _SIZES.check(fits, f"weight1 {list(weight1.shape)} and weight2 {list(weight2.shape)}")
-    up = Operand("weight1", weight1, deq_scale1, scale_name="deq_scale1", bias=bias1)
-    down = Operand("weight2", weight2, deq_scale2, scale_name="deq_scale2", bias=bias2)
+    up = Factor("weight1", weight1, deq_scale1, scale_name="deq_scale1", bias=bias1)
+    down = Factor("weight2", weight2, deq_scale2, scale_name="deq_scale2", bias=bias2)
     up.antiquant_scale, up.antiquant_offset = antiquant_scale1, antiquant_offset1
     down.antiquant_scale, down.antiquant_offset = antiquant_scale2, antiquant_offset2
     _check_mode(x, (up, down), scale, offset)
@@ -137,10 +137,10 @@ def npu_ffn(
     tokens, outputs = x.reshape(count, x.shape[-1]), result.view(count, result.shape[-1])
     precise = x.dtype != torch.int8 and not inner_precise  # otherwise the first product is rounded
     for number, rows in occupied(consecutive(sizes or [count])):
-        hidden = expert_product(Operand("x", tokens[rows]), expert_of([up], number))
+        hidden = expert_product(Factor("x", tokens[rows]), expert_of([up], number))
         hidden = _activate(hidden if precise else hidden.to(dtype), activation).to(dtype)
         if scale is not None and offset is not None:
             factor, shift = (scale[number], offset[number]) if listed else (scale, offset)
             hidden = encode(hidden * factor.to(dtype) + shift.to(dtype), INT8)
-        outputs[rows] = expert_product(Operand("x", hidden), expert_of([down], number))
+        outputs[rows] = expert_product(Factor("x", hidden), expert_of([down], number))
     return result

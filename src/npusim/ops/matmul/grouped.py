@@ -19,7 +19,7 @@ from npusim.ops.limits import warn_unread
 from npusim.ops.matmul import experts
 from npusim.ops.matmul import grouped_rules as rules
 from npusim.ops.matmul.groups import Groups, consecutive, occupied, read_groups
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
 from npusim.target.chips import FROM_A2, Family
@@ -50,7 +50,7 @@ def gather_experts(
     scale_code: int | None = None,
     scale_name: str = "scale",
     **fields: TensorList,
-) -> list[Operand]:
+) -> list[Factor]:
     """One record for each tensor of `weight`, with its entry of every other list."""
     given = {name: tensors for name, tensors in fields.items() if tensors}
     for name, tensors in given.items():
@@ -59,11 +59,11 @@ def gather_experts(
         require_rank("weight", matrix, *((2, 3) if len(weight) == 1 else (2,)))
     shared: dict[str, Any] = {"code": code, "scale_code": scale_code, "scale_name": scale_name}
     return [
-        Operand("weight", matrix, **shared, **dict(zip(given, own))) for matrix, *own in zip(weight, *given.values())
+        Factor("weight", matrix, **shared, **dict(zip(given, own))) for matrix, *own in zip(weight, *given.values())
     ]
 
 
-def _require_mode(x: Operand, expert: Operand) -> None:
+def _require_mode(x: Factor, expert: Factor) -> None:
     """Scales that the operands' dtypes have no use for would be dropped in silence."""
     if x.stored.dtype in FLOATS:
         require(expert.scale is None and x.scale is None, "scale and per_token_scale need a quantised x")
@@ -74,7 +74,7 @@ def _require_mode(x: Operand, expert: Operand) -> None:
 
 
 def _split_summed_axis(
-    x: Operand, weights: list[Operand], group_list: Tensor | list[int] | None, list_type: int | None, separate: bool
+    x: Factor, weights: list[Factor], group_list: Tensor | list[int] | None, list_type: int | None, separate: bool
 ) -> list[Tensor]:
     """`group_type` 2, the weight's gradient: each group sums its own stretch of k."""
     require_rank("x", x.stored, 2)
@@ -92,7 +92,7 @@ def _split_summed_axis(
     require(isinstance(group_list, Tensor) and group_list.dim(), "group_list is required when group_type is 2")
     assert isinstance(group_list, Tensor)
     count = group_list.shape[0]
-    return [experts.grouped_columns(x, weights[0], read_groups(group_list, list_type, count, depth), count)]
+    return [experts.axis_products(x, weights[0], read_groups(group_list, list_type, count, depth), count)]
 
 
 def _row_groups(x: list[Tensor], count: int, group_list: Tensor | list[int] | None, list_type: int | None) -> Groups:
@@ -178,7 +178,7 @@ def npu_grouped_matmul(
     )
     require(not per_token_scale or len(x) == len(per_token_scale) == 1, "per_token_scale needs a single tensor in x")
     x_scale, first = per_token_scale[0] if per_token_scale else None, weights[0]
-    tokens = [Operand("x", matrix, x_scale, x_dtype, per_token_scale_dtype, "per_token_scale") for matrix in x]
+    tokens = [Factor("x", matrix, x_scale, x_dtype, per_token_scale_dtype, "per_token_scale") for matrix in x]
     if first.kind is INT4 and (tuning_config or [])[1:2] == [1]:
         raise NotImplementedError("npusim does not simulate the int4 layout that tuning_config[1] = 1 selects.")
     dtype = x[0].dtype if output_dtype is None else named_type(output_dtype)

@@ -8,10 +8,10 @@ from npusim.numerics.preconditions import require_choice
 from npusim.numerics.quant.number_formats import FLOAT8, HIFLOAT8
 from npusim.ops.bodies import returning_copy
 from npusim.ops.limits import check_same_dtype, limit, same_dtype
-from npusim.ops.matmul.experts import grouped_columns
+from npusim.ops.matmul.experts import axis_products
 from npusim.ops.matmul.grouped import require_mx_code
 from npusim.ops.matmul.groups import read_groups
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
 from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.target.errors import require
@@ -40,10 +40,10 @@ _TOTALS_ONLY = limit(
 )
 
 
-def _products(total: Tensor, x: Operand, whole: Operand, group_list: Tensor, list_type: int | None) -> Tensor:
+def _products(total: Tensor, x: Factor, whole: Factor, group_list: Tensor, list_type: int | None) -> Tensor:
     require_choice("group_list_type", list_type or 0, 0, 1)
     count = group_list.shape[0]
-    products = grouped_columns(x, whole, read_groups(group_list, list_type, count, x.stored.shape[1]), count)
+    products = axis_products(x, whole, read_groups(group_list, list_type, count, x.stored.shape[1]), count)
     require(
         products.numel() == total.numel(),
         f"self must hold the products, of shape {list(products.shape)}, but has shape {list(total.shape)}",
@@ -72,7 +72,7 @@ def npu_grouped_matmul_add_(
     require_choice("group_type", group_type, 2)
     check_same_dtype(_DTYPES, x, weight)
     _TOTALS_ONLY.check(not group_list_type, group_list_type)
-    return self.add_(_products(self, Operand("x", x.T), Operand("weight", weight), group_list, group_list_type))
+    return self.add_(_products(self, Factor("x", x.T), Factor("weight", weight), group_list, group_list_type))
 
 
 operator(
@@ -114,8 +114,8 @@ def npu_add_quant_gmm(
     require(group_sizes is None, "group_sizes is not supported currently.")
     require_mx_code(x1_scale_dtype=x1_scale_dtype, x2_scale_dtype=x2_scale_dtype)
     left, right = (
-        Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype),
-        Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype),
+        Factor("x1", x1, x1_scale, x1_dtype, x1_scale_dtype),
+        Factor("x2", x2, x2_scale, x2_dtype, x2_scale_dtype),
     )
     for matrix in (left, right):
         require_choice(f"the dtype of {matrix.name}", matrix.kind or matrix.stored.dtype, *FLOAT8, HIFLOAT8)

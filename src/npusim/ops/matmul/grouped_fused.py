@@ -12,7 +12,7 @@ from npusim.numerics.quant.packing import PACKED_SCALES
 from npusim.numerics.quant.quantiser import quantize_dynamic
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.limits import limit
-from npusim.ops.matmul.experts import grouped_rows
+from npusim.ops.matmul.experts import row_products
 from npusim.ops.matmul.grouped import gather_experts, require_mx_code
 from npusim.ops.matmul.grouped_rules import is_tiled
 from npusim.ops.matmul.groups import occupied, read_groups
@@ -20,7 +20,7 @@ from npusim.ops.quant.activations import swiglu
 from npusim.ops.quant.arguments import times
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.fused_matmul import quantize_tokens
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
 from npusim.target.chips import A2_A3, FROM_A2, Family
@@ -83,9 +83,9 @@ def npu_grouped_matmul_finalize_routing(
     require_range("output_bs", output_bs or 0, 0, 2**31 - 1)
     row_index = given("row_index", row_index, "to say which token each row belongs to")
     groups = read_groups(group_list, group_list_type, w.shape[0], x.shape[0])
-    tokens = Operand("x", x, pertoken_scale, x_dtype, pertoken_scale_dtype, "pertoken_scale")
-    rows = grouped_rows(
-        tokens, [Operand("w", w, scale, w_dtype, scale_dtype, "scale", bias=bias, offset=offset)], groups
+    tokens = Factor("x", x, pertoken_scale, x_dtype, pertoken_scale_dtype, "pertoken_scale")
+    rows = row_products(
+        tokens, [Factor("w", w, scale, w_dtype, scale_dtype, "scale", bias=bias, offset=offset)], groups
     )
     if logit is not None:
         rows *= logit[:, None]
@@ -133,8 +133,8 @@ def npu_grouped_matmul_swiglu_quant(
     require(bias is None or weight.dtype == torch.int32, "bias must be None unless the weight is int4")
     require(group_list.numel() <= weight.shape[0], f"group_list may have at most {weight.shape[0]} entries")
     groups = read_groups(group_list, 0, None, x.shape[0])
-    product = grouped_rows(
-        Operand("x", x, x_scale), [Operand("weight", _untile(weight), weight_scale, bias=bias)], groups
+    product = row_products(
+        Factor("x", x, x_scale), [Factor("weight", _untile(weight), weight_scale, bias=bias)], groups
     )
     return *quantize_dynamic(_swiglu(product)), x_scale.new_zeros(())
 
@@ -184,8 +184,8 @@ def npu_grouped_matmul_swiglu_quant_v2(
 
     count = weight[0].shape[0] if weights[0].stored.dim() == 3 else len(weight)
     groups = read_groups(group_list, group_list_type, count, x.shape[0])
-    tokens = Operand("x", x, x_scale, x_dtype, x_scale_dtype)
-    values = _swiglu(grouped_rows(tokens, weights, groups, bias="weight_assist_matrix").to(between))
+    tokens = Factor("x", x, x_scale, x_dtype, x_scale_dtype)
+    values = _swiglu(row_products(tokens, weights, groups, bias="weight_assist_matrix").to(between))
     if smooth_scale is not None:
         require_shapes("smooth_scale[e]|[e,n]", smooth_scale=smooth_scale, e=count, n=values.shape[1])
         for number, rows in occupied(groups):
@@ -227,5 +227,5 @@ def npu_quant_grouped_matmul_dequant(
     require(not folded or quant_mode == "pertensor", "an int64 weight_scale needs quant_mode 'pertensor'")
     codes, x_scale = quantize_tokens(times(x.float(), smooth_scale), x_scale, quant_mode)
     groups = read_groups(group_list, 0, weight.shape[0], x.shape[0])
-    experts = Operand("quantized_weight", weight.mT, weight_scale, scale_name="weight_scale")
-    return grouped_rows(Operand("x", codes, None if folded else x_scale), [experts], groups).to(x.dtype)
+    experts = Factor("quantized_weight", weight.mT, weight_scale, scale_name="weight_scale")
+    return row_products(Factor("x", codes, None if folded else x_scale), [experts], groups).to(x.dtype)

@@ -8,7 +8,7 @@ from npusim.numerics.dtypes import FLOATS, short_name
 from npusim.numerics.quant.number_formats import INT8
 from npusim.numerics.quant.packing import PACKED_SCALES
 from npusim.ops.limits import limit
-from npusim.ops.quant.operands import Operand
+from npusim.ops.quant.operands import Factor
 from npusim.target.chips import BEFORE_950, Family
 
 _NAME = "npu_grouped_matmul"
@@ -96,7 +96,7 @@ def check_layout(x: list[Tensor], weight: list[Tensor], group_type: int | None) 
     _TRANSPOSED.check(fits, f"strides {x[0].stride()} and {weight[0].stride()}")
 
 
-def check_dtypes(x: Tensor, expert: Operand, dtype: torch.dtype, act_type: int) -> None:
+def check_dtypes(x: Tensor, expert: Factor, dtype: torch.dtype, act_type: int) -> None:
     weight, bias, scale = expert.stored, expert.bias, expert.scale
     found = f"x in {short_name(x.dtype)}, weight in {short_name(weight.dtype)} and a result in {short_name(dtype)}"
     _FLOAT16_ONLY.check(x.dtype == weight.dtype == torch.float16, found)

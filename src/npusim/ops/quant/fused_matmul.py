@@ -17,7 +17,7 @@ from npusim.ops.limits import limit, page
 from npusim.ops.quant.arguments import cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.chip_formats import decode, find_format
 from npusim.ops.quant.mx import OUTER_BLOCK
-from npusim.ops.quant.operands import Operand, check_bias, mx_scaled, scaled_product, spread_blocks, unpack_pair
+from npusim.ops.quant.operands import Factor, check_bias, factor_product, mx_scaled, spread_blocks, unpack_pair
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import FROM_A2, ONLY_950, Family
@@ -73,7 +73,7 @@ def npu_quant_matmul_gelu(
         approximate in (None, "gelu_tanh", "gelu_erf"),
         f"approximate must be 'gelu_tanh' or 'gelu_erf', but got: {approximate}",
     )
-    values = scaled_product(Operand("x1", x1, x1_scale), Operand("x2", x2, x2_scale), bias)
+    values = factor_product(Factor("x1", x1, x1_scale), Factor("x2", x2, x2_scale), bias)
     wide_range = any(factor is not None and factor.dtype == torch.bfloat16 for factor in (x2_scale, bias))
     activated = functional.gelu(values, approximate="tanh" if approximate == "gelu_tanh" else "none")
     return activated.to(torch.bfloat16 if wide_range else torch.float16)
@@ -150,10 +150,10 @@ def npu_add_quant_matmul(
 ) -> Tensor:
     """`self` plus the scaled product of two quantised matrices."""
     left, right = (
-        Operand("x1", x1, x1_scale, x1_dtype, x1_scale_dtype),
-        Operand("x2", x2, x2_scale, x2_dtype, x2_scale_dtype),
+        Factor("x1", x1, x1_scale, x1_dtype, x1_scale_dtype),
+        Factor("x2", x2, x2_scale, x2_dtype, x2_scale_dtype),
     )
-    values = scaled_product(left, right, None, group_sizes)
+    values = factor_product(left, right, None, group_sizes)
     require_shape("self", self, *values.shape)
     return self + values
 
@@ -189,7 +189,7 @@ def npu_transpose_quant_batchmatmul(
         x2_scale = x2_scale.permute(*order, 3)
     if x1_scale is not None and x1_scale.dim() == 4:
         x1_scale = x1_scale.transpose(0, 1)
-    a, b = Operand("x1", x1.transpose(0, 1), x1_scale, x1_dtype), Operand("x2", x2.permute(order), x2_scale, x2_dtype)
+    a, b = Factor("x1", x1.transpose(0, 1), x1_scale, x1_dtype), Factor("x2", x2.permute(order), x2_scale, x2_dtype)
     unpacked = unpack_pair(a, b)
     kinds, (depth, columns) = {a.kind, b.kind}, unpacked[1].shape[1:]
     if b.is_mx:
@@ -197,7 +197,7 @@ def npu_transpose_quant_batchmatmul(
     else:
         fits = kinds == {HIFLOAT8} or (kinds <= set(FLOAT8) and (depth, columns) == (512, 128))
     _TRANSPOSED.check(fits, f"{a.kind} for x1 and {b.kind} for x2, with k = {depth} and n = {columns}")
-    values = scaled_product(a, b, None, group_sizes, unpacked).transpose(0, 1)
+    values = factor_product(a, b, None, group_sizes, unpacked).transpose(0, 1)
     if find_format(dtype) is HIFLOAT8:
         return encode(values, HIFLOAT8)
     return values.to(plain_dtype("dtype", dtype, HALVES))

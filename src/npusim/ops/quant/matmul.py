@@ -9,7 +9,7 @@ from npusim.numerics.quant.number_formats import INT4, INT8, encode
 from npusim.numerics.quant.packing import PACKED_SCALES, pack_scale, unpack_offset, unpack_scale
 from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import along, cann_page, plain_dtype, plus, times, vector
-from npusim.ops.quant.operands import Operand, check_bias, product, scaled_product, spread_blocks, unpack_pair
+from npusim.ops.quant.operands import Factor, check_bias, factor_product, product, spread_blocks, unpack_pair
 from npusim.ops.registry import operator
 from npusim.target.chips import BEFORE_950
 
@@ -37,7 +37,7 @@ _SCALE_LAYOUT = limit(
 )
 
 
-def _check_operands(x1: Operand, x2: Operand) -> None:
+def _check_operands(x1: Factor, x2: Factor) -> None:
     a, b, mx = x1.stored, x2.stored, x2.is_mx
     shapes = {"x1": a.shape, "x2": b.shape}
     _RANK.check(a.dim() <= 6 and b.dim() <= 6, shapes)
@@ -97,8 +97,8 @@ def npu_quant_matmul(
     y_scale: Tensor | None,
 ) -> Tensor:
     """The product of two quantised matrices, with scales for tensors, rows, columns, blocks or MX blocks."""
-    a = Operand("x1", x1, pertoken_scale, x1_dtype, pertoken_scale_dtype, "pertoken_scale")
-    b = Operand("x2", x2, scale, x2_dtype, scale_dtype, "scale")
+    a = Factor("x1", x1, pertoken_scale, x1_dtype, pertoken_scale_dtype, "pertoken_scale")
+    b = Factor("x2", x2, scale, x2_dtype, scale_dtype, "scale")
     left, right = unpack_pair(a, b)
     dtype, columns = plain_dtype("output_dtype", output_dtype, (torch.int8, *FLOATS, torch.int32)), right.shape[-1]
     _check_operands(a, b)
@@ -107,7 +107,7 @@ def npu_quant_matmul(
         require_absent("with int8 by int4", y_scale=y_scale)
         # The chip splits x1 into two signed nibbles, which takes 8 from it; `offset` is 8 times x2's column sums.
         a.scale, unpacked = None, (left if offset is None else left.float() - 8, right)
-        sums = plus(scaled_product(a, b, bias, group_sizes, unpacked), vector("offset", offset, columns))
+        sums = plus(factor_product(a, b, bias, group_sizes, unpacked), vector("offset", offset, columns))
         return _stored(times(sums, along("pertoken_scale", pertoken_scale, sums, -2)), dtype)
     if a.kind is INT4 and offset is not None and offset.dim() == 2:  # a zero point for each group of a column
         right, offset = right - spread_blocks("offset", offset.float(), right, (0, 1)), None
@@ -125,7 +125,7 @@ def npu_quant_matmul(
     on_vector_unit = pertoken_scale is not None or (dtype == torch.bfloat16 and left.dtype == torch.int8)
     if scale.dtype == torch.float32 and not on_vector_unit:
         b.scale = pack_scale(scale)
-    values = scaled_product(a, b, bias, group_sizes, (left, right))
+    values = factor_product(a, b, bias, group_sizes, (left, right))
     if offset is not None:
         values = values + offset.round().clamp(-256, 255)
     elif dtype == torch.int8 and scale.dtype in PACKED_SCALES:

@@ -48,8 +48,8 @@ _FORMATS = (*BYTE_FORMATS, INT4, *FLOAT4)
 
 
 @dataclass
-class Operand:
-    """A matrix, or a stack of them, as it is stored. The codes name the formats that torch has no dtype for.
+class Factor:
+    """An operand of a product, or a stack of them, as stored. The codes name the formats that torch has no dtype for.
 
     The names are those of the caller's arguments, for errors. Only a weight has the last four fields.
     """
@@ -116,26 +116,26 @@ class Operand:
             return self.stored.view(torch.int8) if self.kind and self.stored.dtype != torch.int8 else self.stored
         return unpack_int4(self.stored, dim) if self.kind is INT4 else decode(self.stored, self.kind, dim)
 
-    def __copy__(self) -> "Operand":
+    def __copy__(self) -> "Factor":
         """Grouped products copy one for each expert, and `copy`'s own way takes several times as long."""
-        other = object.__new__(Operand)
+        other = object.__new__(Factor)
         vars(other).update(vars(self))
         return other
 
-    def moved(self, move: Callable[[Tensor], Tensor], with_scale: bool) -> "Operand":
+    def moved(self, move: Callable[[Tensor], Tensor], with_scale: bool) -> "Factor":
         other = copy.copy(self)
         other.stored = move(self.stored)
         other.scale = move(self.scale) if with_scale and self.scale is not None else self.scale
         return other
 
-    def for_floats(self) -> "Operand":
+    def for_floats(self) -> "Factor":
         """A weight with the scale and offset that make floats of it. Here uint8 needs no code to be an MX scale."""
         scale = self.antiquant_scale
         code = E8M0.code if scale is not None and scale.dtype == torch.uint8 else None
-        return Operand(self.name, self.stored, scale, self.code, code, "antiquant_scale", offset=self.antiquant_offset)
+        return Factor(self.name, self.stored, scale, self.code, code, "antiquant_scale", offset=self.antiquant_offset)
 
 
-def unpack_quantised(matrix: Operand, depth: int | None = None) -> Tensor:
+def unpack_quantised(matrix: Factor, depth: int | None = None) -> Tensor:
     """Unpack a left matrix, or with `depth`, the size of the dimension that is summed over, a right one."""
     name, stored = matrix.name, matrix.stored
     require_matrices(name, stored)
@@ -152,7 +152,7 @@ def unpack_quantised(matrix: Operand, depth: int | None = None) -> Tensor:
     return matrix.unpacked(-2)
 
 
-def unpack_pair(x1: Operand, x2: Operand) -> tuple[Tensor, Tensor]:
+def unpack_pair(x1: Factor, x2: Factor) -> tuple[Tensor, Tensor]:
     left = unpack_quantised(x1)
     right = unpack_quantised(x2, left.shape[-1])
     require_batches(x1.name, left, x2.name, right)
@@ -214,9 +214,9 @@ def check_bias(bias: Tensor | None, sums: Tensor) -> Tensor | None:
     return bias
 
 
-def scaled_product(
-    x1: Operand,
-    x2: Operand,
+def factor_product(
+    x1: Factor,
+    x2: Factor,
     bias: Tensor | None = None,
     group_sizes: list[int] | None = None,
     unpacked: tuple[Tensor, Tensor] | None = None,

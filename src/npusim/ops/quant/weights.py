@@ -12,7 +12,7 @@ from npusim.ops.limits import limit, warn_unread
 from npusim.ops.quant.arguments import plus, require_batches, require_matrices, vector
 from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.quant.finishing import finished_on_device, keep_tiles
-from npusim.ops.quant.operands import Operand, check_bias, spread_blocks, unpack_quantised
+from npusim.ops.quant.operands import Factor, check_bias, spread_blocks, unpack_quantised
 from npusim.ops.registry import operator
 from npusim.target.chips import A2_A3, BEFORE_950, ONLY_950
 from npusim.target.errors import require
@@ -97,7 +97,7 @@ def npu_weight_quant_batchmatmul(
     """Half-precision `x` times `(weight + antiquant_offset) * antiquant_scale`; int8 with `quant_scale`."""
     require_matrices("x", x)
     depth, group = x.shape[-1], antiquant_group_size
-    scaled = Operand("weight", weight, code=weight_dtype, antiquant_scale=antiquant_scale).for_floats()
+    scaled = Factor("weight", weight, code=weight_dtype, antiquant_scale=antiquant_scale).for_floats()
     codes = unpack_quantised(scaled, depth)
     require_batches("x", x, "weight", codes)
     require_choice("inner_precise", inner_precise, 0, 1)

@@ -7,9 +7,11 @@ from torch.utils._pytree import tree_leaves
 
 from npusim.hccl.work import Work
 
+watch: Any = None  # the `StreamWatch`, once the check has started
 
-def observe(watch: Any, name: str, arguments: dict[str, Any], work: Work, *, sees_wait: bool) -> None:
-    """`watch` is the `StreamWatch`. Where the caller's `wait` cannot be seen, it is taken to follow at once."""
+
+def observe(name: str, arguments: dict[str, Any], work: Work, *, sees_wait: bool) -> None:
+    """Where the caller's `wait` cannot be seen, it is taken to follow at once."""
     if name == "barrier":
         watch.on_stream_action("synchronize_device", torch.accelerator.current_device_index(), 0, 0)
         return

@@ -182,7 +182,7 @@ class MemoryWatch:
 def start(journal: Journal) -> None:
     stream_watch, memory_watch = StreamWatch(journal), MemoryWatch(journal)
     rules.sink = journal.record
-    dispatch.observer = functools.partial(collectives.observe, stream_watch)
+    collectives.watch, dispatch.observer = stream_watch, collectives.observe
     bridge.callbacks.update(
         kernel=stream_watch.on_kernel,
         memory_sample=memory_watch.on_sample,

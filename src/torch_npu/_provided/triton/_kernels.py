@@ -1,11 +1,13 @@
 """The kernels that Triton-Ascend ships."""
 
+# mypy: ignore-errors
+
 from typing import Any
 
 from npusim.triton.kernels import jit
 from npusim.triton.types import constexpr
 
-from . import language as tl  # type: ignore[attr-defined]
+from . import language as tl
 
 
 @jit

@@ -40,8 +40,8 @@ void Observation::add(const c10::IValue& value, Use use) {
   Memory* memory = memory_of(tensor.storage());
   if (!memory || !memory->block || (use == kResult && memory->number)) return;
   if (!memory->number) {
+    const auto [stream, address, size] = describe_block(memory->block);  // which may raise
     memory->number = ++storages_numbered;
-    const auto [stream, address, size] = describe_block(memory->block);
     new_storages_.push_back(tuple_of({memory->number, reinterpret_cast<int64_t>(memory->host.data()),
                                       lane_of(tensor.get_device(), stream), int64_t(address), int64_t(size)}));
   }
