@@ -23,7 +23,7 @@ def are_within(places: Tensor, count: int) -> bool:
 
 def require_slots(name: str, slots: Tensor, row_count: int) -> None:
     """Each is a row, or marks a dropped choice: by -1, or by a row that was cut off the end of the permutation."""
-    if has_values(slots):
+    if has_values(slots) and not are_within(slots, row_count):
         require_within(name, slots, -1, max(row_count, slots.numel()))
 
 
