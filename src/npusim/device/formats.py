@@ -13,7 +13,7 @@ from npusim.device.core import native
 from npusim.rules.notices import warn_once
 from npusim.rules.rule import Rule
 from npusim.target.dtype_numbers import DTYPE_NAMES
-from npusim.target.errors import Code, suffix
+from npusim.target.errors import Code, require
 
 
 class Format(IntEnum):
@@ -81,7 +81,7 @@ class Tag(NamedTuple):
 def parse(value: int) -> Format:
     if value not in _FAMILIES:
         known = ", ".join(f"{member.name} ({member.value})" for member in sorted(_FAMILIES))
-        raise RuntimeError(f"unknown format type: {value}. acl_format must be one of {known}." + suffix(Code.VALUE))
+        require(False, f"unknown format type: {value}. acl_format must be one of {known}.", Code.VALUE, module="PTA")
     return Format(value)
 
 
@@ -133,7 +133,7 @@ def _tile(array: torch.Tensor, tag: Tag) -> torch.Tensor:
         matrices = array.reshape(math.prod(tag.sizes[:-2]), *(*tag.sizes[-2:], 1, 1)[:2])
         return _split(_split(matrices, 2, width), 1, _TILE).permute(0, 3, 1, 2, 4)
     if _FAMILIES[format] == Format.NCDHW and rank < 5:
-        raise RuntimeError(f"dim ({rank}) cannot convert to {format}, which needs five dimensions." + suffix())
+        require(False, f"dim ({rank}) cannot convert to {format}, which needs five dimensions.", module="PTA")
     if format == Format.NDHWC:
         return array.movedim(1, -1)
     count, channels, *space = tag.sizes if rank >= 4 else (1, *tag.sizes, 1, 1, 1)[:4]
@@ -162,7 +162,7 @@ def _fit_to_rank(format: Format, rank: int) -> Format:
         warn_once("Cannot create tensor with NZ format while dim < 2, so it gets the ND format.")
         return Format.ND
     if format == Format.NHWC and rank not in (0, 4):
-        raise RuntimeError(f"NHWC needs four dimensions, but the tensor has {rank}." + suffix())
+        require(False, f"NHWC needs four dimensions, but the tensor has {rank}.", module="PTA")
     if rank == 0 or format in (Format.NCHW, Format.NCDHW, Format.ND):
         return Format.ND if rank == 5 and format != Format.NCDHW else _by_rank(rank)
     return format

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from npusim.device.calls import library
 from npusim.device.core import native
+from npusim.target.errors import require
 
 # The CPU's kernels for these read no values.
 _STRUCTURE = """
@@ -51,8 +52,8 @@ def _like(tensor: Tensor, integers: Tensor) -> Tensor:
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not (target.is_quantized and source.is_quantized and target.dtype == source.dtype):
-        raise RuntimeError(f"Cannot copy {source.dtype} to {target.dtype} on the NPU. Quantize or dequantize first.")
+    problem = f"Cannot copy {source.dtype} to {target.dtype} on the NPU. Quantize or dequantize first."
+    require(target.is_quantized and target.dtype == source.dtype, problem)
     if target.qscheme() != source.qscheme() or not torch.equal(_parameters(target), _parameters(source)):
         raise NotImplementedError("npusim copies quantised tensors only between equal scales and zero points.")
     _integers(target).copy_(_integers(source), non_blocking)

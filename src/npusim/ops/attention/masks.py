@@ -41,7 +41,7 @@ def _upper_triangle() -> torch.Tensor:
 
 
 def is_triangle(mask: torch.Tensor, name: str) -> bool:
-    """Whether a compressed mask is what its mode stands for, judged by a corner. Warns if not."""
+    """Whether a compressed mask is what its mode stands for, going by a corner. Warns if not."""
     sound = not has_values(mask) or torch.equal(mask[:_SAMPLE, :_SAMPLE].bool(), _upper_triangle())
     NOT_A_TRIANGLE.require(sound, f"{name} is not set exactly above its diagonal, so the result is not causal")
     return sound
