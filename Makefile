@@ -15,7 +15,7 @@ test: $(READY)
 	$(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/pytest -q --npu-triton tests/triton)
 
 sweep: $(READY)
-	$(BIN)/python tests/sweep.py $(ARGS)
+	$(BIN)/python tests/helpers/sweep.py $(ARGS)
 
 # The small quarantine lets the tests of memory growth pass.
 asan: export NPUSIM_CXXFLAGS = -fsanitize=address -g

@@ -239,7 +239,7 @@ def communicator_named(name: str) -> Communicator:
     require(
         named,
         f"No HCCL communicator is called {name!r}. "
-        "An operator's hcom comes from group._get_backend(torch.device('npu')).get_hccl_comm_name(rank).",
+        "hcom and group_ep come from group._get_backend(torch.device('npu')).get_hccl_comm_name(rank).",
         Code.NOT_FOUND,
     )
     return named[-1].communicator

@@ -112,6 +112,7 @@ def wrong_cases(source, group=(), most=None):
         for case, arguments in zip(valid_cases(source, group), source.make(*group))
         for name, kinds in case.versions(arguments).items()
         for kind in kinds
+        if not (kind == "zero" and name.endswith("rank_id"))  # right on rank 0, which would wait for the others
     ]
     return cases if most is None else random.Random(source.operator.qualified_name).sample(cases, min(most, len(cases)))
 
