@@ -174,3 +174,14 @@ def test_modes_that_the_chip_lacks_are_computed_without_their_rules(inputs, requ
     found = call(V3, *codes, *caches(torch.int8), cache_index=index, **modes, **scales)
     assert_quantised([*found[:2], stored(found[5]) / 16], expected[:3])
     assert_quantised(call("npu_mla_prolog", *codes, index, *caches(), **scales)[:2], expected[:2])
+
+
+def test_mx_weights(inputs, on_950):
+    codes, scales = list(inputs), {}
+    for position, name in ((0, "x"), (1, "w_dq"), (2, "w_uq_qr"), (4, "w_dkv_kr")):
+        codes[position] = (inputs[position] * 8).to(torch.float8_e4m3fn)
+        inputs[position] = codes[position].float() / 8
+        rows, inner = (inputs[position] if name == "x" else inputs[position].T).shape
+        scales[f"dequant_scale_{name}"] = torch.full((rows, inner // 32), 1 / 8).to(torch.float8_e8m0fnu)
+    found = call(V3, *codes, *caches(), cache_index=SLOTS, weight_quant_mode=3, **scales)
+    assert_quantised([*found[:2], *map(stored, found[5:])], prologue(inputs))

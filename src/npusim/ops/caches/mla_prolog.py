@@ -257,7 +257,7 @@ _OPTIONS: dict[str, Any] = {
     "limits": "The chip wants the three projection weights in FRACTAL_NZ; any format is taken here.",
 }
 _V1_OPTIONS = _OPTIONS | {"writes": ("kv_cache", "kr_cache"), "chips": A2_A3, "deprecated": True}
-_V3_OPTIONS = _OPTIONS | {"chips": FROM_A2, "source": page("npu_mla_prolog_v3")}
+_V3_OPTIONS: dict[str, Any] = _OPTIONS | {"chips": FROM_A2, "source": page("npu_mla_prolog_v3")}
 _V3_OPTIONS["shapes"] += " actual_seq_len[_] k_nope_clip_alpha[]|[1]"
 
 

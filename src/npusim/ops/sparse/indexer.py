@@ -40,11 +40,11 @@ class _Call:
     sparse_mode: int
     pre_tokens: int
     next_tokens: int
+    names = "query key layout_query layout_key actual_seq_lengths_query actual_seq_lengths_key"
 
     def __post_init__(self) -> None:
         require(self.sparse_count > 0, f"sparse_count should be greater than 0, but now is {self.sparse_count}")
-        names = "query key layout_query layout_key actual_seq_lengths_query actual_seq_lengths_key"
-        self.batch = Batch(*attrgetter(*names.split(), "sparse_mode", "block_table")(self), names=names)
+        self.batch = Batch(*attrgetter(*self.names.split(), "sparse_mode", "block_table", "names")(self))
 
     def rank(self, score: Callable[[slice, Tensor], Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The best keys in order, the earlier first among equals, and their scores. -1 and -inf pad the lists."""
