@@ -77,7 +77,9 @@ class Operand(NamedTuple):
 
 
 def operand(name: str, stored: Tensor, code: Any = None, depth: int | None = None) -> Operand:
-    factor = Factor(name, stored, code=E2M1.code if code is None and stored.dtype == torch.float32 else code)
+    if code is None and stored.dtype == torch.float32:
+        code = E2M1.code
+    factor = Factor(name, stored, code=code)
     return Operand(unpack_quantised(factor, depth), factor.kind)
 
 
