@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from formulas import refused
@@ -24,13 +26,19 @@ def test_a_second_tensor_gives_the_format_or_the_values(internal_formats):
         assert get_npu_format(result) == NZ and torch.equal(result.cpu(), values)
 
 
-@pytest.mark.parametrize("name", ["empty_with_format", "unsafe_empty_with_format"])
-def test_an_empty_tensor_in_a_format(name):
-    empty = getattr(torch.ops.npu, name)
+def test_the_unsafe_factory_heeds_the_ban_on_internal_formats():
+    tensor = torch.ops.npu.unsafe_empty_with_format([17, 5], dtype=torch.float16, device="npu", acl_format=NZ)
+    assert get_npu_format(tensor) == ND
+
+
+@pytest.mark.parametrize(
+    "empty", [torch.ops.npu.empty_with_format, partial(torch.ops.npu.unsafe_empty_with_format, keep_format=True)]
+)
+def test_an_empty_tensor_in_a_format(empty):
     tensor = empty([17, 5], dtype=torch.float16, device="npu", acl_format=NZ)
     assert (tensor.shape, get_npu_format(tensor), get_storage_size(tensor)) == ((17, 5), NZ, 32 * 16)
     assert get_npu_format(empty([17, 5], device="npu")) == ND
-    with refused("size must not be negative"):
+    with refused("none negative"):
         empty([-1], device="npu")
 
 

@@ -11,7 +11,7 @@ def test_every_operator_says_what_it_computes():
 
 
 def test_the_page_lists_every_operator_once():
-    page = render()
+    page = render().partition("## Shapes that depend on values")[0]
     names = {each.name for each in OPERATORS.values() if each.namespace == "npu"}
     assert [name for name in names if sum(page.count(f"\n| `{name}`{end}") for end in (" |", " (dep")) != 1] == []
 

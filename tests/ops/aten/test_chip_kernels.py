@@ -223,4 +223,6 @@ def test_an_integer_tensor_takes_values_that_do_not_fit():
     x = torch.zeros(2, dtype=torch.int8, device="npu")
     x[0] = 130
     assert x.tolist() == [-126, 0]
+    with pytest.raises(RuntimeError, match="without overflow"):
+        torch.zeros(2, dtype=torch.float64, device="npu").fill_(1j)
     assert set(torch.empty(50, dtype=torch.int32, device="npu").uniform_(2, 4).tolist()) == {2, 3}

@@ -55,12 +55,15 @@ def test_a_killed_program_keeps_its_report_to_the_last_count(run_check):
     assert done.status == 2
 
 
+WAIT = "for _ in range(1500): time.sleep(0.1)"  # Python holds a signal that comes just before a sleep until its end
+
+
 @pytest.mark.parametrize(
     "stops", [[signal.SIGINT], [signal.SIGTERM], [signal.SIGINT, signal.SIGTERM]], ids=["ctrl-c", "term", "stubborn"]
 )
 def test_an_interrupted_check_reports_and_skips_the_other_chips(tmp_path, stops):
     program = "import signal, time\n" + "for n in 2, 15: signal.signal(n, signal.SIG_IGN)\n" * (len(stops) - 1)
-    (tmp_path / "program.py").write_text(program + "print('ready', flush=True)\ntime.sleep(600)")
+    (tmp_path / "program.py").write_text(program + "print('ready', flush=True)\n" + WAIT)
     options = ["--chip", "910B", "--chip", "950", "--json", "report.json", "program.py"]
     with subprocess.Popen(
         [sys.executable, "-m", "npusim", "check", *options],
@@ -80,7 +83,7 @@ def test_an_interrupted_check_reports_and_skips_the_other_chips(tmp_path, stops)
 
 def test_ctrl_c_at_a_terminal_lets_the_program_clean_up(tmp_path):
     (tmp_path / "program.py").write_text(
-        "import time\ntry:\n print('ready', flush=True); time.sleep(600)\nfinally:\n time.sleep(1.5); print('saved')"
+        f"import time\ntry:\n print('ready', flush=True)\n {WAIT}\nfinally:\n time.sleep(1.5); print('saved')"
     )
     keyboard, terminal = os.openpty()
 

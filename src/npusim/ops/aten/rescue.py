@@ -70,7 +70,7 @@ def _random_integers(name: str, self: Tensor, *bounds: float, generator: torch.G
 def _fill_by_cast(self: Tensor, value: Any) -> Tensor:
     """Nothing checks that the value fits an integer dtype (op-plugin:op_plugin/ops/opapi/FillKernelNpuOpApi.cpp)."""
     if self.is_floating_point() or self.is_complex():
-        return call_widened("aten::fill_.Scalar", self, value)
+        raise OverflowError(value)  # the caller gets the CPU's error
     return self.fill_(torch.tensor(value).to(self.dtype).item())
 
 

@@ -58,9 +58,8 @@ void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins
   c10::SmallVector<c10::IValue, 8> arguments(stack.begin() + base, stack.end());
   try {
     op.redispatchBoxed(kEngineKeys, &stack);
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::Error&) {
+  } catch (const std::exception& error) {
+    if (!plan.rescues(error)) throw;
     const auto first_error = std::current_exception();
     twins.stop_reuse();
     stack.resize(base);

@@ -32,6 +32,12 @@ struct Plan {
   std::optional<c10::OperatorHandle> stand_in;
   uint64_t stand_in_dtypes;
   int64_t stand_in_min_extent;
+
+  // A number that does not fit its dtype is no c10::Error, and only fill_ is known to take it on the chip.
+  bool rescues(const std::exception& error) const {
+    if (!has_rescue || dynamic_cast<const c10::OutOfMemoryError*>(&error)) return false;
+    return dynamic_cast<const c10::Error*>(&error) || name == "aten::fill_.Scalar";
+  }
 };
 
 extern std::atomic<uint64_t> plan_epoch;

@@ -32,10 +32,8 @@ struct UnboxedKernel final : c10::OperatorKernel {
         !needs_checking(plan, found) && !needs_stand_in(plan, found)) {
       try {
         return run_plainly(plan, found.device, self, rest...);
-      } catch (const c10::OutOfMemoryError&) {
-        throw;
-      } catch (const c10::Error&) {
-        if (!plan.has_rescue || found.dtypes == kFloat32) throw;
+      } catch (const std::exception& error) {
+        if (!plan.rescues(error) || found.dtypes == kFloat32) throw;
       }
     }
     c10::Stack stack{self, rest...};
