@@ -20,12 +20,12 @@ def test_repeats_cost_no_memory_and_no_disk(tmp_path):
     repeat(1)
     tracemalloc.start()
     try:
-        before, after = repeat(1000), repeat(20_000)
+        before, after = repeat(2000), repeat(20_000)  # Python 3.10 gives a function a cache after 1,024 calls
     finally:
         tracemalloc.stop()
     assert after[0] - before[0] < 1000 and after[1] == before[1]
     (finding,) = read_findings(str(tmp_path))
-    assert (finding.count, finding.message, finding.site.file) == (21_001, "step 0", __file__)
+    assert (finding.count, finding.message, finding.site.file) == (22_001, "step 0", __file__)
 
 
 def test_subjects_stay_apart_and_a_torn_last_line_is_left_out(tmp_path):
