@@ -21,7 +21,7 @@ sweep: $(READY)
 asan: export NPUSIM_CXXFLAGS = -fsanitize=address -g
 asan: $(READY)
 	$(BIN)/npusim build
-	ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=4 \
+	ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=4:thread_local_quarantine_size_kb=64 \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  $(BIN)/pytest -q tests/device tests/ops/aten tests/graphs/test_replay.py tests/integration/test_data.py $(ARGS)
 
