@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import LOOPBACK, on_ranks, refused, same
+from support import printed
 
 import torch_npu
 from npusim.rules import rule as rules
@@ -157,7 +158,7 @@ rank(("isend", 2), ("irecv", 4))
 def test_an_error_that_nobody_waited_for_fails_the_process_at_exit():
     command = [sys.executable, "-c", UNWAITED]
     done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=600)
-    assert (done.returncode, done.stdout) == (1, "0\n1\n1\ncleaned up\n"), done.stderr
+    assert (done.returncode, printed(done)) == (1, "0\n1\n1\ncleaned up\n"), done.stderr
     for text in ("recv of float32[3]", "had not made the matching call", "recv of float32[4]"):
         assert done.stderr.count(text) == 1
 

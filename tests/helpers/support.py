@@ -11,7 +11,16 @@ def to_npu(tree):
 
 
 def to_cpu(tree):
-    return tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), tree)
+    def copied(tensor):  # torch 2.9 cannot copy float4
+        is_float4 = tensor.dtype == torch.float4_e2m1fn_x2
+        return tensor.view(torch.uint8).cpu().view(tensor.dtype) if is_float4 else tensor.detach().cpu()
+
+    return tree_map_only(torch.Tensor, copied, tree)
+
+
+def printed(done):
+    """A process's output, less what the Gloo of torch 2.9 adds."""
+    return "".join(line for line in done.stdout.splitlines(keepends=True) if not line.startswith("[Gloo]"))
 
 
 def run_op(name, *args, opcheck=("test_schema", "test_faketensor"), **kwargs):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import printed
 from torch import nn
 
 CHANGES = """
@@ -32,7 +33,7 @@ CHANGES = """
 
 
 def test_without_the_patches_nothing_of_torchs_is_replaced(run_python):
-    assert run_python(CHANGES, GLOO_SOCKET_IFNAME="lo").stdout == "[]\n"
+    assert printed(run_python(CHANGES, GLOO_SOCKET_IFNAME="lo")) == "[]\n"
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|torch.jit.script)")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from ranks import hcom, on_ranks
 from sample_calls import PUBLIC, disagreement, on_chip, outcome, valid_cases, wrong_cases
+from support import to_cpu
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -58,7 +59,7 @@ def replayed_as_eager(source, group=()):
         return tensors((returned, [arguments[name] for name in source.operator.written]))
 
     def as_bytes(found):
-        return [each.cpu().flatten().contiguous().view(torch.uint8) for each in found]
+        return [each.flatten().contiguous().view(torch.uint8) for each in to_cpu(found)]
 
     for case in () if source.operator.dynamic_shape else valid_cases(source, group):
         graph, first, second = torch.npu.NPUGraph(), case.arguments(), case.arguments()

@@ -79,6 +79,8 @@ class Run:
         is_as_captured = (result.storage_offset(), result.size(), result.stride()) == view.geometry
         if self.held(view.slot) is None and is_as_captured and result.dtype == view.dtype:
             self.temporaries[view.slot] = result.untyped_storage()
+        elif view.dtype == result.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 cannot copy it
+            self.tensor(view).view(torch.uint8).copy_(result.view(torch.uint8), non_blocking=True)
         else:
             self.tensor(view).copy_(result, non_blocking=True)
 

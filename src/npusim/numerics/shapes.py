@@ -113,8 +113,8 @@ def match_shapes(declared: str, arguments: Mapping[str, Any]) -> Sizes:
     call = declared, tuple([_shapes_of(arguments[name]) for name in shapes]), tuple([arguments[n] for n in mentioned])
     try:
         return _remembered(*call)
-    except TypeError:  # symbolic sizes have no hash
-        return _solve(*call)
+    except TypeError:  # symbolic sizes have no hash, and torch 2.9 cannot add a bool to one
+        return _solve(*call[:2], tuple(int(each) if isinstance(each, bool) else each for each in call[2]))
 
 
 def require_shapes(declared: str, /, **arguments: Any) -> Mapping[str, Any]:
