@@ -5,7 +5,7 @@ VENV ?= .venv-torch$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test sweep asan lint docs bench
+.PHONY: demo test test-slow sweep asan lint docs bench
 
 demo: $(READY)
 	$(BIN)/npusim run examples/llama.py
@@ -13,6 +13,9 @@ demo: $(READY)
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
 	$(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/pytest -q --npu-triton tests/triton)
+
+test-slow: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m slow $(ARGS)
 
 sweep: $(READY)
 	$(BIN)/python tests/helpers/sweep.py $(ARGS)
