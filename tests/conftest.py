@@ -39,6 +39,19 @@ def use_chip(monkeypatch):
 
 
 @pytest.fixture
+def use_cann(monkeypatch):
+    def switch(release):
+        monkeypatch.setenv("NPUSIM_CANN", release)
+        machine.cann.cache_clear()
+        replan()
+
+    yield switch
+    monkeypatch.undo()
+    machine.cann.cache_clear()
+    replan()
+
+
+@pytest.fixture
 def on_950(use_chip):
     use_chip("Ascend950")
 

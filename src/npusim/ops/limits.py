@@ -6,6 +6,7 @@ from npusim.numerics.dtypes import short_name
 from npusim.rules.notices import warn_once
 from npusim.rules.rule import Rule
 from npusim.target.chips import ALL_CHIPS, Family
+from npusim.target.releases import ALL_RELEASES
 
 _BETA = "\N{FULLWIDTH LEFT PARENTHESIS}beta\N{FULLWIDTH RIGHT PARENTHESIS}"
 DOCSTRINGS = "op-plugin:codegen/templates/_op_plugin_docs.py"
@@ -16,10 +17,18 @@ def page(name: str, *, beta: bool = False) -> str:
     return f"op-plugin:docs/zh/custom_APIs/torch_npu/{_BETA if beta else ''}torch_npu-{name}.md"
 
 
-def limit(rule_id: str, allowed: str, cure: str, chips: tuple[Family, ...] = ALL_CHIPS, source: str = "") -> Rule:
+def limit(
+    rule_id: str,
+    allowed: str,
+    cure: str,
+    chips: tuple[Family, ...] = ALL_CHIPS,
+    source: str = "",
+    *,
+    releases: tuple[str, ...] = ALL_RELEASES,
+) -> Rule:
     """`limit("npu_x.size", "needs ...", ...)` is a rule that the page of `npu_x` states."""
     name = rule_id.partition(".")[0]
-    return Rule(rule_id, f"`{name}` {allowed}", cure, source or page(name), chips)
+    return Rule(rule_id, f"`{name}` {allowed}", cure, source or page(name), chips, releases=releases)
 
 
 def same_dtype(name: str, *arguments: str, source: str = "", chips: tuple[Family, ...] = ALL_CHIPS) -> Rule:

@@ -11,6 +11,7 @@ from npusim.rules.notices import warn_once
 from npusim.target import machine
 from npusim.target.chips import ALL_CHIPS, Family
 from npusim.target.errors import Code, suffix
+from npusim.target.releases import ALL_RELEASES
 
 RULES: dict[str, "Rule"] = {}
 
@@ -48,6 +49,8 @@ class Rule:
     error: type[Exception] = RuntimeError
     code: tuple[Code, str] = (Code.PARAM, "OPS")  # of the `[ERROR]` line
     reads_values: bool = False  # so a call without values cannot break it
+    releases: tuple[str, ...] = ALL_RELEASES  # of CANN
+    report_only: bool = False  # a warning that the chip does not give, and that is only worth a line in a report
 
     def __post_init__(self) -> None:
         if RULES.setdefault(self.id, self) != self:
@@ -55,7 +58,9 @@ class Rule:
 
     @property
     def active(self) -> bool:
-        return machine.chip().family in self.chips and not switches.all_off() and self.id not in switches.disabled()
+        if machine.chip().family not in self.chips or machine.cann() not in self.releases:
+            return False
+        return not (switches.all_off() or self.id in switches.disabled() or (self.report_only and not sink))
 
     def broken(self, message: str, subject: str = "") -> None:
         """Raise or warn as the chip does. The caller must be able to go on: the rule may be off, or under `check`.

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from npusim.target.chips import DEFAULT_CHIP, Chip, find_chip
+from npusim.target.releases import DEFAULT_RELEASE, find_release
 
-CANN_VERSION = "9.0.0"
+CANN_VERSION = DEFAULT_RELEASE  # its released name; `cann()` is the one in use
 MAX_DEVICES = 64
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -44,6 +45,11 @@ def _setting(variable: str, parse: Callable[[str], T], default: T) -> T:
 @functools.cache
 def chip() -> Chip:
     return _setting("NPUSIM_CHIP", find_chip, DEFAULT_CHIP)
+
+
+@functools.cache
+def cann() -> str:
+    return _setting("NPUSIM_CANN", find_release, DEFAULT_RELEASE)
 
 
 @functools.cache

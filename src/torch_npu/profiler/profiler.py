@@ -160,7 +160,7 @@ class profile:
         }
         info = {
             "config": {"common_config": common, "experimental_config": vars(self.experimental_config)},
-            "cann_version": machine.CANN_VERSION,
+            "cann_version": machine.cann(),
             "simulated_by": f"npusim {npusim.__version__}; all times are the host's",
         }
         if rank is None:

@@ -2,4 +2,4 @@ from npusim.target import machine
 
 
 def get_cann_version() -> str:
-    return machine.CANN_VERSION
+    return machine.cann()
