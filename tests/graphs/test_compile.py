@@ -185,8 +185,24 @@ def test_torchair_is_one_package_under_both_names(torchair):
 
     assert CompilerConfig is Same is torch_npu.dynamo.torchair.CompilerConfig
     assert limit_core_num is torch.npu.npugraph_ex.scope.limit_core_num
-    with pytest.raises(ModuleNotFoundError):
-        import torchair.ge  # noqa: F401
+
+
+def test_a_converter_is_registered_but_never_builds_a_graph(torchair):
+    from torchair.ge import DataType, Format, Tensor, TensorSpec
+
+    @torchair.register_fx_node_ge_converter(torch.ops.npu.npu_fast_gelu.default)
+    def convert(x: Tensor, meta_outputs: TensorSpec = None):
+        return torchair.ge.custom_op("FastGelu", inputs={"x": x}, outputs=["y"])
+
+    x = torch.randn(4).npu()
+    compiled = torch.compile(lambda x: torch_npu.npu_fast_gelu(x), backend=torchair.get_npu_backend())
+    torch.testing.assert_close(compiled(x), torch_npu.npu_fast_gelu(x))
+    assert (DataType.DT_INT16, DataType.DT_BF16, DataType.DT_MAX, Format.FORMAT_FRACTAL_NZ.value) == (6, 27, 42, 29)
+    for effect in (lambda: convert(x), Tensor, lambda: torchair.ge.attr.Int(1)):
+        with pytest.raises(NotImplementedError, match="graph engine"):
+            effect()
+    with pytest.raises(TypeError, match="must be an operator"):
+        torchair.register_fx_node_ge_converter("npu_fast_gelu")
 
 
 def test_settings_are_checked(torchair):
