@@ -7,6 +7,7 @@ import torch
 
 from npusim.device import formats
 from npusim.numerics.dtypes import short_name
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target import errors
 from npusim.target.chips import BEFORE_950
@@ -28,12 +29,14 @@ DTYPE = _rule(
     "HCCL carries only bool, integers, float16, bfloat16, float32, float64, float8_e4m3fn and float8_e5m2",
     "Send a view of the tensor in one of those dtypes, such as torch.view_as_real(x) or x.view(torch.uint8).",
     "pytorch:torch_npu/csrc/distributed/HCCLUtils.cpp",
+    proof=Proof("dist.broadcast(e8m0(4)<<|.view(torch.uint8)>>, 0)", ranks=2),
 )
 REDUCE_DTYPE = _rule(
     "hccl.reduce_dtype",
     "HCCL does not reduce float8, uint16 or uint32, and `reduce_scatter` takes no bool or uint8",
     "Cast to int32, int64 or float32 before the collective.",
     _GROUP,
+    proof=Proof("dist.reduce_scatter_tensor(<<u8(2), u8(4)|i32(2), i32(4)>>)", ranks=2),
 )
 REDUCE_64_BIT = _rule(
     "hccl.reduce_64_bit",
@@ -41,19 +44,28 @@ REDUCE_64_BIT = _rule(
     "Reduce in float32 or int64, or on the CPU in a group with the backend 'cpu:gloo,npu:hccl'.",
     _GROUP,
     BEFORE_950,
+    proof=Proof("dist.all_reduce(<<f64|f32>>(4))", ranks=2),
 )
 REDUCE_OP = _rule(
     "hccl.reduce_op",
     "HCCL has no `BAND`, `BOR` or `BXOR`, and `PREMUL_SUM` only for floating-point tensors",
     "Use MIN or MAX on flags, or all_gather the values and combine them on each rank.",
     _GROUP,
+    proof=Proof("dist.all_reduce(i32(4), dist.ReduceOp.<<BOR|MAX>>)", ranks=2),
 )
-CONTIGUOUS = _rule("hccl.contiguous", "HCCL takes only contiguous tensors", "Pass x.contiguous().", _GROUP)
+CONTIGUOUS = _rule(
+    "hccl.contiguous",
+    "HCCL takes only contiguous tensors",
+    "Pass x.contiguous().",
+    _GROUP,
+    proof=Proof("dist.all_reduce(f32(4, 4)[:, :2]<<|.contiguous()>>)", ranks=2),
+)
 FORMAT_OFFSET = _rule(
     "hccl.format_offset",
     "HCCL takes a tensor in an internal format only if it starts where its storage does",
     "Cast the tensor to a base format, or clone the slice.",
     _GROUP,
+    proof=Proof("dist.all_reduce(nz(f16(2, 16, 16))<<[1:]|>>)", ranks=2),
 )
 GATHER = _rule(
     "hccl.gather",
@@ -61,12 +73,21 @@ GATHER = _rule(
     "Call torch.npu.use_compatible_impl(True) on a 910B or 910_93, or call all_gather yourself.",
     "pytorch:torch_npu/distributed/distributed_c10d.py",
     severity="warning",
+    proof=Proof(
+        """
+            parts = [f32(4), f32(4)]
+            for root in range(2):
+                dist.<<gather(f32(4), parts if rank == root else None, root)|all_gather(parts, f32(4))>>
+        """,
+        ranks=2,
+    ),
 )
 MISMATCH = _rule(
     "hccl.mismatch",
     "The ranks of a group must agree on each collective, its reduction, root, dtype and element counts",
     "Make every rank reach the same calls in the same order, with tensors of matching size and dtype.",
     _GROUP,
+    proof=Proof("dist.all_reduce(f32(4<< + rank|>>))", ranks=2),
 )
 SHAPE_MISMATCH = _rule(
     "hccl.shape_mismatch",
@@ -74,6 +95,7 @@ SHAPE_MISMATCH = _rule(
     "Give the tensor the same shape on every rank.",
     _GROUP,
     severity="warning",
+    proof=Proof("dist.all_reduce(f32(2, 3)<<.view([(2, 3), (3, 2)][rank])|>>)", ranks=2),
 )
 
 

@@ -4,6 +4,7 @@ import torch
 
 from npusim.numerics.dtypes import short_name
 from npusim.rules.notices import warn_once
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import ALL_CHIPS, Family
 from npusim.target.releases import ALL_RELEASES
@@ -25,10 +26,11 @@ def limit(
     source: str = "",
     *,
     releases: tuple[str, ...] = ALL_RELEASES,
+    proof: Proof | str | None = None,
 ) -> Rule:
     """`limit("npu_x.size", "needs ...", ...)` is a rule that the page of `npu_x` states."""
     name = rule_id.partition(".")[0]
-    return Rule(rule_id, f"`{name}` {allowed}", cure, source or page(name), chips, releases=releases)
+    return Rule(rule_id, f"`{name}` {allowed}", cure, source or page(name), chips, releases=releases, proof=proof)
 
 
 def same_dtype(name: str, *arguments: str, source: str = "", chips: tuple[Family, ...] = ALL_CHIPS) -> Rule:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from npusim.rules import switches
 from npusim.rules.notices import warn_once
+from npusim.rules.proof import Proof
 from npusim.target import machine
 from npusim.target.chips import ALL_CHIPS, Family
 from npusim.target.errors import Code, suffix
@@ -38,7 +39,7 @@ def muted() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Rule:
-    """Every rule is in `RULES`. `source` is `REPOSITORY:PATH` (see `sources.py`) or `owner/repo#number`."""
+    """Every rule is in `RULES`. `sources.py` has the forms of a `source`, and `proof.py` that of a `proof`."""
 
     id: str
     summary: str
@@ -51,6 +52,7 @@ class Rule:
     reads_values: bool = False  # so a call without values cannot break it
     releases: tuple[str, ...] = ALL_RELEASES  # of CANN
     report_only: bool = False  # a warning that the chip does not give, and that is only worth a line in a report
+    proof: Proof | str | None = None  # if it does not follow from a table or an operator's declaration
 
     def __post_init__(self) -> None:
         if RULES.setdefault(self.id, self) != self:

@@ -9,12 +9,24 @@ HOST_TENSOR = Rule(
     "Move the tensor to the device with .npu().",
     "triton-ascend:third_party/ascend/backend/driver.py",
     error=ValueError,
+    proof="""
+        @triton.jit
+        def fill(out):
+            tl.store(out, 1.0)
+        fill[(1,)](<<torch.ones(1)|f32(1)>>)
+    """,
 )
 GRID_SIZE = Rule(
     "triton.grid_size",
     "A grid has fewer than 65,536 programs, unless `TRITON_ALL_BLOCKS_PARALLEL=1`",
     "Launch one program for each vector core and loop inside it, or set TRITON_ALL_BLOCKS_PARALLEL=1.",
     "vllm-project/vllm-ascend#10138",
+    proof="""
+        @triton.jit
+        def fill(out):
+            tl.store(out + tl.program_id(0), 1.0)
+        fill[(<<65536|64>>,)](f32(65536))
+    """,
 )
 EMPTY_GRID = Rule(
     "triton.empty_grid",
@@ -22,6 +34,12 @@ EMPTY_GRID = Rule(
     "Skip the launch when there is nothing to do.",
     "triton-lang/triton-ascend#984",
     severity="warning",
+    proof="""
+        @triton.jit
+        def fill(out):
+            tl.store(out, 1.0)
+        fill[(<<0|1>>,)](f32(1))
+    """,
 )
 UNIFIED_BUFFER = Rule(
     "triton.unified_buffer",
@@ -29,6 +47,13 @@ UNIFIED_BUFFER = Rule(
     "Use smaller blocks, and loop over them inside the kernel.",
     "triton-lang/triton-ascend#302",
     FROM_A2,
+    proof="""
+        @triton.jit
+        def double(x, BLOCK: tl.constexpr):
+            at = x + tl.arange(0, BLOCK)
+            tl.store(at, 2 * tl.load(at))
+        double[(1,)](f32(131072), <<131072|4096>>)
+    """,
 )
 FLOAT64 = Rule(
     "triton.float64",
@@ -36,6 +61,13 @@ FLOAT64 = Rule(
     "Cast the tensor to float32 before the launch.",
     "triton-lang/triton-ascend#939",
     A2_A3,
+    proof="""
+        @triton.jit
+        def double(x):
+            at = x + tl.arange(0, 8)
+            tl.store(at, 2 * tl.load(at))
+        double[(1,)](<<f64|f32>>(8))
+    """,
 )
 OUT_OF_BOUNDS = Rule(
     "triton.out_of_bounds",
@@ -44,6 +76,13 @@ OUT_OF_BOUNDS = Rule(
     "hiyouga/LlamaFactory#10620",
     severity="warning",
     reads_values=True,
+    proof="""
+        @triton.jit
+        def fill(out):
+            at = tl.arange(0, 8)
+            tl.store(out + at, 1.0<<|, mask=at < 6>>)
+        fill[(1,)](f32(6))
+    """,
 )
 UNDEFINED_PADDING = Rule(
     "triton.undefined_padding",
@@ -52,6 +91,13 @@ UNDEFINED_PADDING = Rule(
     "triton-ascend:python/triton/language/core.py",
     severity="warning",
     reads_values=True,
+    proof="""
+        @triton.jit
+        def largest(x, out):
+            at = tl.arange(0, 8)
+            tl.store(out, tl.max(tl.load(x + at, mask=at < 6<<|, other=-1e30>>)))
+        largest[(1,)](-f32(6), f32(1))
+    """,
 )
 WRITE_CONFLICT = Rule(
     "triton.write_conflict",
@@ -60,4 +106,11 @@ WRITE_CONFLICT = Rule(
     "triton-ascend:docs/en/programming_guide.md",
     severity="warning",
     reads_values=True,
+    proof="""
+        @triton.jit
+        def number(out):
+            program = tl.program_id(0)
+            tl.store(out<<| + program>>, program)
+        number[(2,)](i32(2))
+    """,
 )

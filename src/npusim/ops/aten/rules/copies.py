@@ -19,6 +19,7 @@ BFLOAT16_CAST = Rule(
     "hiyouga/LlamaFactory#7522",
     (Family.GEN1, Family.P310),
     code=cann.CALL_FAILED,
+    proof="f32(4).to(torch.<<bfloat16|float16>>)",
 )
 _CASTABLE = parse_dtypes("f16 f32 f64 ints uints bool complex")
 _COPY_KERNEL = "aclnnInplaceCopy"

@@ -12,6 +12,7 @@ from npusim.ops.aten import support
 from npusim.ops.aten.rules import detours
 from npusim.ops.aten.stand_ins import STAND_INS
 from npusim.ops.registry import OPERATORS
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.errors import Code
 
@@ -24,6 +25,7 @@ FALLBACK = Rule(
     "Keep it out of hot loops, or write it with operators that the chip has.",
     _SOURCE,
     severity="warning",
+    proof="torch.<<frexp|exp>>(f32(4))",
 )
 FORBIDDEN_FALLBACK = Rule(
     "cpu-fallback-disabled",
@@ -31,6 +33,7 @@ FORBIDDEN_FALLBACK = Rule(
     f"Call it on .cpu() tensors, or unset {FORBIDDING_VARIABLE}.",
     "pytorch:torch_npu/csrc/framework/utils/CpuFallbackUtils.h",
     code=(Code.NOT_SUPPORT, "OPS"),
+    proof=Proof("torch.frexp(f32(4))", env="TORCH_NPU_FALLBACK_CPU_DISABLE=<<1|0>>"),
 )
 UNSUPPORTED = Rule(
     "unsupported-operator",
@@ -39,6 +42,10 @@ UNSUPPORTED = Rule(
     _SOURCE,
     error=NotImplementedError,
     code=(Code.NOT_SUPPORT, "OPS"),
+    proof="""
+        torch.<<cudnn_grid_sampler(f32(1, 1, 2, 2), f32(1, 2, 2, 2))|grid_sampler(f32(1, 1, 2, 2), f32(1, 2, 2, 2), 0,
+            0, True)>>
+    """,
 )
 
 

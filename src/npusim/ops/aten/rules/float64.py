@@ -17,6 +17,7 @@ STABLE_SORT = Rule(
     _CURE,
     f"{_FOLDER}/SortKernelNpuOpApi.cpp",
     code=(Code.TYPE, "OPS"),
+    proof="torch.sort(<<f64|f32>>(4), stable=True)",
 )
 BILINEAR = Rule(
     "float64-bilinear",
@@ -24,6 +25,7 @@ BILINEAR = Rule(
     _CURE,
     f"{_FOLDER}/UpsampleBilinear2dKernelNpuOpApi.cpp",
     code=(Code.TYPE, "OPS"),
+    proof='F.interpolate(<<f64|f32>>(1, 1, 2, 2), scale_factor=2, mode="bilinear")',
 )
 _REFUSALS = {
     "aten::sort.stable": (STABLE_SORT, "Input data type should not be float64"),

@@ -19,6 +19,10 @@ REFUSED = Rule(
     _CURE,
     _GENERATOR,
     code=(Code.NOT_SUPPORT, "PTA"),
+    proof="""
+        x = <<nz(f16(16, 16))|f16(16, 16)>>
+        torch.nansum(x)
+    """,
 )
 NO_OLDER_KERNEL = Rule(
     "private-format-950",
@@ -27,6 +31,10 @@ NO_OLDER_KERNEL = Rule(
     _GENERATOR,
     ONLY_950,
     code=(Code.NOT_SUPPORT, "PTA"),
+    proof="""
+        x = torch_npu.npu_format_cast(f16(16, 16), <<29|2>>)
+        x + x
+    """,
 )
 
 

@@ -2,6 +2,7 @@
 
 from npusim.device import options
 from npusim.device.plans import Plan
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import BEFORE_950
 
@@ -14,6 +15,13 @@ SATURATION = Rule(
     "pytorch:docs/zh/api/environment_variable/op_execution/INF_NAN_MODE_ENABLE.md",
     BEFORE_950,
     severity="warning",
+    proof=Proof(
+        """
+            x = <<f16|f32>>([60000.0])
+            assert (x + x).item() > 65504
+        """,
+        chip="310P",
+    ),
 )
 
 # Operators that only move, select or compare values are left out: an infinity that was uploaded passes through them.

@@ -9,18 +9,24 @@ DOUBLE_CAST = Rule(
     "Do float64 work on the CPU: x.cpu().double().",
     "pytorch:torch_npu/csrc/aten/common/ToKernelNpu.cpp",
     severity="warning",
+    proof="f16(4).<<double|float>>()",
 )
 CHANNELS_LAST = Rule(
     "channels-last",
     "`to`, `empty` and `contiguous` refuse `channels_last`",
     "Leave out memory_format; the chip picks its own layouts.",
     "pytorch:torch_npu/csrc/aten/common/ToKernelNpu.cpp",
+    proof="f32(1, 2, 3, 3).to(memory_format=torch.<<channels_last|contiguous_format>>)",
 )
 COMPLEX_WITH_JIT = Rule(
     "complex-with-jit-compile",
     "complex tensors cannot be allocated while JIT compile is on",
     "Call torch.npu.set_compile_mode(jit_compile=False).",
     "pytorch:torch_npu/csrc/aten/common/TensorFactories.cpp",
+    proof="""
+        torch.npu.set_compile_mode(jit_compile=<<True|False>>)
+        torch.empty(4, dtype=torch.complex64, device="npu")
+    """,
 )
 
 
