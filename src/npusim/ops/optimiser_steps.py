@@ -60,7 +60,7 @@ def _ratio(numerator: float, denominator: float) -> float:
 
 
 @contextlib.contextmanager
-def _updating(var: Tensor, m: Tensor, v: Tensor, grad: Tensor, beta1: float, beta2: float) -> Iterator[Tensors]:
+def updating(var: Tensor, m: Tensor, v: Tensor, grad: Tensor, beta1: float, beta2: float) -> Iterator[Tensors]:
     """Gives the parameter and the advanced moments in float32, and stores them when the step is done."""
     weights, mean, square = map(widen, (var, m, v))
     grad = grad.to(mean.dtype)
@@ -104,7 +104,7 @@ def npu_apply_adam_w(
     beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = _as_stored(
         var, beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon
     )
-    with _updating(var, m, v, -grad if maximize else grad, beta1, beta2) as (weights, mean, square):
+    with updating(var, m, v, -grad if maximize else grad, beta1, beta2) as (weights, mean, square):
         square = square if floor is None else square.maximum(floor)
         spread = (square / (1 - beta2_power * beta2)).sqrt_().add_(epsilon)
         weights.mul_(1 - lr * weight_decay).addcdiv_(mean, spread, value=_ratio(-lr, 1 - beta1_power * beta1))
@@ -141,7 +141,7 @@ def npu_apply_adam(
     beta1_power, beta2_power, lr, beta1, beta2, epsilon = _as_stored(
         var, beta1_power, beta2_power, lr, beta1, beta2, epsilon
     )
-    with _updating(var, m, v, grad, beta1, beta2) as (weights, mean, square):
+    with updating(var, m, v, grad, beta1, beta2) as (weights, mean, square):
         direction = mean.lerp(grad.to(mean.dtype), 1 - beta1) if use_nesterov else mean
         rate = _ratio(lr * math.sqrt(1 - beta2_power), 1 - beta1_power)
         weights.addcdiv_(direction, square.sqrt().add_(epsilon), value=-rate)
@@ -184,6 +184,6 @@ def npu_bert_apply_adam(
     )
     if adam_mode == 0 and max_grad_norm > 0 and 1 < norm < math.inf:
         grad = widen(grad) / norm
-    with _updating(var, m, v, grad, beta1, beta2) as (weights, mean, square):
+    with updating(var, m, v, grad, beta1, beta2) as (weights, mean, square):
         weights.mul_(1 - lr * weight_decay).addcdiv_(mean, square.sqrt().add_(epsilon), value=-rate)
     return var, m, v

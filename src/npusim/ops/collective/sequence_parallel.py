@@ -102,7 +102,7 @@ def _gathered(group: Communicator, x1: Factor, name: str) -> Factor:
     return x1.moved(lambda rows: group.all_gather(rows, name).flatten(0, 1), with_scale=not single)
 
 
-def _scattered(group: Communicator, share: Tensor, name: str) -> Tensor:
+def scattered(group: Communicator, share: Tensor, name: str) -> Tensor:
     """This rank's rows of the sum of all shares."""
     rows, columns = share.shape
     if rows % group.size:
@@ -199,7 +199,7 @@ def npu_mm_reduce_scatter_base(
     left, right = Factor("self", self, x1_scale, scale_name="x1_scale"), Factor("x2", x2, x2_scale)
     group = _checked_group(left, right, bias, hcom, world_size, comm_mode)
     share = multiply(left, right, bias).to(_base_dtype(self, x2_scale, output_dtype))
-    return _scattered(group, share, "npu_mm_reduce_scatter_base")
+    return scattered(group, share, "npu_mm_reduce_scatter_base")
 
 
 @operator(
@@ -235,4 +235,4 @@ def npu_quant_mm_reduce_scatter(
     right = Factor("x2", x2, x2_scale, x2_dtype, x2_scale_dtype)
     group = _checked_group(left, right, bias, hcom, world_size, comm_mode or "aiv")
     share = multiply(left, right, bias, group_sizes).to(_quant_dtype(self, y_dtype))
-    return _scattered(group, share, "npu_quant_mm_reduce_scatter"), None
+    return scattered(group, share, "npu_quant_mm_reduce_scatter"), None
