@@ -17,10 +17,10 @@ from npusim.target import installation
 from npusim.tools import check as _check
 from torch_npu import _wrappers, distributed, npu
 
-__version__ = ".".join(map(str, compat.TORCH)) + ".0"  # upstream's releases carry the number of the torch they are for
+# Upstream's releases carry the number of the torch that they are for.
+__version__ = installation.answer_for_torch_npu(".".join(map(str, compat.TORCH)) + ".0")
 __all__ = ["Format", "distributed", "npu"]
 
-installation.answer_for_torch_npu(__version__)
 startup.start(npu, distributed)
 _check.start_if_asked()
 importlib.import_module("torch_npu.dynamo")  # it acts at once if Dynamo is loaded, and then needs the device

@@ -22,7 +22,7 @@ CHANGES = """
         file = function.__code__.co_filename if type(function) is type(is_ours) else ""
         return "/npusim/" in file or "/torch_npu/" in file
 
-    for name in ("eager", "compiler", "groups"):
+    for name in ("eager", "compiler", "extensions", "groups"):
         module = importlib.import_module(f"npusim.integration.patches.{name}")
         vars(module).update({key: lambda *args: None for key in vars(module) if key.startswith("apply")})
     import torch_npu

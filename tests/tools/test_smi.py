@@ -30,3 +30,15 @@ def test_what_only_a_card_knows_is_refused():
     for arguments in (["info", "-t", "temp", "-i", "0"], ["info", "-t", "board", "-i", "2"], ["set"]):
         done = smi(*arguments, devices="2")
         assert (done.returncode, done.stdout) == (2, "")
+
+
+def test_health_and_links():
+    assert re.search(r"Health Status +: OK", smi("info", "-i", "1", "-t", "health").stdout)
+    rows = [line.split() for line in smi("info", "-t", "topo", devices="2").stdout.splitlines()]
+    assert [row[:3] for row in rows[1:]] == [["NPU0", "X", "HCCS"], ["NPU1", "HCCS", "X"]]
+    assert rows[1][3] == f"0-{os.cpu_count() - 1}"
+
+
+def test_a_newer_chip_gives_its_name_in_two_parts():
+    text = smi("info", "-t", "board", "-i", "0", chip="910_93").stdout
+    assert re.findall(r"(?:Chip|NPU) (?:Name|Type) +: (\w+)", text) == ["Ascend910", "9382"]

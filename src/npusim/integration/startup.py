@@ -13,8 +13,9 @@ from npusim.device.core import bridge
 from npusim.graphs import capture, replay
 from npusim.hccl import backend as hccl_backend
 from npusim.hccl import dispatch as hccl_dispatch
-from npusim.integration import catalogue
-from npusim.integration.patches import compiler, eager, groups
+from npusim.integration import adapters, catalogue
+from npusim.integration.imports import when_imported
+from npusim.integration.patches import compiler, eager, extensions, groups
 from npusim.ops import flops, registration, registry
 from npusim.ops.aten import (
     accumulation,
@@ -27,6 +28,7 @@ from npusim.ops.aten import (
     sparse,
     stand_ins,
     whole,
+    zeros,
 )
 from npusim.ops.aten.rules import copies, fallbacks, float64, internal_formats, kernels, saturation, situations
 from npusim.ops.attention import arguments as attention_arguments
@@ -67,6 +69,7 @@ _PLANNERS: tuple[plans.Planner, ...] = (
     half_precision.edit_plan,
     rescue.edit_plan,
     saturation.edit_plan,
+    zeros.edit_plan,
 )
 
 # What the core asks of Python.
@@ -108,11 +111,16 @@ def _register_operators() -> None:
         module.register()
 
 
+def _add_to_fake_backend(module: ModuleType) -> None:
+    torch.distributed.Backend.backend_capability["fake"].append("npu")
+
+
 def start(device_module: ModuleType, distributed: ModuleType) -> None:
     """`device_module` becomes `torch.npu`, and `torch.distributed` gets some names of `distributed`."""
     machine.chip()  # a bad setting is reported at import
     machine.capacity()
     runtime.visible_devices()
+    torch.version.cann = machine.cann()  # type: ignore[attr-defined]
     errors.current_device = runtime.device_in_use
     os.register_at_fork(after_in_child=runtime.after_fork)
     bridge.callbacks.update(_CALLBACKS)
@@ -125,6 +133,9 @@ def start(device_module: ModuleType, distributed: ModuleType) -> None:
         _register_operators()
     eager.apply(distributed)
     compiler.apply()
+    extensions.apply()
+    when_imported("torch.testing._internal.distributed.fake_pg", _add_to_fake_backend)
+    adapters.load_with_their_projects()
     hccl_backend.before_first_group.extend((hccl_dispatch.install, groups.apply_for_hccl))
     if switches.disabled():
         switches.validate(catalogue.every_rule())

@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import shlex
 import sys
 
 import npusim
 from npusim.target import machine
 from npusim.target.chips import GIB
 from npusim.target.installation import require_sole_owner
-from npusim.tools import launch
+from npusim.tools import launch, provide, toolkit
 from npusim.tools.check import command as check_command
 
 
@@ -17,9 +18,16 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     os.execve(command[0], command, launch.environment(arguments, arguments.chip))
 
 
+def _env(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    for name, value in launch.chosen_variables(arguments, arguments.chip).items():
+        print(f"export {name}={shlex.quote(value)}")
+    return 0
+
+
 def _build(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     from npusim.device.core.build import build
 
+    toolkit.home(machine.cann())
     print(build())
     return 0
 
@@ -34,7 +42,7 @@ def _info(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
     facts = {
         "npusim": npusim.__version__,
         "torch": torch.__version__,
-        "chip": f"{chip.name} (simulated, as on CANN {machine.CANN_VERSION})",
+        "chip": f"{chip.name} (simulated, as on CANN {machine.cann()})",
         "devices": f"{len(machine.visible_devices())} visible of {machine.installed_devices()}",
         "memory": f"{machine.capacity() / GIB:.2f} GiB each{borrowed}",
         "core": core if is_whole(core) else "not built yet, or damaged; `npusim build` or the first import builds it",
@@ -64,6 +72,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     check_command.add_options(check)
     check.set_defaults(command=check_command.run, parser=check)
+
+    env = commands.add_parser(
+        "env", help='print the settings of `run` for a shell: eval "$(npusim env)"', allow_abbrev=False
+    )
+    launch.add_machine_options(env)
+    env.set_defaults(command=_env, parser=env)
+
+    stand_in = commands.add_parser("provide", help="make pip take torch-npu or triton-ascend for installed")
+    stand_in.add_argument("requirements", nargs="+", metavar="NAME[==VERSION]", help="torch-npu or triton-ascend")
+    stand_in.set_defaults(command=provide.run, parser=stand_in)
 
     for name, command, summary in (
         ("build", _build, "compile the core now, not at the first import"),

@@ -1,4 +1,4 @@
-"""What `npusim run` and `npusim check` share: the options that describe a machine, and the program to start."""
+"""What the commands share: the options that describe a machine, and the program to start."""
 
 import argparse
 import os
@@ -10,6 +10,8 @@ from npusim.integration import catalogue, provided
 from npusim.rules import switches
 from npusim.target import machine
 from npusim.target.chips import find_chip
+from npusim.target.releases import DEFAULT_RELEASE, find_release
+from npusim.tools import toolkit
 
 
 def checked(parse: Callable[[str], object]) -> Callable[[str], str]:
@@ -28,6 +30,7 @@ def checked(parse: Callable[[str], object]) -> Callable[[str], str]:
 def add_machine_options(parser: argparse.ArgumentParser, *, chip_action: str = "store") -> None:
     add = parser.add_argument
     add("--chip", type=checked(find_chip), action=chip_action, help="such as 910B, 910_93, 310P or 950")
+    add("--cann", type=checked(find_release), metavar="RELEASE", help=f"the CANN release (default {DEFAULT_RELEASE})")
     add("--devices", type=checked(machine.parse_device_count), metavar="N", help="how many cards (default 8)")
     add("--memory", type=checked(machine.parse_size), metavar="SIZE", help="memory on each card, such as 2GiB")
     add("--disable", action="append", default=[], metavar="RULE", help="turn a rule off by its id; may be repeated")
@@ -74,12 +77,13 @@ def named_program(parser: argparse.ArgumentParser, arguments: argparse.Namespace
     return script
 
 
-def settings(chip: str | None = None, devices: str | None = None, memory: str | None = None) -> dict[str, str]:
+def settings(
+    chip: str | None = None, devices: str | None = None, memory: str | None = None, cann: str | None = None
+) -> dict[str, str]:
     """The variables that put a program on that machine, where `import torch` is enough to get the device."""
-    chosen = {"NPUSIM_CHIP": chip, "NPUSIM_DEVICES": devices, "NPUSIM_MEMORY": memory, "NPUSIM_AUTOLOAD": "1"}
-    path = os.pathsep.join([str(Path(__file__).with_name("bin")), *os.get_exec_path()])  # for npu-smi
-    tools = {"PATH": path, "NPUSIM_PYTHON": sys.executable}
-    return tools | {name: value for name, value in chosen.items() if value is not None}
+    chosen = {"NPUSIM_CHIP": chip, "NPUSIM_DEVICES": devices, "NPUSIM_MEMORY": memory, "NPUSIM_CANN": cann}
+    given = {name: value for name, value in chosen.items() if value is not None}
+    return toolkit.variables(machine.cann() if cann is None else find_release(cann)) | given | {"NPUSIM_AUTOLOAD": "1"}
 
 
 def disabled_rules(given: list[str], option: str, project: Path | None = None) -> str:
@@ -97,13 +101,17 @@ def disabled_rules(given: list[str], option: str, project: Path | None = None) -
     return ",".join(sorted({rule for ids in origins.values() for rule in ids}))
 
 
-def environment(arguments: argparse.Namespace, chip: str | None = None) -> dict[str, str]:
-    chosen = settings(chip, arguments.devices, arguments.memory)
+def chosen_variables(arguments: argparse.Namespace, chip: str | None = None) -> dict[str, str]:
+    chosen = settings(chip, arguments.devices, arguments.memory, getattr(arguments, "cann", None))
     if arguments.from_cuda:
         chosen["TORCH_TRANSFER_TO_NPU"] = "1"
     if getattr(arguments, "triton", False):
         chosen[provided.TRITON] = "1"
-    return os.environ | chosen | {switches.BY_ID: disabled_rules(arguments.disable, "--disable")}
+    return chosen | {switches.BY_ID: disabled_rules(arguments.disable, "--disable")}
+
+
+def environment(arguments: argparse.Namespace, chip: str | None = None) -> dict[str, str]:
+    return os.environ | chosen_variables(arguments, chip)
 
 
 def python(arguments: list[str]) -> list[str]:

@@ -1,11 +1,12 @@
 """`npu-smi info` for the simulated machine, in the layouts that scripts parse. What only a card can measure is NA."""
 
 import argparse
+import os
 import sys
 
 import npusim
 from npusim.target import machine
-from npusim.target.chips import MIB
+from npusim.target.chips import MIB, Chip
 
 _VERSION = f"npusim-{npusim.__version__} (simulated)"
 _WIDTHS = (27, 15, 52)
@@ -43,6 +44,21 @@ def _field(name: str, value: object) -> str:
     return f"\t{name:<31}: {value}"
 
 
+def _topology(cards: range) -> list[str]:
+    """Any card reaches any other, and is no nearer to one CPU than to the rest."""
+    cpus = f"0-{(os.cpu_count() or 1) - 1}"
+    rows = [["", *(f"NPU{card}" for card in cards), "CPU Affinity"]]
+    rows += [[f"NPU{card}", *("X" if other == card else "HCCS" for other in cards), cpus] for card in cards]
+    return ["".join(f"{cell:<11}" for cell in row).rstrip() for row in rows]
+
+
+def _board(chip: Chip) -> dict[str, str]:
+    """The newer chips give their name in two parts, which vllm-ascend's setup.py joins."""
+    series, _, part = chip.name.partition("_")
+    whole = {"Chip Type": "Ascend", "Chip Name": series.removeprefix("Ascend")}
+    return ({"Chip Name": series, "NPU Name": part} if part else whole) | {"Software Version": _VERSION}
+
+
 def _report(arguments: argparse.Namespace) -> list[str]:
     cards, name = range(machine.installed_devices()), machine.chip().name.removeprefix("Ascend")
     if arguments.m:
@@ -53,16 +69,12 @@ def _report(arguments: argparse.Namespace) -> list[str]:
         return [_field("Total Count", len(cards)), *entries]
     if not arguments.t:
         return _overview(cards, name)
+    if arguments.t == "topo":
+        return _topology(cards)
     if arguments.i not in cards:
-        raise ValueError(f"-t board needs -i with a card id below {len(cards)}, but got {arguments.i}")
-    fields = {
-        "NPU ID": arguments.i,
-        "Chip ID": 0,
-        "Chip Type": "Ascend",
-        "Chip Name": name,
-        "Software Version": _VERSION,
-    }
-    return [_field(*field) for field in fields.items()]
+        raise ValueError(f"-t {arguments.t} needs -i with a card id below {len(cards)}, but got {arguments.i}")
+    fields = {"Health Status": "OK"} if arguments.t == "health" else _board(machine.chip())
+    return [_field(*field) for field in ({"NPU ID": arguments.i, "Chip ID": 0} | fields).items()]
 
 
 def main() -> int:
@@ -72,7 +84,7 @@ def main() -> int:
     views = parser.add_mutually_exclusive_group()
     views.add_argument("-l", action="store_true", help="list the cards")
     views.add_argument("-m", action="store_true", help="map cards to logical ids")
-    views.add_argument("-t", choices=["board"], help="describe one card")
+    views.add_argument("-t", choices=["board", "health", "topo"], help="one card, its health, or the links")
     parser.add_argument("-i", type=int, help="the card, for -t")
     parser.add_argument("-c", type=int, choices=[0], help="the chip on that card")
     try:

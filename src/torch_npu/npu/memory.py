@@ -21,8 +21,10 @@ from torch_npu.npu._device import Device, _existing_index, _get_device_index, de
 
 __all__ = [
     "MemPool",
+    "NPUPluggableAllocator",
     "caching_allocator_alloc",
     "caching_allocator_delete",
+    "change_current_allocator",
     "empty_cache",
     "empty_virt_addr_cache",
     "get_allocator_backend",
@@ -234,6 +236,20 @@ def _new_pool_id() -> tuple[int, int]:
     return 0, next(_pool_numbers)
 
 
+_OWN_ALLOCATOR = "npusim cannot call an allocator written for CANN"
+
+
+class NPUPluggableAllocator:
+    """Exists so that projects can name it."""
+
+    def __init__(self, path_to_so_file: str, alloc_fn_name: str, free_fn_name: str) -> None:
+        raise NotImplementedError(f"{_OWN_ALLOCATOR}; turn off the feature that needs one, such as vLLM's sleep mode.")
+
+
+def change_current_allocator(allocator: NPUPluggableAllocator) -> None:
+    raise NotImplementedError(f"{_OWN_ALLOCATOR}; keep the default one.")
+
+
 class MemPool:
     """A pool whose cached blocks serve only allocations made under `use_mem_pool`."""
 
@@ -241,7 +257,7 @@ class MemPool:
         self.id = _new_pool_id()
         self.allocator = allocator
         if allocator is not None:
-            raise NotImplementedError("npusim cannot call an allocator written for CANN; leave allocator=None.")
+            raise NotImplementedError(f"{_OWN_ALLOCATOR}; leave allocator=None.")
 
     def snapshot(self) -> list[dict[str, Any]]:
         return memory_snapshot(self.id)

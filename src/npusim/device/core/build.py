@@ -10,17 +10,14 @@ from pathlib import Path
 
 import torch
 
+from npusim.target.installation import cache_dir
+
 SOURCES = Path(__file__).with_name("csrc")
 SUPPORTED_TORCH = ((2, 9), (2, 14))
 
 
 class BuildError(ImportError):
     """The core cannot be built here. An ImportError, so that `try: import torch_npu` works as callers expect."""
-
-
-def cache_dir() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "npusim"
-    return Path(os.environ.get("NPUSIM_CACHE_DIR") or default).expanduser().absolute()
 
 
 def _flags() -> list[str]:

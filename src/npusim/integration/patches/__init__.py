@@ -1,6 +1,6 @@
 """Every change to torch itself, each where torch has no hook, with the reason.
 
-Start-up applies `eager` and `compiler`, the first `hccl` group `groups`, and `transfer_to_npu` applies `cuda`.
+Start-up applies `eager`, `compiler` and `extensions`, the first `hccl` group `groups`, and `transfer_to_npu` `cuda`.
 """
 
 import functools

@@ -11,7 +11,7 @@ from npusim.target import machine
 from npusim.target.chips import find_chip
 from npusim.tools import check, launch
 from npusim.tools.check import outputs
-from npusim.tools.check.journals import read_findings
+from npusim.tools.check.journals import read_adapters, read_findings
 from npusim.tools.check.report import SEVERITIES, Report, Run
 from npusim.tools.check.supervisor import supervise
 from npusim.tools.check.timeline import read_memory
@@ -62,7 +62,8 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
                 command, environment | {"NPUSIM_CHIP": chip, check.DIRECTORY: directory}
             )
             seconds = round(time.monotonic() - start, 3)
-            report.add(Run(chip, status, interrupted, seconds, read_memory(directory), left), read_findings(directory))
+            ran = Run(chip, status, interrupted, seconds, read_memory(directory), left, read_adapters(directory))
+            report.add(ran, read_findings(directory))
         if interrupted:
             break
     exit_status = report.exit_status(arguments.fail_on)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from npusim.tools.check.origins import Origin
 
 _SUFFIX = ".findings"
+_ADAPTERS = ".adapters"
 _TAKEN = "taken"  # a folder
 _COUNT = b"%20d "
 _LONGEST_MESSAGE = 4000
@@ -41,6 +42,7 @@ class Journal:
         """Start again from no findings. The folder and the file are made when there is one."""
         self._close()
         self.directory, self._lock = directory, threading.RLock()
+        self._adapters: set[str] = set()
 
     def _close(self) -> None:
         if self._file is not None:
@@ -54,6 +56,12 @@ class Journal:
 
     def create(self, suffix: str) -> int:
         return self._create(suffix)[0]
+
+    def note_adapter(self, name: str) -> None:
+        if name not in self._adapters:
+            self._adapters.add(name)
+            with open(self.create(_ADAPTERS), "w", encoding="utf-8") as file:
+                file.write(name)
 
     @contextlib.contextmanager
     def _own_file(self) -> Iterator[int]:
@@ -98,6 +106,10 @@ class Journal:
 def read_findings(directory: str) -> list[Finding]:
     """The findings of every process that wrote in or under `directory`, taken or not, with their counts added up."""
     return _merged(Path(directory).rglob(f"*{_SUFFIX}"))
+
+
+def read_adapters(directory: str) -> list[str]:
+    return sorted({path.read_text(encoding="utf-8") for path in Path(directory).rglob(f"*{_ADAPTERS}")} - {""})
 
 
 def take_findings(directory: str, *, nested: bool = False) -> list[Finding]:

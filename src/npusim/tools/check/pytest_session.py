@@ -8,7 +8,7 @@ import sys
 import tempfile
 import textwrap
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import pytest
 
@@ -19,9 +19,10 @@ from npusim.rules.running import HOST_SYNC
 from npusim.target import machine
 from npusim.target.chips import find_chip
 from npusim.target.exits import fail_at_exit_if
+from npusim.target.releases import find_release
 from npusim.tools import check, launch
-from npusim.tools.check.journals import take_findings
-from npusim.tools.check.report import Finding, printable
+from npusim.tools.check.journals import read_adapters, take_findings
+from npusim.tools.check.report import Finding, adapters_note, printable
 from npusim.tools.pytest_plugin import MARKER
 
 
@@ -40,20 +41,27 @@ def describe(finding: Finding) -> str:
     return f"{head}\n{textwrap.indent(os.linesep.join(map(printable, details)), '    ')}"
 
 
+def _require_running(wanted: str, running: Callable[[], str], option: str) -> None:
+    if "torch_npu" in sys.modules and running() != wanted:
+        raise ValueError(
+            f"another plugin has already started {running()}. Use `npusim run {option} {wanted} -m pytest`."
+        )
+
+
 def prepare(config: pytest.Config, options: argparse.Namespace) -> None:
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
-    running = machine.chip() if "torch_npu" in sys.modules else None
+    chip, cann = options.npu_chip, getattr(options, "npu_cann", None)
     try:
-        if options.npu_chip is not None and (running or find_chip(options.npu_chip)) != find_chip(options.npu_chip):
-            raise ValueError(
-                f"another plugin has already started {machine.chip().name}. "
-                f"Use `npusim run --chip {options.npu_chip} -m pytest`."
-            )
+        if chip is not None:
+            _require_running(find_chip(chip).name, lambda: machine.chip().name, "--chip")
+        if cann is not None:
+            _require_running(find_release(cann), machine.cann, "--cann")
         if options.npu_check and switches.all_off():
             raise ValueError(f"{switches.EVERYTHING}=off leaves --npu-check nothing to check; unset it.")
-        for name, value in launch.settings(chip=options.npu_chip).items():
+        for name, value in launch.settings(chip, cann=cann).items():
             patch.setenv(name, value)
+        patch.syspath_prepend(provided.ACL_FOLDER)
         if options.npu_triton:
             provided.provide_triton()
             patch.setenv(provided.TRITON, "1")
@@ -136,6 +144,10 @@ class Checker:
 
     def pytest_report_header(self) -> str:
         return f"npusim: checking against {machine.chip().name}"
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if adapters := read_adapters(self._folder):
+            terminalreporter.write_line(f"npusim: {adapters_note(adapters)}")
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session

@@ -106,6 +106,7 @@ class Run:
     seconds: float
     memory: list[MemoryUse]
     left_running: int = 0  # processes
+    adapters: list[str] = field(default_factory=list)  # those that ran
 
     def __post_init__(self) -> None:
         for use in self.memory:
@@ -171,6 +172,8 @@ class Report:
                 notes.append(f"{program} put no tensor on the NPU. If it is written for CUDA, add --from-cuda.")
             if count := run.left_running:
                 notes.append(f"{program} left {count} process{'es' * (count > 1)} running, no longer checked.")
+        if adapters := sorted({name for run in self.runs for name in run.adapters}):
+            notes.append(adapters_note(adapters))
         return notes + [f"Turned off: {', '.join(self.disabled)}."] * bool(self.disabled)
 
     def to_json(self) -> str:
@@ -181,6 +184,10 @@ class Report:
 
 def reading_order(finding: Finding) -> tuple[Any, ...]:
     return finding.site, SEVERITIES.index(finding.severity), finding.rule, finding.subject
+
+
+def adapters_note(names: list[str]) -> str:
+    return f"Adapters ran in place of these kernels, which were therefore not tested: {', '.join(names)}."
 
 
 def size_text(size: float) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from npusim.device import runtime, streams
 from npusim.device.core import bridge, native
 from npusim.hccl import dispatch
+from npusim.integration import adapters
 from npusim.ops.aten import support
 from npusim.rules import rule as rules
 from npusim.rules.places import Owner, owner_of
@@ -181,7 +182,7 @@ class MemoryWatch:
 
 def start(journal: Journal) -> None:
     stream_watch, memory_watch = StreamWatch(journal), MemoryWatch(journal)
-    rules.sink = journal.record
+    rules.sink, adapters.sink = journal.record, journal.note_adapter
     collectives.watch, dispatch.observer = stream_watch, collectives.observe
     bridge.callbacks.update(
         kernel=stream_watch.on_kernel,

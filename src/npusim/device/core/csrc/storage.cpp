@@ -16,23 +16,45 @@ void delete_memory(void* memory) { delete static_cast<Memory*>(memory); }
 namespace {
 
 constexpr size_t kHuge = size_t{1} << 30;
+constexpr size_t kMapped = size_t{32} << 20;  // from here up, malloc would map fresh pages too
 constexpr size_t kLargeBlank = size_t{1} << 18;
 
 c10::Storage make_storage(c10::DataPtr data, size_t bytes, c10::Allocator* allocator) {
   return c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(data), allocator, allocator != nullptr);
 }
 
+using Mapping = std::pair<void*, size_t>;
+
+void unmap(void* context) {
+  const std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
+  munmap(mapping->first, mapping->second);
+}
+
 // Unreserved pages cost nothing until they are touched, so a card may be larger than the host.
-c10::DataPtr map_pages(size_t bytes) {
-  using Mapping = std::pair<void*, size_t>;
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+void* map_zeros(void* address, size_t bytes) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
+  void* data = mmap(address, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "The card has room for ", bytes, " bytes, but the host that ",
                    "simulates it refused them. Use smaller tensors, or lift the process's memory limit.");
-  const auto unmap = [](void* context) {
-    const std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
-    munmap(mapping->first, mapping->second);
-  };
+  return data;
+}
+
+c10::DataPtr map_pages(size_t bytes) {
+  void* data = map_zeros(nullptr, bytes);
   return {data, new Mapping(data, bytes), unmap, c10::kCPU};
+}
+
+// `zero_` for a twin. Whole pages of our own mapping are given back to the host, and not written.
+at::Tensor& zero_pages_(at::Tensor& twin) {
+  const bool is_ours = twin.has_storage() && twin.storage().data_ptr().get_deleter() == &unmap;
+  if (!is_ours || twin.nbytes() < kMapped || !twin.is_non_overlapping_and_dense()) return twin.zero_();
+  const uintptr_t page = getpagesize();
+  char* const start = static_cast<char*>(twin.mutable_data_ptr());
+  const size_t head = -reinterpret_cast<uintptr_t>(start) % page, tail = (twin.nbytes() - head) % page;
+  std::memset(start, 0, head);
+  map_zeros(start + head, twin.nbytes() - head - tail);
+  std::memset(start + twin.nbytes() - tail, 0, tail);
+  return twin;
 }
 
 // Every float dtype reads set bits as NaN. Pages that share one file of them cost nothing until they are written.
@@ -84,7 +106,7 @@ c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
   auto memory = std::make_unique<Memory>();
   memory->block = reserve_block(device, bytes);
   memory->is_blank = is_dry(device);
-  const bool mapped = bytes >= (memory->is_blank ? kLargeBlank : kHuge);
+  const bool mapped = bytes >= (memory->is_blank ? kLargeBlank : kMapped);
   auto data = mapped ? map_pages(bytes) : c10::GetDefaultCPUAllocator()->allocate(bytes);
   if (memory->is_blank && !mapped && bytes) std::memset(data.get(), 0, bytes);
   memory->host = make_storage(std::move(data), bytes, c10::GetCPUAllocator());
@@ -205,6 +227,10 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
     std::memcpy(data.get(), present_address(storage.data()), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr(std::move(data));
   storage.set_nbytes(bytes);
+}
+
+TORCH_LIBRARY_FRAGMENT(npusim, m) {
+  m.def("zero_pages_(Tensor(a!) self) -> Tensor(a!)", torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(zero_pages_)));
 }
 
 }  // namespace npusim

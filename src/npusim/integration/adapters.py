@@ -1,0 +1,82 @@
+"""Stand-ins for the operators that other projects compile against CANN.
+
+An adapter's namespace is the project's own under `torch.ops`, or the name that it gives to `cpp_extension.load`.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from npusim.integration import imports
+from npusim.ops.registry import OPERATORS, Body, Operator
+
+_PROJECTS = "npusim.integration.projects"
+
+ADAPTERS: dict[str, Operator] = {}
+
+# Hears the name of each adapter as it runs. `check` fills this slot.
+sink: Callable[[str], None] | None = None
+
+
+def adapter(schema: str, **options: Any) -> Callable[[Body], Body]:
+    """As `@operator`. One that the program has already declared keeps its place, so a later npusim breaks none."""
+
+    def declare(body: Body) -> Body:
+        name = schema.partition("(")[0].strip()
+        if name in ADAPTERS and body.__module__.startswith(_PROJECTS):
+            return body
+        if name in OPERATORS:
+            raise ValueError(
+                f"{name} exists already. To replace an adapter, declare yours before the project loads it."
+            )
+        try:
+            has_namespace = "::" in torch._C.parse_schema(schema).name
+        except RuntimeError:
+            has_namespace = False
+        if not has_namespace:
+            raise ValueError(f"{schema!r} is not a schema such as 'project::name(Tensor x, float alpha) -> Tensor'.")
+
+        @functools.wraps(body)
+        def announced(**arguments: Any) -> Any:
+            if sink:
+                sink(name)
+            return body(**arguments)
+
+        ADAPTERS[name] = Operator(schema, announced, **options)
+        return body
+
+    return declare
+
+
+def missing(namespace: str, name: str) -> str:
+    return (
+        f"{namespace}::{name} is compiled against CANN, and npusim has no adapter for it. Declare one before its use:\n"
+        f'    @npusim.adapter("{namespace}::{name}(Tensor x, ...) -> Tensor")\n'
+        f"    def {name}(x, ...):  # plain PyTorch, on CPU tensors"
+    )
+
+
+class Extension(ModuleType):
+    """What `cpp_extension.load` gives in place of a module that needs CANN. Only a call needs the adapter."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return functools.partial(self._call, name)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(declared.name == name for declared in declared_in(self.__name__)):
+            raise NotImplementedError(missing(self.__name__, name))
+        return getattr(getattr(torch.ops, self.__name__), name)(*args, **kwargs)
+
+
+def declared_in(namespace: str) -> list[Operator]:
+    return [declared for declared in ADAPTERS.values() if declared.namespace == namespace]
+
+
+def load_with_their_projects() -> None:
+    imports.alias("vllm_ascend.vllm_ascend_C", f"{_PROJECTS}.vllm_ascend")
+    imports.when_imported("mindspeed", lambda _: __import__(f"{_PROJECTS}.mindspeed"))

@@ -1,0 +1,1 @@
+"""Each project's adapters. They load only when the project does."""

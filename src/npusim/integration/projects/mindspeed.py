@@ -1,0 +1,1 @@
+"""Adapters for the extensions that MindSpeed builds with `cpp_extension.load`."""
