@@ -1,7 +1,7 @@
 """How the boxed kernel treats each operator. The core asks once an operator, so its hot path never enters Python."""
 
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -56,6 +56,8 @@ class Plan:
     without_values: Callable[..., Any] | None = None
     outline: Callable[..., Any] | None = None
     outline_is_final: bool = False  # its errors are refusals, where otherwise the CPU's kernel is asked
+
+    meter: Callable[[Arguments, Sequence[Any]], None] | None = None  # sees each call's arguments and results afterwards
 
     judges = property(lambda self: self.checks)  # their released name
 
@@ -143,6 +145,7 @@ def make_plan(name: str) -> tuple[tuple[str, Any], ...]:
         "contiguous_results": plan.contiguous_results,
         "fresh_results": plan.fresh_results,
         "saturate": plan.saturate,
+        "metered": plan.meter is not None,
         "check_always": any(check.always for check in plan.checks),
         "checked": tuple(_checked(plan.checks, argument.name) for argument in find_schema(name).arguments),
         "check_above_rank": min(ranks, default=_NO_RANK_LIMIT),
@@ -170,6 +173,12 @@ def run_checks(
             or (check.internal_formats and has_internal_format)
         ):
             check.inspect(arguments)
+
+
+def run_meter(name: str, *values: Any) -> None:
+    names = _decoders(name)
+    if meter := _plans[name].meter:  # another thread may have stopped the count meanwhile
+        meter(dict(zip(names, values)), values[len(names) :])
 
 
 def check_host_code(name: str, arguments: Arguments) -> None:

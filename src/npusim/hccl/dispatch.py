@@ -27,7 +27,7 @@ Handler = Callable[..., Work | Tensors]
 
 _HANDLERS: dict[str, Handler] = {}
 
-observer: Callable[..., None] | None = None  # a slot for `npusim check`, which is shown each collective
+observers: list[Callable[..., None]] = []  # a slot for `npusim check` and `size`, which are shown each collective
 
 
 def _handles(function: Handler) -> Handler:
@@ -194,7 +194,7 @@ def _kernel(name: str, handler: Handler) -> Callable[..., Any]:
             result = call_by_name(handler, arguments)
         work = hccl.issued(result if isinstance(result, Work) else Work(result))
         handed_back = bypass.hand_back(work)
-        if observer:
+        for observer in observers:
             observer(name, arguments, work, sees_wait=handed_back and hccl._batch is None)
         return (args[0], work.for_dispatcher()) if returns_first_argument else work.for_dispatcher()
 

@@ -33,7 +33,7 @@ class Work(dist.Work):
         self._future: torch.futures.Future = torch.futures.Future()
         self._thread = None
         self._parts: Sequence[Work] = ()
-        self.on_wait: Callable[..., None] = lambda host=False: None  # for the race detector
+        self.wait_watchers: list[Callable[..., None]] = []  # the race detector and the clock
         if task is None:
             self._future.set_result(self._outputs)
         else:
@@ -96,6 +96,10 @@ class Work(dist.Work):
         self._raise_error()
         self.on_wait()
         return True
+
+    def on_wait(self, host: bool = False) -> None:
+        for watcher in self.wait_watchers:
+            watcher(host=host)
 
     def synchronize(self) -> None:
         self.wait()

@@ -51,8 +51,6 @@ _CHECKS: tuple[plans.CheckSource, ...] = (
     replay.checks,
     capture.checks,
     runtime.checks,
-    # What does it cost?
-    flops.checks,
 )
 
 # No two of these set the same field for one operator.
@@ -62,6 +60,8 @@ _PLANNERS: tuple[plans.Planner, ...] = (
     registry.edit_plan,
     dry_runs.edit_plan,
     outlines.edit_plan,
+    # What does it cost?
+    flops.edit_plan,
     # What are the values?
     stand_ins.edit_plan,
     whole.edit_plan,
@@ -77,6 +77,7 @@ _CALLBACKS: dict[str, Callable[..., object]] = {
     "start": runtime.start,
     "plan": plans.make_plan,
     "check": plans.run_checks,
+    "meter": plans.run_meter,
     "proxy": plans.declare_proxy,
     "consult": situations.consult,
     "stream_action": streams.stream_action,

@@ -1,18 +1,16 @@
-"""Counts the floating-point operations of matrix products, convolutions and attention, by upstream's formulas.
+"""Asks what each call costs, while someone wants to know: upstream's `FlopsCounter`, or the clock of `npusim size`.
 
-Source: pytorch:torch_npu/csrc/flopcount/FlopCounter.cpp.
+The counter has upstream's operators and formulas (pytorch:torch_npu/csrc/flopcount/FlopCounter.cpp).
 """
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from npusim.device.calls import Arguments
-from npusim.device.plans import Check, replan
+from npusim.device.plans import Plan, replan
+from npusim.ops.costs.calls import Cost, costing
 
 
 @dataclass
@@ -25,34 +23,19 @@ class Counts:
 
 counts = Counts()
 
+# Each is given the operator's name, and the call's arguments, results and cost.
+Listener = Callable[[str, Arguments, Sequence[Any], Cost], None]
+_listeners: list[Listener] = []
+
 
 def enable(enabled: bool) -> None:
     counts.enabled = enabled
     replan()
 
 
-def _product(left: str, right: str, arguments: Arguments) -> int:
-    first = arguments[left] if left in arguments else arguments["input"]
-    return 2 * first.numel() * arguments[right].shape[-1]
-
-
-def _gathered_product(arguments: Arguments) -> int:
-    return _product("self", "x2", arguments) * (1 if arguments["gather_index"] else arguments["world_size"])
-
-
-def _convolve(positions: Tensor, weight: Tensor) -> int:
-    return 2 * len(positions) * math.prod(positions.shape[2:]) * weight.numel()
-
-
-def _convolution(arguments: Arguments) -> int:
-    input, weight = (arguments[name].to("meta") for name in ("input", "weight"))
-    geometry = [arguments[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
-    return _convolve(input if arguments["transposed"] else torch.convolution(input, weight, None, *geometry), weight)
-
-
-def _convolution_backward(arguments: Arguments) -> int:
-    positions = arguments["input" if arguments["transposed"] else "grad_output"]
-    return _convolve(positions, arguments["weight"]) * sum(arguments["output_mask"][:2])
+def listen(listener: Listener, enabled: bool = True) -> None:
+    _listeners.append(listener) if enabled else _listeners.remove(listener)
+    replan()
 
 
 def _attention(passes: int, arguments: Arguments) -> int:
@@ -63,26 +46,28 @@ def _attention(passes: int, arguments: Arguments) -> int:
     return passes * keys * (query.numel() + outputs)
 
 
-_FORMULAS: dict[str, Callable[[Arguments], int]] = {
-    **dict.fromkeys(("aten::mm", "aten::bmm"), functools.partial(_product, "self", "mat2")),
-    **dict.fromkeys(("aten::addmm", "aten::addmm_"), functools.partial(_product, "mat1", "mat2")),
-    **dict.fromkeys(("aten::baddbmm", "aten::baddbmm_"), functools.partial(_product, "batch1", "batch2")),
-    "aten::convolution": _convolution,
-    "aten::convolution_backward": _convolution_backward,
-    "npu::npu_mm_all_reduce_base": functools.partial(_product, "x1", "x2"),
-    "npu::npu_mm_reduce_scatter_base": functools.partial(_product, "self", "x2"),
-    "npu::npu_all_gather_base_mm": _gathered_product,
+# What upstream counts, with its formula where that is not the exact one.
+_COUNTED: dict[str, Callable[[Arguments], int] | None] = {
+    **dict.fromkeys(("aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_")),
+    **dict.fromkeys(("aten::convolution", "aten::convolution_backward")),
+    **dict.fromkeys(("npu::npu_mm_all_reduce_base", "npu::npu_mm_reduce_scatter_base", "npu::npu_all_gather_base_mm")),
     **{f"npu::npu_fusion_attention{form}": functools.partial(_attention, 1) for form in ("", "_v2", "_v3")},
     **{f"npu::npu_fusion_attention_grad{form}": functools.partial(_attention, 2) for form in ("", "_v2", "_v3")},
 }
 
 
-def _count(formula: Callable[[Arguments], int], arguments: Arguments) -> None:
-    operations = formula(arguments)
-    counts.traversed += operations
-    counts.recorded += 0 if counts.paused else operations
+def _meter(name: str, arguments: Arguments, results: Sequence[Any]) -> None:
+    if (operator := costing(name)).is_view:
+        return
+    cost, packet = operator.cost(arguments, results), name.partition(".")[0]
+    if counts.enabled and packet in _COUNTED:
+        operations = formula(arguments) if (formula := _COUNTED[packet]) else cost.operations
+        counts.traversed += operations
+        counts.recorded += 0 if counts.paused else operations
+    for listener in _listeners:
+        listener(name, arguments, results, cost)
 
 
-def checks(name: str) -> Iterator[Check]:
-    if counts.enabled and (formula := _FORMULAS.get(name.partition(".")[0])):
-        yield Check(functools.partial(_count, formula), always=True, inside_composites=True)
+def edit_plan(name: str, plan: Plan) -> None:
+    if _listeners or (counts.enabled and name.partition(".")[0] in _COUNTED):
+        plan.meter = functools.partial(_meter, name)

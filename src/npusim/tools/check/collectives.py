@@ -21,6 +21,6 @@ def observe(name: str, arguments: dict[str, Any], work: Work, *, sees_wait: bool
     is_root = arguments.get("root_rank") == arguments["hccl"].rank()
     only_reads = name == "send" or name == ("broadcast_" if is_root else "reduce_")
     writes = [] if only_reads else given if name == "recv_" else work.result()
-    work.on_wait = watch.on_collective(f"c10d::{name}", given, writes)
+    work.wait_watchers.append(wait := watch.on_collective(f"c10d::{name}", given, writes))
     if not sees_wait:
-        work.on_wait()
+        wait()

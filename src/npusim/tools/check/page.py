@@ -1,75 +1,58 @@
 """The report as one HTML page that loads nothing and runs no script."""
 
-import html
 import itertools
 import math
 import shlex
 from pathlib import Path
 
 import npusim
-from npusim.tools.check.report import Finding, MemoryUse, Report, Site, printable, size_text
+from npusim.tools.check.markup import Markup, soft, tag
+from npusim.tools.check.report import Finding, MemoryUse, Report, Site, size_text
 
 _WIDTH, _HEIGHT = 900, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 76, 880, 34, 224
 
 
-class _Markup(str):
-    """HTML that this module made. Any other string is escaped."""
-
-
-def _escaped(text: object) -> str:
-    return text if isinstance(text, _Markup) else html.escape("\n".join(map(printable, str(text).split("\n"))))
-
-
-def _tag(name: str, *children: object, **attributes: object) -> _Markup:
-    listed = "".join(f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items())
-    return _Markup(f"<{name}{listed}>{''.join(map(_escaped, children))}</{name}>")
-
-
-def _soft(text: str) -> _Markup:
-    return _tag("span", text, class_="soft")
-
-
 def _source(site: Site) -> str:
-    return _tag("pre", site.source) if site.source else ""
+    return tag("pre", site.source) if site.source else ""
 
 
-def _related(label: str, site: Site) -> _Markup:
-    return _tag("div", _soft(f"{label.capitalize()} "), _tag("code", site), _source(site))
+def _related(label: str, site: Site) -> Markup:
+    return tag("div", soft(f"{label.capitalize()} "), tag("code", site), _source(site))
 
 
-def _finding(finding: Finding, chips: int) -> _Markup:
-    head = _tag("b", finding.severity, class_=finding.severity), " ", _tag("b", finding.rule)
-    return _tag(
+def _finding(finding: Finding, chips: int) -> Markup:
+    head = tag("b", finding.severity, class_=finding.severity), " ", tag("b", finding.rule)
+    return tag(
         "div",
-        _tag("p", *head, _soft(f" · {finding.tally(chips)}")),
-        _tag("p", finding.message.strip(), class_="message"),
+        tag("p", *head, soft(f" · {finding.tally(chips)}")),
+        tag("p", finding.message.strip(), class_="message"),
         *itertools.starmap(_related, finding.related),
-        _tag("p", _tag("b", "Fix: ", class_="good"), finding.cure),
+        tag("p", tag("b", "Fix: ", class_="good"), finding.cure),
         class_="finding",
     )
 
 
-def _findings(report: Report) -> list[_Markup]:
+def _findings(report: Report) -> list[Markup]:
     """A table of them by chip, then a card for each line."""
     chips = [run.chip for run in report.runs]
     titles = ("Line", "Severity", "Rule", *(chip.removeprefix("Ascend") for chip in chips))
-    rows = [_tag("tr", *(_tag("th", title) for title in titles))]
+    rows = [tag("tr", *(tag("th", title) for title in titles))]
     cards = []
     for number, (site, group) in enumerate(itertools.groupby(report.findings, lambda finding: finding.site)):
         findings = list(group)
         details = (_finding(finding, len(chips)) for finding in findings)
-        head = _tag("h3", _tag("code", site))
-        cards.append(_tag("section", head, _source(site), *details, class_="card", id=f"line-{number}"))
+        head = tag("h3", tag("code", site))
+        cards.append(tag("section", head, _source(site), *details, class_="card", id=f"line-{number}"))
         for finding in findings:
-            link = _tag("a", _tag("code", site), href=f"#line-{number}")
-            counts = (f"{finding.chips[chip]:,}" if chip in finding.chips else _soft("-") for chip in chips)
-            cells = link, _tag("span", finding.severity, class_=finding.severity), finding.rule, *counts
-            rows.append(_tag("tr", *(_tag("td", cell) for cell in cells)))
-    return [_tag("h2", "Findings"), _tag("div", _tag("table", *rows), class_="card wide"), *cards]
+            link = tag("a", tag("code", site), href=f"#line-{number}")
+            counts = (f"{finding.chips[chip]:,}" if chip in finding.chips else soft("-") for chip in chips)
+            cells = link, tag("span", finding.severity, class_=finding.severity), finding.rule, *counts
+            rows.append(tag("tr", *(tag("td", cell) for cell in cells)))
+    return [tag("h2", "Findings"), tag("div", tag("table", *rows), class_="card wide"), *cards]
 
 
-def _chart(use: MemoryUse) -> _Markup:
+def _chart(use: MemoryUse) -> Markup:
     """The capacity is drawn only if it leaves the curve room to be seen."""
     shows_capacity = use.capacity <= 4 * use.peak_reserved
     highest = max(use.peak_reserved, use.capacity * shows_capacity, 1)
@@ -86,37 +69,35 @@ def _chart(use: MemoryUse) -> _Markup:
     def y(size: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * size / ceiling, 1)
 
-    def across(size: float, kind: str) -> _Markup:
-        return _tag("line", x1=_LEFT, x2=_RIGHT, y1=y(size), y2=y(size), class_=kind)
+    def across(size: float, kind: str) -> Markup:
+        return tag("line", x1=_LEFT, x2=_RIGHT, y1=y(size), y2=y(size), class_=kind)
 
     parts = []
     for size in range(0, ceiling + 1, size_step):
-        parts += [across(size, "grid"), _tag("text", size_text(size), x=_LEFT - 8, y=y(size) + 4, text_anchor="end")]
+        parts += [across(size, "grid"), tag("text", size_text(size), x=_LEFT - 8, y=y(size) + 4, text_anchor="end")]
     for tick in range(int(duration / time_step) + 1):
-        parts.append(
-            _tag("text", f"{tick * time_step:g} s", x=x(tick * time_step), y=_HEIGHT - 8, text_anchor="middle")
-        )
+        parts.append(tag("text", f"{tick * time_step:g} s", x=x(tick * time_step), y=_HEIGHT - 8, text_anchor="middle"))
     for column, kind, label, left in ((2, "reserved", "reserved", 110), (1, "allocated", "in tensors", 0)):
         steps = "".join(f"V{y(point[column])}H{x(point[0] + slot)}" for point in use.timeline)
-        parts.append(_tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}V{_BOTTOM}Z", class_=kind))
-        parts.append(_tag("rect", x=_LEFT + left, y=8, width=12, height=12, class_=kind))
-        parts.append(_tag("text", label, x=_LEFT + left + 18, y=18))
+        parts.append(tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}V{_BOTTOM}Z", class_=kind))
+        parts.append(tag("rect", x=_LEFT + left, y=8, width=12, height=12, class_=kind))
+        parts.append(tag("text", label, x=_LEFT + left + 18, y=18))
     if shows_capacity:
-        parts += [across(use.capacity, "capacity"), _tag("text", "capacity", x=_LEFT + 240, y=18)]
-        parts.append(_tag("line", x1=_LEFT + 210, x2=_LEFT + 234, y1=14, y2=14, class_="capacity"))
+        parts += [across(use.capacity, "capacity"), tag("text", "capacity", x=_LEFT + 240, y=18)]
+        parts.append(tag("line", x1=_LEFT + 210, x2=_LEFT + 234, y1=14, y2=14, class_="capacity"))
     for seconds, allocated, reserved in use.timeline:
-        tip = _tag("title", f"{seconds:g} s: {size_text(allocated)} in tensors, {size_text(reserved)} reserved")
+        tip = tag("title", f"{seconds:g} s: {size_text(allocated)} in tensors, {size_text(reserved)} reserved")
         width = round(x(slot) - _LEFT, 1)
-        parts.append(_tag("rect", tip, x=x(seconds), y=_TOP, width=width, height=_BOTTOM - _TOP, class_="slot"))
-    return _tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"Memory on {use.label}")
+        parts.append(tag("rect", tip, x=x(seconds), y=_TOP, width=width, height=_BOTTOM - _TOP, class_="slot"))
+    return tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"Memory on {use.label}")
 
 
-def _memory(chip: str, use: MemoryUse) -> _Markup:
-    return _tag(
+def _memory(chip: str, use: MemoryUse) -> Markup:
+    return tag(
         "section",
-        _tag("h3", f"{chip}, {use.label}"),
-        _tag("p", f"Peak: {use.summary}", class_="error" if use.peak_reserved > use.capacity else ""),
-        _tag("div", _chart(use), class_="wide"),
+        tag("h3", f"{chip}, {use.label}"),
+        tag("p", f"Peak: {use.summary}", class_="error" if use.peak_reserved > use.capacity else ""),
+        tag("div", _chart(use), class_="wide"),
         _related("reached at", use.peak_site) if use.peak_allocated else "",
         class_="card",
     )
@@ -126,20 +107,20 @@ def render(report: Report) -> str:
     command = f"npusim check {shlex.join(report.command)}"
     mood = "error" if report.exit_status("error") else "warning" if report.findings else "good"
     charts = [_memory(run.chip, use) for run in report.runs for use in run.fullest]
-    main = _tag(
+    main = tag(
         "main",
-        _tag("p", _tag("code", command), class_="soft"),
-        _tag("h1", report.verdict().capitalize(), class_=mood),
-        *(_tag("p", _tag("b", f"{run.chip}: "), report.verdict(run.chip)) for run in report.runs),
-        *(_tag("p", caveat, class_="card warning") for caveat in report.caveats),
+        tag("p", tag("code", command), class_="soft"),
+        tag("h1", report.verdict().capitalize(), class_=mood),
+        *(tag("p", tag("b", f"{run.chip}: "), report.verdict(run.chip)) for run in report.runs),
+        *(tag("p", caveat, class_="card warning") for caveat in report.caveats),
         *(_findings(report) if report.findings else ()),
-        *((_tag("h2", "Device memory"), *charts) if charts else ()),
-        _tag("footer", f"Simulated on the CPU by npusim {npusim.__version__}. Times are the host's, not the chip's."),
+        *((tag("h2", "Device memory"), *charts) if charts else ()),
+        tag("footer", f"Simulated on the CPU by npusim {npusim.__version__}. Times are the host's, not the chip's."),
     )
-    style = _Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
+    style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"{_tag('title', command)}{_tag('style', style)}</head><body>{main}</body></html>\n"
+        f"{tag('title', command)}{tag('style', style)}</head><body>{main}</body></html>\n"
     )

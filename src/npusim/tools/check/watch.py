@@ -183,7 +183,8 @@ class MemoryWatch:
 def start(journal: Journal) -> None:
     stream_watch, memory_watch = StreamWatch(journal), MemoryWatch(journal)
     rules.sink, adapters.sink = journal.record, journal.note_adapter
-    collectives.watch, dispatch.observer = stream_watch, collectives.observe
+    collectives.watch = stream_watch
+    dispatch.observers.append(collectives.observe)
     bridge.callbacks.update(
         kernel=stream_watch.on_kernel,
         memory_sample=memory_watch.on_sample,

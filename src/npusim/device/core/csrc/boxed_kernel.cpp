@@ -72,9 +72,7 @@ void run_or_rescue(const c10::OperatorHandle& op, const Plan& plan, Twins& twins
   }
 }
 
-}  // namespace
-
-void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
+void run_unmetered(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
   ensure_started();
   const size_t base = stack.size() - plan.argument_count;
   if (plan.may_leave_card && !is_on_one_card(stack[base + plan.arguments.front().position])) {
@@ -122,6 +120,17 @@ void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
     if (!(plan.host_results >> index & 1)) twins.adopt(stack[base + index]);
   }
   if (seen) seen->report(stack.data() + base);
+}
+
+}  // namespace
+
+void run(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& stack) {
+  if (C10_LIKELY(!plan.metered) || engine != Engine::kByStream) return run_unmetered(op, plan, stack);
+  std::vector<c10::IValue> call{plan.name};
+  call.insert(call.end(), stack.end() - plan.argument_count, stack.end());
+  run_unmetered(op, plan, stack);
+  call.insert(call.end(), stack.end() - plan.return_count, stack.end());
+  call_python("meter", std::move(call));
 }
 
 namespace {

@@ -64,6 +64,7 @@ const Plan& PlanSlot::remake(const c10::OperatorHandle& op) {
   plan->may_leave_card = answer.at("may_leave_card").toBool();
   plan->saturate = answer.at("saturate").toBool();
   plan->has_rescue = answer.at("has_rescue").toBool();
+  plan->metered = answer.at("metered").toBool();
   plan->check_always = answer.at("check_always").toBool();
   plan->check_internal_formats = answer.at("check_internal_formats").toBool();
   plan->check_above_rank = answer.at("check_above_rank").toInt();

@@ -26,7 +26,7 @@ struct Plan {
   uint64_t host_results;
   bool contiguous_results, fresh_results, saturate, bumps_versions, has_rescue, has_cpu_kernel, may_leave_card;
 
-  bool check_always, check_internal_formats;
+  bool check_always, check_internal_formats, metered;
   int64_t check_above_rank;
 
   std::optional<c10::OperatorHandle> stand_in;

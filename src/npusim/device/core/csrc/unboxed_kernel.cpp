@@ -28,7 +28,7 @@ struct UnboxedKernel final : c10::OperatorKernel {
     if constexpr (kInPlace && std::is_same_v<std::tuple<Rest...>, std::tuple<const at::Tensor&, bool>>) {
       found.checked |= gathers_from_target(self, std::get<0>(std::tie(rest...)));
     }
-    if (started && found.device >= 0 && plan.has_cpu_kernel && !observing && !dry_streams &&
+    if (started && found.device >= 0 && plan.has_cpu_kernel && !observing && !dry_streams && !plan.metered &&
         !needs_checking(plan, found) && !needs_stand_in(plan, found)) {
       try {
         return run_plainly(plan, found.device, self, rest...);
