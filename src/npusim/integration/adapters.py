@@ -16,6 +16,7 @@ from npusim.ops.registry import OPERATORS, Body, Operator
 _PROJECTS = "npusim.integration.projects"
 
 ADAPTERS: dict[str, Operator] = {}
+_HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 # Hears the name of each adapter as it runs. `check` fills this slot.
 sink: Callable[[str], None] | None = None
@@ -33,7 +34,7 @@ def adapter(schema: str, **options: Any) -> Callable[[Body], Body]:
                 f"{name} exists already. To replace an adapter, declare yours before the project loads it."
             )
         try:
-            has_namespace = "::" in torch._C.parse_schema(schema).name
+            has_namespace = "::" in torch._C.parse_schema(" ".join(schema.split())).name
         except RuntimeError:
             has_namespace = False
         if not has_namespace:
@@ -47,6 +48,19 @@ def adapter(schema: str, **options: Any) -> Callable[[Body], Body]:
 
         ADAPTERS[name] = Operator(schema, announced, **options)
         return body
+
+    return declare
+
+
+def host_function(*names: str) -> Callable[[Body], Body]:
+    """Stand in for functions of an extension, `module::name`, that only launch kernels which `torch_npu` has too.
+
+    The function gets the caller's own arguments. An adapter of the same name comes first.
+    """
+
+    def declare(function: Body) -> Body:
+        _HOST_FUNCTIONS.update(dict.fromkeys(names, function))
+        return function
 
     return declare
 
@@ -68,13 +82,22 @@ class Extension(ModuleType):
         return functools.partial(self._call, name)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if not any(declared.name == name for declared in declared_in(self.__name__)):
+        if any(declared.name == name for declared in declared_in(self.__name__)):
+            return getattr(getattr(torch.ops, self.__name__), name)(*args, **kwargs)
+        qualified = f"{self.__name__}::{name}"
+        if qualified not in _HOST_FUNCTIONS:
             raise NotImplementedError(missing(self.__name__, name))
-        return getattr(getattr(torch.ops, self.__name__), name)(*args, **kwargs)
+        if sink:
+            sink(qualified)
+        return _HOST_FUNCTIONS[qualified](*args, **kwargs)
 
 
 def declared_in(namespace: str) -> list[Operator]:
     return [declared for declared in ADAPTERS.values() if declared.namespace == namespace]
+
+
+def is_adapted(namespace: str) -> bool:
+    return any(name.startswith(f"{namespace}::") for name in (*ADAPTERS, *_HOST_FUNCTIONS))
 
 
 def load_with_their_projects() -> None:

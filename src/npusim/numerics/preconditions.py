@@ -45,6 +45,12 @@ def require_choice(name: str, value: object, *choices: object) -> None:
         require(False, f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
 
 
+def require_dtype(allowed: Sequence[torch.dtype], /, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            require_choice(f"the dtype of {name}", tensor.dtype, *allowed)
+
+
 def given(name: str, tensor: torch.Tensor | None, when: str = "") -> torch.Tensor:
     """An optional argument that this call needs."""
     require(tensor is not None, f"{name} must be given{when and ' '}{when}, but is None")

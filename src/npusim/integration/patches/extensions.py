@@ -24,7 +24,7 @@ def _needs_cann(source: str) -> bool:
 
 
 def _build_or_adapt(original: Function, name: str, sources: list[str], *args: Any, **kwargs: Any) -> Any:
-    if adapters.declared_in(name) or any(map(_needs_cann, sources)):
+    if adapters.is_adapted(name) or any(map(_needs_cann, sources)):
         return adapters.Extension(name)
     return original(name, sources, *args, **kwargs)
 

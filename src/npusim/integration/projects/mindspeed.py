@@ -1,1 +1,0 @@
-"""Adapters for the extensions that MindSpeed builds with `cpp_extension.load`."""
