@@ -22,6 +22,8 @@ from npusim.target.chips import DEFAULT_CHIP
 Call = tuple[tuple[Any, ...], Arguments]
 Calls = Iterable[Call]
 
+UNNAMED_GROUP = "hcom"  # stands for the communicator's name in a sample that is only written out as text
+
 
 @dataclass(frozen=True)
 class Source:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npusim.hccl.backend import communicator_named
 from npusim.hccl.window import Window
-from npusim.ops.samples import Calls, call, floats, listed, samples, scales
+from npusim.ops.samples import UNNAMED_GROUP, Calls, call, floats, listed, samples, scales
 
 _HIDDEN, _ROWS = 1024, 8
 _micro_batches = itertools.cycle((0, 1))
@@ -84,6 +84,8 @@ def _combine_teardown(group: str, rank: int) -> Calls:
 
 def _empty_window(name: str) -> None:
     """Nothing takes the samples' tokens out of it. Each rank writes only to its own, so none waits for another."""
+    if name == UNNAMED_GROUP:
+        return
     group = communicator_named(name)
     group.window = group.window or Window(group.store, group.rank, 1 << 16, range(group.size), group.timeout)
     group.window.memory.zero_()
@@ -92,7 +94,8 @@ def _empty_window(name: str) -> None:
 @samples("npu_attention_to_ffn", ranks=2)
 def _to_experts(group: str, rank: int) -> Calls:
     _empty_window(group)
-    numbers = listed([0]), listed([next(_micro_batches)]), listed([0])  # so that two calls fit in the window
+    batch = 0 if group == UNNAMED_GROUP else next(_micro_batches)  # so that two calls fit in the window
+    numbers = listed([0]), listed([batch]), listed([0])
     table, shapes = listed([[[1, rank, expert] for expert in range(4)]]), ([1, 2, 6], [1, 2, 2, 2, 36], [2, 2, 2])
     options = {"scales": scales(1, 4, 32), "quant_mode": 2, "ffn_start_rank_id": rank}
     yield call(floats(1, 2, 32), *numbers, _ids()[None], table, group, 2, *shapes, 4, **options)

@@ -13,6 +13,7 @@ _SAME_DTYPE = limit(
     f"{_INDEXER}.same_dtype",
     "needs one dtype for `query`, `key` and, unless they are float32, `weights`",
     "Cast them to one dtype.",
+    proof="sample(npu_lightning_indexer, key=<<bf16|f16>>(2, 5, 1, 128))",
 )
 
 

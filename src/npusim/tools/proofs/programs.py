@@ -29,7 +29,11 @@ dist.init_process_group("hccl")
 rank = dist.get_rank()
 torch.npu.set_device(rank)
 """
-_NAMING = 'hcom = dist.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(rank)\n'
+_NAMING = """\
+backend = dist.group.WORLD._get_backend(torch.device("npu"))
+hcom = backend.get_hccl_comm_name(rank)
+"""
+_WINDOW = "backend._window_register_and_exchange(1 << 16, list(range(dist.get_world_size())))\n"
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class _ShortForms(ast.NodeTransformer):
             self.has_internal_formats = True
             return expression(f"torch_npu.npu_format_cast({arguments}, 29)")
         dtype = sample_text.DTYPES[name]
-        if node.args and isinstance(node.args[0], ast.List | ast.ListComp):
+        if arguments.startswith("["):
             maker = "tensor"
         else:
             maker = "ones" if dtype.is_floating_point or dtype.is_complex else "zeros"
@@ -94,6 +98,7 @@ def write_out(proof: Proof, side: Side) -> Program:
         "\n",
         JOINING * bool(ranks),
         _NAMING * ("hcom" in used),
+        _WINDOW * ("table_shape" in ast.unparse(tree)),  # the tables that such an argument describes are in a window
         "torch.npu.config.allow_internal_format = True\n" * short_forms.has_internal_formats,
         *(f"{_laid_out(statement)}\n" for statement in tree.body),
     ]

@@ -44,6 +44,9 @@ class Recorder:
     def record(self, rule: Rule, message: str, subject: str = "", **where: object) -> None:
         self.outcome.findings.append((rule, message))
 
+    def note_adapter(self, *details: object) -> None:
+        """A proof is about its rule alone."""
+
     def create(self, suffix: str) -> int:
         with tempfile.TemporaryFile() as file:
             return os.dup(file.fileno())
@@ -76,6 +79,8 @@ def run(program: Program, *, collect: bool, disable: str = "") -> Outcome:
     """
     recorder.outcome = outcome = Outcome()
     source = program.source.replace(JOINING, "rank = dist.get_rank()\n")
+    if "_window_register" in source:  # a group registers only one
+        source = source.replace("dist.group.WORLD", "dist.new_group()")
     linecache.cache[_FILE] = (len(source), None, source.splitlines(keepends=True), _FILE)  # Triton reads the text
     env = {"NPUSIM_CHIP": program.chip, "NPUSIM_CANN": program.cann, **program.env}
     env |= {switches.EVERYTHING: "on", switches.BY_ID: disable}

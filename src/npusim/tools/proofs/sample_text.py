@@ -28,7 +28,7 @@ DTYPES = {
 }
 _WORDS = {dtype: word for word, dtype in DTYPES.items()}
 _MOST_LISTED = 32
-_GROUP = "hcom"
+_LARGEST_INDEX = 1 << 20  # a larger integer is a packed scale, or several small values
 
 
 @dataclass(frozen=True)
@@ -46,23 +46,34 @@ class Sample:
         return "rank" if texts == list(map(str, range(len(texts)))) else f"[{', '.join(texts)}][rank]"
 
 
+def _swapped_dimension(tensor: torch.Tensor) -> int | None:
+    """The first of two neighbouring dimensions, if the tensor is a contiguous one with those transposed."""
+    candidates = () if tensor.is_contiguous() else reversed(range(tensor.dim() - 1))
+    return next((dim for dim in candidates if tensor.transpose(dim, dim + 1).is_contiguous()), None)
+
+
 def _tensor_text(tensor: torch.Tensor, dtype: torch.dtype, on_host: bool) -> str:
     """Indices and lengths keep their values. Other values hardly ever decide whether the chip takes a call."""
-    has_indices = tensor.dtype in (torch.int32, torch.int64) and bool(tensor.any())
-    is_listed = (has_indices or tensor.dtype == torch.bool) and 0 < tensor.numel() <= _MOST_LISTED and tensor.dim()
-    is_transposed = tensor.dim() > 1 and not is_listed and not tensor.is_contiguous() and tensor.mT.is_contiguous()
-    shape = list((tensor.mT if is_transposed else tensor).shape)
     if on_host:
         return f"torch.tensor({tensor.tolist()}, dtype={dtype})"
-    if is_listed:
-        text = f"{_WORDS[dtype]}({tensor.tolist()})"
-    elif has_indices and tensor.min() > 0:
-        text = f"torch.full({shape}, {tensor.min()}, dtype={dtype}).npu()"
+    has_numbers = tensor.dtype in (torch.int32, torch.int64) and bool(tensor.any())
+    is_packed = has_numbers and bool(tensor.abs().max() > _LARGEST_INDEX)
+    is_short = 0 < tensor.numel() <= _MOST_LISTED and tensor.dim()
+    swapped = _swapped_dimension(tensor)
+    shape = list((tensor if swapped is None else tensor.transpose(swapped, swapped + 1)).shape)
+    if is_short and not is_packed and (has_numbers or tensor.dtype == torch.bool):
+        text, swapped = f"{_WORDS[dtype]}({tensor.tolist()})", None
+    elif has_numbers and tensor.min() > 0 and dtype == tensor.dtype:
+        text = f"torch.full({shape}, {int(tensor.min()):{'#x' if is_packed else 'd'}}, dtype={dtype}).npu()"
+    elif has_numbers and not is_packed and tensor.dim() == 1 and tensor.count_nonzero() <= _MOST_LISTED // 4:
+        found = {place: number for place, number in enumerate(tensor.tolist()) if number}
+        text = f"{_WORDS[dtype]}([{found}.get(i, 0) for i in range({len(tensor)})])"
     elif dtype in _WORDS:
         text = f"{_WORDS[dtype]}({str(shape)[1:-1]})"
     else:
         text = f"torch.zeros({shape}, dtype={dtype}).npu()"
-    text += ".mT" * is_transposed
+    if swapped is not None:
+        text += ".mT" if swapped == tensor.dim() - 2 else f".transpose({swapped}, {swapped + 1})"
     return f"nz({text})" if getattr(tensor, "is_tiled", False) else text
 
 
@@ -75,14 +86,14 @@ def _text(value: Any, dtype: torch.dtype | None, on_host: bool) -> str:
         return f"torch.{value!r}"
     if isinstance(value, float):
         return re.sub(r"(inf|nan)", r"torch.\1", repr(value))
-    return _GROUP if value == _GROUP else repr(value)
+    return "hcom" if value == samples.UNNAMED_GROUP else repr(value)
 
 
 @functools.cache
 def samples_of(declared: Operator) -> list[Sample]:
     found: list[Sample] = []
     for source in samples.load().get(declared.qualified_name, []):
-        by_rank = [source.make(_GROUP, rank) for rank in range(source.ranks)] or [source.make()]
+        by_rank = [source.make(samples.UNNAMED_GROUP, rank) for rank in range(source.ranks)] or [source.make()]
         found += [Sample(source, position, calls) for position, calls in enumerate(zip(*by_rank), len(found))]
     return found
 

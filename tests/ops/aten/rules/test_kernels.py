@@ -1,16 +1,15 @@
-"""Every row of the kernel table from both sides, and the calls that a row must let through."""
+"""The calls that a row of the kernel table must let through. What it refuses is shown by its proof."""
 
 import pytest
 import torch
-from kernel_calls import call_for
 from support import to_cpu
 
 import torch_npu
 from npusim.device import plans
-from npusim.numerics.dtypes import cann_name
 from npusim.ops.aten import support
-from npusim.ops.aten.rules.kernels import JUDGED, KERNELS, parse_dtypes
+from npusim.ops.aten.rules.kernels import KERNELS, parse_dtypes
 from npusim.target.chips import Family
+from npusim.tools.proofs.kernel_calls import make_call
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|ComplexHalf)")
 each_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.rule.id)
@@ -28,29 +27,9 @@ def sample(dtype):
 def on_cpu(kernel, dtype):
     """The CPU's answer, or None if it refuses the dtype too."""
     try:
-        return call_for(label_of(kernel))(sample(dtype))
+        return make_call(label_of(kernel), sample(dtype))
     except RuntimeError:
         return None
-
-
-@each_kernel
-def test_each_chip_refuses_what_its_list_lacks(kernel, use_chip):
-    refusals = 0
-    for family in kernel.rule.chips:
-        use_chip(family.value)
-        if family in (Family.GEN1, Family.P310):
-            torch.npu.set_compile_mode(jit_compile=False)
-        refused = [dtype for dtype in JUDGED if dtype not in kernel.accepted(family)]
-        # torch turns some dtypes down before the device is asked, so the ones that it computes on the CPU come first.
-        runnable = [dtype for dtype in refused if on_cpu(kernel, dtype) is not None]
-        for dtype in runnable[:3] or refused[:1]:
-            with pytest.raises(RuntimeError) as caught:
-                call_for(label_of(kernel))(sample(dtype).npu())
-            assert f"call {kernel.name} failed" in str(caught.value)
-            assert f"not implemented for {cann_name(dtype)}" in str(caught.value)
-            assert f"[{kernel.rule.id}]" in str(caught.value)
-            refusals += 1
-    assert refusals
 
 
 @each_kernel
@@ -60,7 +39,7 @@ def test_listed_dtypes_give_the_cpu_s_answer(kernel, monkeypatch):
     answers = {dtype: answer for dtype, answer in answers.items() if answer is not None}
     assert answers
     for dtype, answer in answers.items():
-        found = call_for(label_of(kernel))(sample(dtype).npu())
+        found = make_call(label_of(kernel), sample(dtype).npu())
         torch.testing.assert_close(to_cpu(found), to_cpu(answer), equal_nan=True)
 
 
