@@ -130,6 +130,13 @@ def declare_proxy(name: str, role: str) -> str:
     return f"npusim::{proxy}"
 
 
+def _stand_in_operator(name: str, stand_in: Callable[..., Any] | None) -> str | None:
+    """The core calls one that is an operator itself without entering Python."""
+    if isinstance(stand_in, torch._ops.OpOverload):
+        return stand_in.name()
+    return declare_proxy(name, "stand_in") if stand_in else None
+
+
 def make_plan(name: str) -> tuple[tuple[str, Any], ...]:
     plan = Plan(checks=[check for source in check_sources for check in source(name)])
     for edit in planners:
@@ -150,7 +157,7 @@ def make_plan(name: str) -> tuple[tuple[str, Any], ...]:
         "checked": tuple(_checked(plan.checks, argument.name) for argument in find_schema(name).arguments),
         "check_above_rank": min(ranks, default=_NO_RANK_LIMIT),
         "check_internal_formats": any(check.internal_formats for check in plan.checks),
-        "stand_in": declare_proxy(name, "stand_in") if plan.stand_in else None,
+        "stand_in": _stand_in_operator(name, plan.stand_in),
         "stand_in_dtypes": -1 if plan.stand_in_dtypes is None else _mask(plan.stand_in_dtypes),
         "stand_in_min_extent": plan.stand_in_min_extent,
         "has_rescue": plan.rescue is not None,
