@@ -7,7 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 
 HEADER = """\
-# How Ascend's backend serves each ATen overload of torch 2.13 that it does not leave to torch's decomposition.
+# How Ascend's backend serves each ATen overload of torch 2.13 that it does not leave to torch's decomposition,
+# and each of its own operators that CANN's kernels serve.
 # Source: op-plugin:op_plugin/config/op_plugin_functions.yaml and pytorch:torch_npu/csrc/aten/npu_native_functions.yaml.
 # Written by tools/derive_aten_support.py. The traits in brackets are explained in support.py."""
 FORMATS = {"aclnn takes it": "takes-internal", "aclop": "internal-by-aclop", "raises": "refuses-internal"}
@@ -31,6 +32,10 @@ def table(facts: Path) -> str:
     for row in csv.DictReader((facts / "aten-support.tsv").read_text().splitlines(), delimiter="\t"):
         if row["status"] != "composite":
             groups[traits(row)].append(row["overload"].removeprefix("aten::"))
+    for row in csv.DictReader((facts / "custom-ops.tsv").read_text().splitlines(), delimiter="\t"):
+        if row["implementation"].startswith("acl"):
+            row |= {"status": "custom", "via": row["implementation"]}
+            groups[traits(defaultdict(str, row))].append(row["name"])
     sections = (f"[{key}]\n{textwrap.fill(' '.join(names), 120)}" for key, names in sorted(groups.items()))
     return "\n\n".join([HEADER, *sections]) + "\n"
 

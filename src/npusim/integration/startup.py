@@ -16,7 +16,7 @@ from npusim.hccl import dispatch as hccl_dispatch
 from npusim.integration import adapters, catalogue
 from npusim.integration.imports import when_imported
 from npusim.integration.patches import compiler, eager, extensions, groups
-from npusim.ops import flops, registration, registry
+from npusim.ops import availability, defects, flops, registration, registry
 from npusim.ops.aten import (
     accumulation,
     autocast,
@@ -43,9 +43,11 @@ _CHECKS: tuple[plans.CheckSource, ...] = (
     atb_rank.checks,
     copies.checks,
     fallbacks.checks,
+    availability.checks,
     kernels.checks,
     internal_formats.checks,
     attention_arguments.host_length_checks,
+    defects.checks,
     # Does it take it now?
     streams.checks,
     replay.checks,

@@ -6,10 +6,9 @@ import torch
 
 from npusim.numerics.dtypes import cann_name
 from npusim.rules.rule import Rule
-from npusim.target.errors import Code
+from npusim.target.errors import BAD_PARAMETER, CALL_FAILED, kernel_failure
 
 MAX_RANK = 8
-CALL_FAILED = (Code.ACL, "PTA")
 
 RANK_LIMIT = Rule(
     "rank-limit",
@@ -21,7 +20,7 @@ RANK_LIMIT = Rule(
 
 
 def refusal(kernel: str, detail: str) -> str:
-    return f"call {kernel} failed, error code is 161002\nEZ1001: {detail}"
+    return kernel_failure(kernel, detail, BAD_PARAMETER)
 
 
 def wrong_dtype(kernel: str, argument: str, found: torch.dtype, accepted: Iterable[torch.dtype]) -> str:

@@ -27,10 +27,13 @@ def limit(
     *,
     releases: tuple[str, ...] = ALL_RELEASES,
     proof: Proof | str | None = None,
+    status: int = 0,
 ) -> Rule:
     """`limit("npu_x.size", "needs ...", ...)` is a rule that the page of `npu_x` states."""
     name = rule_id.partition(".")[0]
-    return Rule(rule_id, f"`{name}` {allowed}", cure, source or page(name), chips, releases=releases, proof=proof)
+    return Rule(
+        rule_id, f"`{name}` {allowed}", cure, source or page(name), chips, releases=releases, proof=proof, status=status
+    )
 
 
 def same_dtype(name: str, *arguments: str, source: str = "", chips: tuple[Family, ...] = ALL_CHIPS) -> Rule:

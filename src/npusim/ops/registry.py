@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_map_only
 from npusim.device import dry_runs
 from npusim.device.calls import Arguments, call_by_name, parameters, tensors_in
 from npusim.device.plans import Plan
-from npusim.numerics.dtypes import cann_name, short_name
+from npusim.numerics.dtypes import short_name
 from npusim.numerics.shapes import match_shapes
+from npusim.ops import cann, listings
 from npusim.rules.notices import warn_once
-from npusim.rules.rule import Rule, muted
+from npusim.rules.rule import Rule, exchange_kernel, muted
 from npusim.target import machine
 from npusim.target.chips import ALL_CHIPS, Family
 from npusim.target.errors import require
@@ -89,7 +90,9 @@ class Operator:
         if self.dtypes:
             lists = (f"`{name}` in {', '.join(map(short_name, kinds))}" for name, kinds in self.dtypes.items())
             summary = f"`{self.name}` takes only {'; '.join(lists)}"
-            self._dtype_rule = Rule(f"{self.name}.dtype", summary, "Cast the argument to a listed dtype.", source)
+            self._dtype_rule = Rule(
+                f"{self.name}.dtype", summary, "Cast the argument to a listed dtype.", source, code=cann.CALL_FAILED
+            )
         if self.chips != ALL_CHIPS:
             homes = ", ".join(family.value for family in self.chips)
             others = tuple(family for family in Family if family not in self.chips)
@@ -108,6 +111,11 @@ class Operator:
     @property
     def description(self) -> str:
         return self.summary or first_paragraph(self.body)
+
+    @functools.cached_property
+    def kernel(self) -> str:
+        """The chip's kernel that its refusals name, if one is known. Host code leaves that to what it calls."""
+        return "" if self.on_device else next(iter(listings.of(self.qualified_name).kernels), "")
 
     @functools.cached_property
     def overload(self) -> torch._ops.OpOverload:
@@ -141,9 +149,13 @@ class Operator:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """A call on the device, with values or without."""
         arguments = self.bind(args, kwargs)
-        self._check(arguments)
         uses_shape = self.shape and not self.on_device and dry_runs.is_outlining()
-        return self._call(self.shape if self.shape and uses_shape else self.body, arguments)
+        outer = exchange_kernel(self.kernel)
+        try:
+            self._check(arguments)
+            return self._call(self.shape if self.shape and uses_shape else self.body, arguments)
+        finally:
+            exchange_kernel(outer)
 
     def infer(self, *args: Any, **kwargs: Any) -> Any:
         """A call on fake or Meta tensors. As on a card, it asks only what comes out."""
@@ -181,11 +193,7 @@ class Operator:
         for name, allowed in self.dtypes.items():
             for tensor in tensors_in(arguments.get(name)):
                 if tensor.dtype not in allowed:
-                    self._dtype_rule.broken(
-                        f"call {self.name} failed, error code is 161002\nEZ1001: Tensor {name} not implemented for "
-                        f"{cann_name(tensor.dtype)}, should be in dtype support list "
-                        f"[{','.join(map(cann_name, allowed))}]."
-                    )
+                    self._dtype_rule.broken(cann.wrong_dtype(self.kernel or self.name, name, tensor.dtype, allowed))
 
     def _store(self, result: Any, arguments: Arguments) -> Any:
         targets = [(name, tensor) for name in self.destinations for tensor in tensors_in(arguments[name])]

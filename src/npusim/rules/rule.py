@@ -11,7 +11,7 @@ from npusim.rules.notices import warn_once
 from npusim.rules.proof import Proof
 from npusim.target import machine
 from npusim.target.chips import ALL_CHIPS, Family
-from npusim.target.errors import Code, suffix
+from npusim.target.errors import CALL_FAILED, Code, kernel_failure, suffix
 from npusim.target.releases import ALL_RELEASES
 
 RULES: dict[str, "Rule"] = {}
@@ -22,6 +22,7 @@ sink: Callable[["Rule", str, str], None] | None = None
 
 class _Thread(threading.local):
     is_muted = False
+    kernel = ""
 
 
 _thread = _Thread()
@@ -35,6 +36,12 @@ def muted() -> Iterator[None]:
         yield
     finally:
         _thread.is_muted = outer
+
+
+def exchange_kernel(kernel: str) -> str:
+    """Name the kernel of the chip's that this thread now stands in for, or "" for none. Gives the one before."""
+    outer, _thread.kernel = _thread.kernel, kernel
+    return outer
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ class Rule:
     releases: tuple[str, ...] = ALL_RELEASES  # of CANN
     report_only: bool = False  # a warning that the chip does not give, and that is only worth a line in a report
     proof: Proof | str | None = None  # if it does not follow from a table or an operator's declaration
+    status: int = 0  # the kernel's error code, where a source shows it
 
     def __post_init__(self) -> None:
         if RULES.setdefault(self.id, self) != self:
@@ -64,6 +72,11 @@ class Rule:
             return False
         return not (switches.all_off() or self.id in switches.disabled() or (self.report_only and not sink))
 
+    @property
+    def _is_left_to_kernel(self) -> bool:
+        """Upstream's own code refuses a call before any kernel sees it, and in its own words."""
+        return self.severity == "error" and not self.source.startswith(("op-plugin:op_plugin/", "pytorch:torch_npu/"))
+
     def broken(self, message: str, subject: str = "") -> None:
         """Raise or warn as the chip does. The caller must be able to go on: the rule may be off, or under `check`.
 
@@ -71,12 +84,15 @@ class Rule:
         """
         if _thread.is_muted or not self.active:
             return
+        code = self.code
+        if _thread.kernel and self._is_left_to_kernel and not message.startswith(("call ", _thread.kernel)):
+            message, code = kernel_failure(_thread.kernel, message, self.status), CALL_FAILED
         if sink:
             sink(self, message, subject)
             return
         advice = f"\nnpusim: {self.cure} [{self.id}]"
         if self.severity == "error":
-            raise self.error(message + suffix(*self.code) + advice)
+            raise self.error(message + suffix(*code) + advice)
         warn_once(message + advice)
 
     def require(self, condition: object, message: str) -> None:

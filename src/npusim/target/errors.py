@@ -6,6 +6,8 @@ from collections.abc import Callable
 from enum import Enum
 
 _MODULES = ("PTA", "OPS", "DIST", "GRAPH", "PROF")
+BAD_PARAMETER = 161002
+TILING_FAILED = 561002
 
 # Start-up fills this slot. It gives -1 until the runtime has started.
 current_device: Callable[[], int] = lambda: -1  # noqa: E731
@@ -31,6 +33,9 @@ class Code(Enum):
     GE = "300 {module} call ge api failed"
 
 
+CALL_FAILED = (Code.ACL, "PTA")
+
+
 def suffix(code: Code = Code.PARAM, module: str = "PTA") -> str:
     """The `[ERROR] ... ERR00001 PTA invalid parameter` line that ends the backend's messages."""
     if os.environ.get("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1":
@@ -38,6 +43,17 @@ def suffix(code: Code = Code.PARAM, module: str = "PTA") -> str:
     where = f"(PID:{os.getpid()}, Device:{current_device()}, RankID:{os.environ.get('RANK', -1)})"
     label = f"ERR{_MODULES.index(module):02}{code.value.format(module=module)}"
     return f"\n[ERROR] {time.strftime('%Y-%m-%d-%H:%M:%S')} {where} {label}"
+
+
+def kernel_failure(kernel: str, detail: str, status: int = 0) -> str:
+    """How a refusal by one of CANN's kernels, or ATB's, begins. `status` is its error code, where that is known."""
+    if kernel.endswith("Operation"):
+        return f"{kernel} setup failed! {detail}"
+    if not status:
+        return f"call {kernel} failed, detail: {detail}"
+    return (
+        f"call {kernel} failed, error code is {status}\n{'EZ1001' if status == BAD_PARAMETER else 'EZ9999'}: {detail}"
+    )
 
 
 def require(

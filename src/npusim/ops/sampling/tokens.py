@@ -26,6 +26,7 @@ _SAMPLE_DTYPES = same_dtype("npu_top_k_top_p_sample", "logits", "top_p")
     "npu::npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
     shapes="logits[B,_] p[B] k[B]",
     dtypes={"logits": FLOATS, "k": _INT32},
+    chips=FROM_A2,
 )
 def npu_top_k_top_p(logits: Tensor, p: Tensor | None, k: Tensor | None) -> Tensor:
     """Sets to -inf the logits below each row's k-th, and then the least likely ones that add up to 1 - p."""
