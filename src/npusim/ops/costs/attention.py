@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +83,14 @@ def _attention(arguments: Arguments, outputs: Sequence[Tensor]) -> int:
     return 2 * scores * widths // max(slots, 1)
 
 
+def _scaled_dot_product(arguments: Arguments, outputs: Sequence[Tensor]) -> int:
+    """The CPU's operator, which stands in for the fused kernel."""
+    query, (keys, value_width) = arguments["query"], arguments["value"].shape[-2:]
+    queries, width = query.shape[-2:]
+    scores = _scores(queries, keys, -queries, 0 if arguments["is_causal"] else keys) * math.prod(query.shape[:-2])
+    return 2 * scores * (3 * width + 2 * value_width if "grad_out" in arguments else width + value_width)
+
+
 def _cache_reads(arguments: Arguments) -> dict[str, int]:
     if not _is_paged(arguments):
         return {}
@@ -97,14 +106,18 @@ _OPERATORS = [
     *(f"npu::npu_fusion_attention{way}{form}" for way in ("", "_grad") for form in ("", "_v2", "_v3")),
     *(f"npu::npu_fused_infer_attention_score{form}" for form in ("", "_v2")),
     *(f"npu::npu_{stage}_flash_attention" for stage in ("prompt", "incre")),
-    *(f"atb::_npu_flash_attention{form}" for form in ("", "_unpad", "_qlens")),
-    *(f"atb::_npu_paged_attention{form}" for form in ("", "_v2", "_mla", "_quant", "_splitfuse")),
+    *(f"atb::_npu_flash_attention{form}" for form in ("", "_v2", "_v3", "_unpad", "_unpad_v2", "_qlens")),
+    *(f"atb::_npu_paged_attention{form}" for form in ("", "_v2", "_mla", "_quant", "_splitfuse", "_splitfuse_v2")),
 ]
 _LATENT = "atb::npu_multi_head_latent_attention"
 
 FORMULAS: dict[str, tuple[str, Formula]] = {
     **dict.fromkeys(_OPERATORS, ("query", _attention)),
     _LATENT: ("q_nope", _attention),
+    **{
+        f"aten::_scaled_dot_product_flash_attention_for_cpu{way}": ("query", _scaled_dot_product)
+        for way in ("", "_backward")
+    },
 }
 # The bytes read of each argument that is read only in part.
 PARTIAL_READS: dict[str, Callable[[Arguments], dict[str, int]]] = dict.fromkeys(FORMULAS, _cache_reads)

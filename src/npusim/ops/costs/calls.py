@@ -19,6 +19,7 @@ FORMULAS = products.FORMULAS | attention.FORMULAS
 
 # The families whose operators may have matrix products inside.
 _MULTIPLYING = {"attention", "bert", "convolution", "linear_attention", "matmul", "recurrent", "sparse"}
+_MULTIPLYING_IN_ATEN = "_trilinear _native_multi_head_attention _transformer_encoder_layer_fwd _cdist_forward".split()  # noqa: SIM905
 # These write their first argument without reading it.
 _OVERWRITING = """copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ _foreach_copy_
     _foreach_zero_""".split()  # noqa: SIM905
@@ -95,7 +96,8 @@ class Costing:
         self.is_view = not (self._written or self._new) or short.endswith(
             ("_get_max_workspace", "_get_workspace", "_infer_output")
         )
-        self.may_lack_products = not self._formula and name in OPERATORS and OPERATORS[name].family in _MULTIPLYING
+        multiplies = OPERATORS[name].family in _MULTIPLYING if name in OPERATORS else short in _MULTIPLYING_IN_ATEN
+        self.may_lack_products = multiplies and not self._formula
 
     def _outputs(self, arguments: Arguments, results: Sequence[Any]) -> list[Tensor]:
         new = [tensor for at in self._new for tensor in tensors_in(results[at])]

@@ -14,10 +14,8 @@ Formula = Callable[[Arguments, Sequence[Tensor]], int]  # of the arguments, and 
 def _product(left: str, arguments: Arguments, outputs: Sequence[Tensor], widening: int = 1) -> int:
     """Each element on the left meets each column of the result, however the factors are batched or grouped."""
     lefts = tensors_in(arguments[left])
-    columns = [output.shape[-1] * widening for output in outputs]
-    if len(columns) != len(lefts):
-        columns = columns[:1] * len(lefts)
-    return 2 * sum(factor.numel() * count for factor, count in zip(lefts, columns))
+    results = outputs if len(outputs) == len(lefts) else [outputs[0]] * len(lefts)
+    return 2 * widening * sum(factor.numel() * result.shape[-1] for factor, result in zip(lefts, results))
 
 
 def _with_vector(matrix: str, arguments: Arguments, outputs: Sequence[Tensor]) -> int:
@@ -42,15 +40,30 @@ def _convolve(positions: Tensor, weight: Tensor) -> int:
     return 2 * len(positions) * math.prod(positions.shape[2:]) * weight.numel()
 
 
-def _convolution(arguments: Arguments, outputs: Sequence[Tensor]) -> int:
-    return _convolve(arguments["input"] if arguments.get("transposed") else outputs[0], arguments["weight"])
+def _convolution(transposed: bool, arguments: Arguments, outputs: Sequence[Tensor]) -> int:
+    positions = arguments["input"] if arguments.get("transposed", transposed) else outputs[0]
+    return _convolve(positions, arguments["weight"])
 
 
-def _convolution_backward(arguments: Arguments, outputs: Sequence[Tensor]) -> int:
-    positions = arguments["input" if arguments["transposed"] else "grad_output"]
-    return _convolve(positions, arguments["weight"]) * sum(arguments["output_mask"][:2])
+def _convolution_backward(transposed: bool, arguments: Arguments, outputs: Sequence[Tensor]) -> int:
+    """As much again for each of the two gradients that is wanted."""
+    gradient = arguments["grad" if "grad" in arguments else "grad_output"]
+    wanted = arguments.get("output_mask") or arguments["grad_input_mask"]
+    return _convolution(transposed, arguments, [gradient]) * sum(wanted[:2])
 
 
+def _batched_backward(arguments: Arguments, outputs: Sequence[Tensor]) -> int:
+    return 2 * arguments["grad"].numel() * arguments["mat1"].shape[-1]
+
+
+_CONVOLUTIONS = {
+    partial(_convolution, False): "aten::convolution npu::npu_convolution npu::npu_conv2d npu::npu_conv3d",
+    partial(_convolution, True): "npu::npu_conv_transpose2d npu::npu_convolution_transpose",
+    partial(_convolution_backward, False): """aten::convolution_backward npu::npu_convolution_backward
+        npu::npu_conv2d_backward npu::npu_conv3d_backward npu::slow_conv_dilated2d_backward""",
+    partial(_convolution_backward, True): """npu::npu_conv_transpose2d_backward npu::npu_conv_transpose3d_backward
+        npu::npu_convolution_transpose_backward npu::slow_conv_transpose2d_backward""",
+}
 _LEFT_FACTORS = {
     "self": "aten::mm aten::bmm aten::_int_mm aten::_scaled_mm aten::_grouped_mm aten::_scaled_grouped_mm",
     "mat1": "aten::addmm aten::addmm_ aten::_addmm_activation",
@@ -78,8 +91,6 @@ FORMULAS: dict[str, tuple[str, Formula]] = {
     "npu::npu_gmm_alltoallv": ("gmm_x", partial(_product, "gmm_x")),
     "npu::npu_linear_backward": ("input", _linear_backward),
     "npu::npu_ffn": ("x", _feed_forward),
-    **dict.fromkeys(
-        ("aten::convolution", "npu::npu_convolution", "npu::npu_conv2d", "npu::npu_conv3d"), ("input", _convolution)
-    ),
-    "aten::convolution_backward": ("input", _convolution_backward),
+    **{f"npu::npu_bmm_v2_mat{side}_backward": ("grad", _batched_backward) for side in (1, 2)},
+    **{name: ("input", formula) for formula, names in _CONVOLUTIONS.items() for name in names.split()},
 }
