@@ -59,6 +59,10 @@ _SAME_FAMILY = Rule(
     "Cast to a base format first.",
     "pytorch:torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp",
     code=(Code.NOT_SUPPORT, "PTA"),
+    proof="""
+        image = torch_npu.npu_format_cast(nz(f16(1, 16, 4, 4)), <<29|0>>)
+        torch_npu.npu_format_cast(image, 3)
+    """,
 )
 
 

@@ -1,5 +1,6 @@
 """What is illegal while a graph is being captured. `npusim.graphs` applies these."""
 
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.errors import Code
 
@@ -15,6 +16,13 @@ DEFAULT_STREAM = Rule(
     "Use `with torch.npu.graph(g):`, which switches to a side stream.",
     _GRAPH,
     code=(Code.PARAM, "PTA"),
+    proof="""
+        x, graph = f32(4), torch.npu.NPUGraph()
+        with torch.npu.stream(torch.npu.<<default_stream|Stream>>()):
+            graph.capture_begin()
+            x + 1
+            graph.capture_end()
+    """,
 )
 SETTINGS = Rule(
     "capture-settings",
@@ -22,6 +30,14 @@ SETTINGS = Rule(
     "Unset it in processes that capture graphs.",
     _GRAPH,
     code=_UNSUPPORTED,
+    proof=Proof(
+        """
+            x = f32(4)
+            with torch.npu.graph(torch.npu.NPUGraph()):
+                x + 1
+        """,
+        env="TASK_QUEUE_ENABLE=<<2|1>>",
+    ),
 )
 HOST_WAIT = Rule(
     "capture-host-wait",
@@ -29,6 +45,11 @@ HOST_WAIT = Rule(
     "Keep the value on the device (torch.where, masked_fill), or read it before the capture.",
     "vllm-project/vllm-omni#4519",
     code=_ACL,
+    proof="""
+        x = f32(4)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            x.sum()<<.item()|>>
+    """,
 )
 SYNCHRONIZE = Rule(
     "capture-synchronize",
@@ -36,6 +57,12 @@ SYNCHRONIZE = Rule(
     "Synchronise before the capture or after the replay.",
     _RESTRICTIONS,
     code=_ACL,
+    proof="""
+        x = f32(4)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            x + 1
+        <<    |>>torch.npu.synchronize()
+    """,
 )
 BLOCKING_COPY = Rule(
     "capture-blocking-copy",
@@ -43,6 +70,11 @@ BLOCKING_COPY = Rule(
     "Make the tensor before the capture, or copy through pinned memory with non_blocking=True.",
     "vllm-project/vllm-ascend#12983",
     code=_ACL,
+    proof="""
+        x, host = f32(4), torch.ones(4).pin_memory()
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            x.copy_(host<<|, non_blocking=True>>)
+    """,
 )
 PAGEABLE_COPY = Rule(
     "capture-pageable-copy",
@@ -50,6 +82,11 @@ PAGEABLE_COPY = Rule(
     "Call .pin_memory() on the host tensor before the capture.",
     "pytorch:torch_npu/csrc/core/npu/CachingHostAllocator.cpp",
     code=_ACL,
+    proof="""
+        x, host = f32(4), torch.ones(4)<<|.pin_memory()>>
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            x.copy_(host, non_blocking=True)
+    """,
 )
 CPU_FALLBACK = Rule(
     "capture-cpu-fallback",
@@ -57,6 +94,11 @@ CPU_FALLBACK = Rule(
     "Run the operator outside the graph, or use one that the chip has.",
     "pytorch:torch_npu/csrc/aten/VariableFallbackKernel.cpp",
     code=_ACL,
+    proof="""
+        x = f32(4)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            x.<<lgamma|log>>()
+    """,
 )
 ACLOP = Rule(
     "capture-aclop",
@@ -64,6 +106,12 @@ ACLOP = Rule(
     "Call torch.npu.set_compile_mode(jit_compile=False), and set torch.npu.config.allow_internal_format = False.",
     "pytorch:torch_npu/csrc/core/npu/NPUGraphsUtils.h",
     code=_UNSUPPORTED,
+    proof="""
+        x = f32(4)
+        torch.npu.set_compile_mode(jit_compile=<<True|False>>)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            x + x
+    """,
 )
 RANDOM = Rule(
     "capture-random",
@@ -71,6 +119,10 @@ RANDOM = Rule(
     "Use torch.rand or npu_fusion_attention_v3, or draw the numbers outside the graph.",
     _GENERATOR,
     code=_UNSUPPORTED,
+    proof="""
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            torch.<<randperm|rand>>(4, device="npu")
+    """,
 )
 GENERATOR_STATE = Rule(
     "capture-generator-state",
@@ -78,6 +130,12 @@ GENERATOR_STATE = Rule(
     "Seed before the capture or between replays.",
     _GENERATOR,
     code=_UNSUPPORTED,
+    proof="""
+        torch.npu.manual_seed(0)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            <<torch.npu.manual_seed(1)|>>
+            torch.rand(4, device="npu")
+    """,
 )
 UNJOINED_STREAM = Rule(
     "capture-unjoined-stream",
@@ -85,6 +143,14 @@ UNJOINED_STREAM = Rule(
     "End the capture with torch.npu.current_stream().wait_stream(side_stream).",
     "vllm-project/vllm-ascend#13792",
     code=_ACL,
+    proof="""
+        x, side = f32(4), torch.npu.Stream()
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            side.wait_stream(torch.npu.current_stream())
+            with torch.npu.stream(side):
+                x + 1
+            <<|torch.npu.current_stream().wait_stream(side)>>
+    """,
 )
 NESTED_REPLAY = Rule(
     "capture-replay",
@@ -92,4 +158,11 @@ NESTED_REPLAY = Rule(
     "Call the inner graph's function instead, so that the outer graph captures its operators.",
     "vllm-project/vllm-omni#4519",
     code=_UNSUPPORTED,
+    proof="""
+        x, inner = f32(4), torch.npu.NPUGraph()
+        with torch.npu.graph(inner):
+            x.add_(1)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            <<inner.replay()|x.add_(1)>>
+    """,
 )

@@ -16,6 +16,7 @@ RANK_LIMIT = Rule(
     "Merge neighbouring dimensions that move together, or do the step in two parts.",
     "sgl-project/sglang#14159",
     code=CALL_FAILED,
+    proof="f32(2, 2).view([2, 2] + [1] * <<7|6>>).transpose(0, 1).contiguous()",
 )
 
 

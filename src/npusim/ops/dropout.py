@@ -21,6 +21,7 @@ _SOFTMAX_PROBABILITY = limit(
     "needs `prob` below 1",
     "Use zeros for the result.",
     source=page("npu_dropout_with_add_softmax", beta=True),
+    proof="sample(npu_dropout_with_add_softmax, prob=<<1.0|0.5>>)",
 )
 
 

@@ -14,6 +14,7 @@ from npusim.ops.bodies import like_self
 from npusim.ops.limits import check_same_dtype, same_dtype
 from npusim.ops.registry import operator
 from npusim.ops.tensors.arguments import require_size
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import A2_A3, ONLY_950, Family
@@ -27,6 +28,10 @@ _NEWER_CANN = Rule(
     _CAST_SOURCE,
     A2_A3,
     "warning",
+    proof="""
+        torch.npu.config.allow_internal_format = True
+        torch_npu.npu_format_cast(i8(32, 32), 29<<, customize_dtype=torch.int8|>>)
+    """,
 )
 _NO_DTYPES = Rule(
     "npu_format_cast.dtype_arguments",
@@ -35,6 +40,7 @@ _NO_DTYPES = Rule(
     _CAST_SOURCE,
     tuple(family for family in Family if family is not Family.A5),
     code=(Code.NOT_SUPPORT, "PTA"),
+    proof=Proof("torch_npu.npu_format_cast(i8(32, 32), 29<<, customize_dtype=torch.int8|>>)", chip="310P"),
 )
 _CONTIGUOUS = Rule(
     "npu_format_cast.contiguous",
@@ -43,6 +49,7 @@ _CONTIGUOUS = Rule(
     _CAST_SOURCE,
     ONLY_950,
     code=(Code.NOT_SUPPORT, "OPS"),
+    proof="torch_npu.npu_format_cast(nz(f16(32, 32))<<.t()|>>, 2)",
 )
 _POINTER_DTYPES = same_dtype(
     "npu_change_data_ptr", "dst", "src", source="pytorch:torch_npu/csrc/aten/common/ChangeDataPtr.cpp"

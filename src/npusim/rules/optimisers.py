@@ -8,4 +8,12 @@ STALE_GRADIENTS = Rule(
     "Call optimizer.zero_grad(), not model.zero_grad(), and give every parameter a gradient before the first step.",
     "pytorch:torch_npu/optim/npu_fused_optim_base.py",
     severity="warning",
+    proof="""
+        model = torch.nn.Linear(4, 4).npu()
+        optimizer = torch_npu.optim.NpuFusedSGD(model.parameters(), lr=0.1)
+        for step in range(2):
+            <<model|optimizer>>.zero_grad()
+            model(f32(4)).sum().backward()
+            optimizer.step()
+    """,
 )

@@ -4,6 +4,7 @@ import functools
 import sys
 
 import pytest
+import torch
 from ranks import on_ranks
 
 from npusim.integration.catalogue import every_rule
@@ -36,8 +37,14 @@ def assert_proved(cases):
     assert not faults, "\n".join(faults)
 
 
+def test_every_rule_has_a_proof():
+    assert [rule_id for rule_id in every_rule() if rule_id not in PROOFS] == [], "see `Add a rule` in CONTRIBUTING.md"
+
+
 @pytest.mark.parametrize("rule_id", dict(at("here")))
 def test_rule(rule_id):
+    if rule_id.startswith("_scaled") and not hasattr(torch, rule_id.partition(".")[0]):
+        pytest.skip("newer than this torch")
     assert_proved(case for case in at("here") if case[0] == rule_id)
 
 

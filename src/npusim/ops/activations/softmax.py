@@ -21,9 +21,13 @@ _SIZE = limit(
     "needs the last two dimensions of `x` to be multiples of 16, and the last between 32 and 4096",
     "Pad the scores, or use masked_fill and softmax.",
     BEFORE_950,
+    proof="torch_npu.npu_scaled_masked_softmax(f16(1, 1, <<24|32>>, 32), bools(1, 1, <<24|32>>, 32))",
 )
 _TRIANGLE = limit(
-    "npu_scaled_masked_softmax.fixed_triu_mask", "takes only `fixed_triu_mask=False`", "Pass the triangle as mask."
+    "npu_scaled_masked_softmax.fixed_triu_mask",
+    "takes only `fixed_triu_mask=False`",
+    "Pass the triangle as mask.",
+    proof="sample(npu_scaled_masked_softmax, fixed_triu_mask=<<True|False>>)",
 )
 
 

@@ -10,6 +10,7 @@ from npusim.ops.limits import limit
 from npusim.ops.matmul.experts import row_products
 from npusim.ops.matmul.groups import read_groups
 from npusim.ops.quant.operands import Factor
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950
@@ -22,16 +23,52 @@ _CHIP = Rule(
     "Use npu_grouped_matmul with int8 or float16, or target the 950.",
     _SOURCE.format(""),
     BEFORE_950,
+    proof=Proof(
+        """
+            a, b, offs = e4m3(4, 16), e4m3(2, 16, 16).mT, i32([2, 4])
+            torch._scaled_grouped_mm(a, b, f32(4), f32(2, 16), offs)
+        """,
+        chip="<<910B|950>>",
+    ),
 )
 _OUT_DTYPE = limit(
     "_scaled_grouped_mm.out_dtype",
     "on NPU only supports BF16 output type",
     "Leave out_dtype at bfloat16, and cast the result.",
     source=_SOURCE.format(""),
+    proof=Proof(
+        """
+            a, b, offs = e4m3(4, 16), e4m3(2, 16, 16).mT, i32([2, 4])
+            torch._scaled_grouped_mm(a, b, f32(4), f32(2, 16), offs, out_dtype=torch.<<float16|bfloat16>>)
+        """,
+        chip="950",
+    ),
 )
-_OFFSETS = limit("_scaled_grouped_mm.offs_dtype", "needs `offs` in int32", "Cast it.", source=_SOURCE.format(""))
+_OFFSETS = limit(
+    "_scaled_grouped_mm.offs_dtype",
+    "needs `offs` in int32",
+    "Cast it.",
+    source=_SOURCE.format(""),
+    proof=Proof(
+        """
+            a, b, offs = e4m3(4, 16), e4m3(2, 16, 16).mT, <<i64|i32>>([2, 4])
+            torch._scaled_grouped_mm(a, b, f32(4), f32(2, 16), offs)
+        """,
+        chip="950",
+    ),
+)
 _ALIGNMENT = limit(
-    "_scaled_grouped_mm_v2.alignment", "needs K and N to be a multiple of 16", "Pad them.", source=_SOURCE.format("V2")
+    "_scaled_grouped_mm_v2.alignment",
+    "needs K and N to be a multiple of 16",
+    "Pad them.",
+    source=_SOURCE.format("V2"),
+    proof=Proof(
+        """
+            a, b, offs = e4m3(4, <<24|32>>), e4m3(2, 16, <<24|32>>).mT, i32([2, 4])
+            torch._scaled_grouped_mm_v2(a, b, [f32(4)], [1], [], [f32(2, 16)], [1], [], offs)
+        """,
+        chip="950",
+    ),
 )
 
 

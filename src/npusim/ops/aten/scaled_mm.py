@@ -7,6 +7,7 @@ from npusim.numerics.dtypes import FLOATS, HALVES, SCALAR_TYPES
 from npusim.ops.aten.stand_ins import stand_in
 from npusim.ops.limits import limit
 from npusim.ops.quant.matmul import npu_quant_matmul
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950
@@ -19,12 +20,18 @@ _CHIP = Rule(
     "Use npu_quant_matmul with int8, or target the 950.",
     _SOURCE,
     BEFORE_950,
+    proof=Proof(
+        "torch._scaled_mm(e4m3(16, 32), e4m3(16, 32).t(), f32(), f32(), out_dtype=torch.bfloat16)", chip="<<910B|950>>"
+    ),
 )
 _DTYPES = limit(
     "_scaled_mm.dtypes",
     "takes at most one float8_e5m2 matrix, and a `bias` only in the half dtype of the result",
     "Keep one matrix in float8_e4m3fn. Cast the bias, or add it afterwards.",
     source=_SOURCE,
+    proof=Proof(
+        "torch._scaled_mm(<<e5m2|e4m3>>(16, 32), e5m2(16, 32).t(), f32(), f32(), out_dtype=torch.bfloat16)", chip="950"
+    ),
 )
 _CODES = {dtype: code for code, dtype in SCALAR_TYPES.items()}
 

@@ -28,6 +28,10 @@ _SIZES = limit(
     f"{_NAME}.size",
     "takes N in multiples of 16, M and K in multiples of 128, and heads of 32, 64 or 128",
     "Pad the inputs, and mask the padding.",
+    proof="""
+        x, y = f16(1, 1, 16, 128, <<16|32>>), f16(1, 1, 128, 128, <<16|32>>)
+        torch_npu.npu_fused_floyd_attention(x, x, x, y, y)
+    """,
 )
 
 

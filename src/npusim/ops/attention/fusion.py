@@ -28,6 +28,10 @@ _NO_PSE_GRADIENT = Rule(
     "Detach pse, or compute attention with plain operators where the bias must learn.",
     "ChunnX/ops-transformer:attention/flash_attention_score_grad/docs/aclnnFlashAttentionScoreGrad.md",
     severity="warning",
+    proof="""
+        x, pse = f16(1, 2, 4, 16).requires_grad_(), f16(1, 2, 4, 4)<<.requires_grad_()|>>
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", pse=pse)[0].sum().backward()
+    """,
 )
 
 

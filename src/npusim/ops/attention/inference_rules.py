@@ -9,33 +9,67 @@ _NAME = "npu_fused_infer_attention_score"
 _V2 = page(f"{_NAME}_v2")
 
 SAME_DTYPE = same_dtype(_NAME, "query", "key", "value")
-HEAD_SIZE = limit(f"{_NAME}.head_size", "takes heads of up to 512 elements", "Use smaller heads.")
+HEAD_SIZE = limit(
+    f"{_NAME}.head_size",
+    "takes heads of up to 512 elements",
+    "Use smaller heads.",
+    proof="""
+        x = f16(1, 1, 4, <<528|512>>)
+        torch_npu.npu_fused_infer_attention_score(x, x, x, input_layout="BNSD")
+    """,
+)
 GROUP = limit(
-    f"{_NAME}.group", "lets at most 64 query heads share a key head, outside MLA", "Repeat the key heads.", BEFORE_950
+    f"{_NAME}.group",
+    "lets at most 64 query heads share a key head, outside MLA",
+    "Repeat the key heads.",
+    BEFORE_950,
+    proof="""
+        query, kv = f16(1, <<65|64>>, 1, 16), f16(1, 1, 4, 16)
+        torch_npu.npu_fused_infer_attention_score(query, kv, kv, num_heads=<<65|64>>, num_key_value_heads=1,
+            input_layout="BNSD")
+    """,
 )
 BLOCK_SIZE = limit(
     f"{_NAME}.block_size",
     "takes blocks of a multiple of 16 tokens (32 for int8), and at most 1024",
     "Use blocks of 128 tokens.",
     BEFORE_950,
+    proof="""
+        query, cache = f16(1, 1, 64), f16(2, <<24|128>>, 64)
+        torch_npu.npu_fused_infer_attention_score(query, cache, cache, block_table=i32([[1]]),
+            block_size=<<24|128>>, actual_seq_lengths_kv=[4])
+    """,
 )
 LATENT = limit(
     f"{_NAME}.mla",
     "takes `query_rope` with heads of 128, or with one key head of 512 and a power of two, to 128, of query heads",
     "Pad the query heads, or concatenate the rotary parts to query and key.",
     A2_A3,
+    proof="""
+        query, kv, rope = f16(1, <<3|4>>, 1, 512), f16(1, 1, 4, 512), f16(1, <<3|4>>, 1, 64)
+        torch_npu.npu_fused_infer_attention_score(query, kv, kv, query_rope=rope, key_rope=f16(1, 1, 4, 64),
+            num_heads=<<3|4>>, num_key_value_heads=1, input_layout="BNSD")
+    """,
 )
 MASK_SHAPE = limit(
     f"{_NAME}.mask_shape",
     "takes a mask with a row for each query and no head dimension",
     "Pass a mask of [B, 1, Sq, Skv]: mask.expand(-1, -1, Sq, -1).",
     BEFORE_950,
+    proof="""
+        x, mask = f16(1, 2, 4, 16), bools(1, <<2|1>>, 4, 4)
+        torch_npu.npu_fused_infer_attention_score(x, x, x, atten_mask=mask, num_heads=2, input_layout="BNSD")
+    """,
 )
 COMPRESSED_MASK = limit(
     f"{_NAME}.compressed_mask",
     "needs a 2048 x 2048 mask in sparse modes 2, 3 and 4",
     "Pass torch.ones(2048, 2048, dtype=torch.bool).triu(1), whatever the lengths.",
     source=_V2,
+    proof="""
+        x, mask = f16(1, 1, 4, 16), torch.ones(<<4, 4|2048, 2048>>, dtype=torch.bool).triu(1).npu()
+        torch_npu.npu_fused_infer_attention_score(x, x, x, atten_mask=mask, sparse_mode=3, input_layout="BNSD")
+    """,
 )
 TOKEN_TOTAL = limit(
     f"{_NAME}.token_total",
@@ -43,6 +77,11 @@ TOKEN_TOTAL = limit(
     "Give the padding tokens a sequence of their own.",
     A2_A3,
     "vllm-project/vllm-ascend#6285",
+    proof="""
+        x, ends = f16(4, 1, 128), <<[3]|[3, 4]>>
+        torch_npu.npu_fused_infer_attention_score(x, x, x, actual_seq_lengths=ends, actual_seq_lengths_kv=ends,
+            input_layout="TND")
+    """,
 )
 PACKED_HEAD_SIZE = Rule(
     f"{_NAME}.packed_head_size",
@@ -51,6 +90,11 @@ PACKED_HEAD_SIZE = Rule(
     "vllm-project/vllm-ascend#9632",
     A2_A3,
     severity="warning",
+    proof="""
+        x = f16(4, 1, <<80|128>>)
+        torch_npu.npu_fused_infer_attention_score(x, x, x, actual_seq_lengths=[4], actual_seq_lengths_kv=[4],
+            input_layout="TND")
+    """,
 )
 
 

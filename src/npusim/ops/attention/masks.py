@@ -24,6 +24,10 @@ NOT_A_TRIANGLE = Rule(
     page("npu_fusion_attention"),
     severity="warning",
     reads_values=True,
+    proof="""
+        x, mask = f16(1, 2, 4, 16), torch.ones(2048, 2048, dtype=torch.bool).<<tril()|triu(1)>>.npu()
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", atten_mask=mask, sparse_mode=2)
+    """,
 )
 OUTSIDE_BAND = Rule(
     "attention.mask_outside_band",
@@ -32,6 +36,10 @@ OUTSIDE_BAND = Rule(
     page("npu_fusion_attention"),
     severity="warning",
     reads_values=True,
+    proof="""
+        x = f16(1, 2, 4, 16)
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", atten_mask=bools(4, 4), next_tockens=<<0|4>>)
+    """,
 )
 
 

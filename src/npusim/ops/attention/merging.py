@@ -18,6 +18,7 @@ _SIZES = limit(
     "npu_attention_update.size",
     "merges at most 16 parts, with heads of a multiple of 8 elements, and at most 512",
     "Merge in two rounds, or pad the heads.",
+    proof="sample(npu_attention_update, local_out=[f16(3, <<12|16>>)] * 2)",
 )
 _SAME_DTYPE = same_dtype("npu_ring_attention_update", "prev_attn_out", "cur_attn_out", source=DOCSTRINGS)
 _STATISTICS = ("prev_softmax_max", "prev_softmax_sum", "cur_softmax_max", "cur_softmax_sum")

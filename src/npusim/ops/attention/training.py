@@ -18,6 +18,7 @@ from npusim.ops.attention.arguments import Lengths, integers, is_traced
 from npusim.ops.attention.sequences import assemble
 from npusim.ops.attention.training_masks import DOC, TrainingMask
 from npusim.ops.limits import limit, warn_unread
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3
 from npusim.target.errors import require
@@ -31,12 +32,17 @@ SAME_DTYPE = Rule(
     "`npu_fusion_attention` takes query, key, value and pse of one dtype",
     "Cast them to the query's dtype.",
     DOC,
+    proof="sample(npu_fusion_attention, value=<<bf16|f16>>(2, 2, 5, 16))",
 )
 HEAD_SIZE = Rule(
     "npu_fusion_attention.head_size",
     f"`npu_fusion_attention` takes heads of up to {_LARGEST_HEAD} elements, and values no larger than the keys",
     "Pad query and key to the value's head size, or use smaller heads.",
     DOC,
+    proof="""
+        x = f16(1, 2, 4, <<784|768>>)
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD")
+    """,
 )
 ROPE_LAYOUT = Rule(
     "npu_fusion_attention.rope_layout",
@@ -44,12 +50,23 @@ ROPE_LAYOUT = Rule(
     "Concatenate them to query and key, or pack the batch as TND.",
     "op-plugin:op_plugin/ops/opapi/FlashAttentionV2KernelNpuOpApi.cpp",
     A2_A3,
+    proof=Proof(
+        """
+            x, rope = bf16(1, 2, 4, 128), bf16(1, 2, 4, 64)
+            torch.ops.npu.npu_fusion_attention_v2(x, x, x, 2, "BNSD", query_rope=rope, key_rope=rope)
+        """,
+        chip="<<910B|950>>",
+    ),
 )
 MODE_LAYOUT = limit(
     "npu_fusion_attention.mode_layout",
     "takes `sparse_mode` 7 and 8 only in layout TND, and 5 only in the others",
     "Use sparse_mode 6 in layout TND, and 4 in the others.",
     source="op-plugin:op_plugin/ops/opapi/FlashAttentionKernelNpuOpApi.cpp",
+    proof="""
+        x, mask = f16(1, 2, 4, 16), torch.ones(2048, 2048, dtype=torch.bool).triu(1).npu()
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", atten_mask=mask, sparse_mode=<<7|3>>)
+    """,
 )
 
 

@@ -20,24 +20,34 @@ MASK_SHAPE = Rule(
     "`npu_fusion_attention` broadcasts a mask only over batch and heads",
     "Expand the mask over the queries: mask.expand(-1, -1, Sq, -1).",
     "vllm-project/vllm-ascend#6573",
+    proof="""
+        x = f16(2, 2, 4, 16)
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", atten_mask=bools(2, 1, <<1|4>>, 4))
+    """,
 )
 COMPRESSED_SHAPE = Rule(
     "npu_fusion_attention.compressed_mask",
     "Sparse modes 2, 3, 4, 7 and 8 of `npu_fusion_attention` take a 2048 x 2048 mask, and mode 6 one of 3072 x 2048",
     "Pass torch.ones(2048, 2048, dtype=torch.bool).triu(1), whatever the lengths, or use sparse_mode=0.",
     DOC,
+    proof="""
+        x, mask = f16(1, 2, 4, 16), torch.ones(<<4, 4|2048, 2048>>, dtype=torch.bool).triu(1).npu()
+        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", atten_mask=mask, sparse_mode=2)
+    """,
 )
 EMPTY_BAND = Rule(
     "npu_fusion_attention.empty_band",
     "The band between `pre_tockens` and `next_tockens` must not be empty",
     "Make their sum zero or more.",
     DOC,
+    proof="sample(npu_fusion_attention, pre_tockens=<<-1|4>>, next_tockens=0)",
 )
 PREFIX_RANGE = Rule(
     "npu_fusion_attention.prefix",
     "In sparse mode 6, a prefix lies between `Skv - Sq` (or 0) and `Skv`",
     "Raise the prefix to Skv - Sq; the keys before that are seen anyway.",
     DOC,
+    proof="sample(npu_fusion_attention[3], prefix=[<<1|2>>, 4])",
 )
 
 

@@ -22,6 +22,10 @@ _ALIGNMENT = limit(
     "needs `attn_head_num`, `attn_dim_per_head`, `src_len` and `tgt_len` to be multiples of 16",
     "Pad the sequences, or use npu_fusion_attention.",
     source="op-plugin:op_plugin/ops/aclops/MultiHeadAttentionKernelNpu.cpp",
+    proof="""
+        sample(npu_multi_head_attention[1], query=f16(<<8|16>>, 256), attn_mask=f16(1, 1, <<8|16>>, 32),
+            tgt_len=<<8|16>>)
+    """,
 )
 _SHAPES = """query[Q,W+] key[K,W] value[K,W] query_weight[W,W] key_weight[W,W] value_weight[W,W] out_proj_weight[W,W]
     query_bias[W]|[1,W] key_bias[W]|[1,W] value_bias[W]|[1,W] out_proj_bias[W]|[1,W]"""

@@ -38,9 +38,24 @@ _SIZES = limit(
     "npu_mla_prolog_v3.sizes",
     "and its earlier versions need a key-value latent of 512 and 64 rotated features",
     "Use separate matmul, npu_rms_norm and rotary operators for other sizes.",
+    proof="""
+        size = <<256|512>>
+        sample(npu_mla_prolog_v3, weight_uk=bf16(2, 16, size), weight_dkv_kr=bf16(32, size + 64),
+            rmsnorm_gamma_ckv=bf16(size), kv_cache=bf16(3, 1, size))
+    """,
 )
-_MODES = limit("npu_mla_prolog_v3.modes", "takes only the quantisation modes that its page pairs", "Use such a set.")
-_INT8_TOKENS = limit("npu_mla_prolog.int8_tokens", "takes no int8 `token_x`", "Use npu_mla_prolog_v3.")
+_MODES = limit(
+    "npu_mla_prolog_v3.modes",
+    "takes only the quantisation modes that its page pairs",
+    "Use such a set.",
+    proof="sample(npu_mla_prolog_v3, kv_cache_quant_mode=<<1|0>>)",
+)
+_INT8_TOKENS = limit(
+    "npu_mla_prolog.int8_tokens",
+    "takes no int8 `token_x`",
+    "Use npu_mla_prolog_v3.",
+    proof="sample(npu_mla_prolog, token_x=<<i8|bf16>>(1, 3, 32))",
+)
 
 
 @dataclass

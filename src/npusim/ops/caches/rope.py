@@ -30,6 +30,11 @@ _SIZES = limit(
     "needs `kv` with one head of 512 normalised and 64 rotated features",
     "Use npu_rms_norm, npu_interleave_rope and a scatter for other sizes.",
     A2_A3,
+    proof="""
+        size = <<256|512>>
+        sample(npu_kv_rmsnorm_rope_cache, kv=f16(2, 1, 3, size + 64), gamma=f16(size),
+            ckv_cache=f16(2, 1, 4, size))
+    """,
 )
 _OFFSETS = Rule(
     "npu_kv_rmsnorm_rope_cache.offset",
@@ -38,6 +43,7 @@ _OFFSETS = Rule(
     _CANN_PAGE,
     A2_A3,
     "warning",
+    proof="sample(npu_kv_rmsnorm_rope_cache[1], c_kv_offset=<<f32(512)|None>>)",
 )
 
 

@@ -17,11 +17,19 @@ from npusim.ops.quant.arguments import as_rows, plain_dtype, plus
 from npusim.ops.quant.operands import Factor, check_bias
 from npusim.ops.quant.weights import npu_weight_quant_batchmatmul
 from npusim.ops.registry import operator
+from npusim.rules.proof import Proof
 from npusim.target.chips import Family
 from npusim.target.errors import require
 
 _NAME = "npu_mm_all_reduce_base"
-_SIZES = groups.group_sizes(f"{_NAME}.world_size", f"`{_NAME}`", (1, 2, 4, 8), page(_NAME), (Family.A2,))
+_SIZES = groups.group_sizes(
+    f"{_NAME}.world_size",
+    f"`{_NAME}`",
+    (1, 2, 4, 8),
+    page(_NAME),
+    (Family.A2,),
+    proof=Proof("torch_npu.npu_mm_all_reduce_base(f16(3, 16), f16(16, 8), hcom)", ranks="<<3|2>>"),
+)
 _ABSENT = limit(
     f"{_NAME}.chip",
     "does not exist on the 910_93",
@@ -29,12 +37,18 @@ _ABSENT = limit(
     (Family.A3,),
     mc2_page("matmul_all_reduce"),
 )
-_DTYPE = limit(f"{_NAME}.dtype", "takes no float32 `x1`", "Cast x1 and x2 to float16 or bfloat16.")
+_DTYPE = limit(
+    f"{_NAME}.dtype",
+    "takes no float32 `x1`",
+    "Cast x1 and x2 to float16 or bfloat16.",
+    proof=Proof("torch_npu.npu_mm_all_reduce_base(<<f32|f16>>(3, 16), <<f32|f16>>(16, 8), hcom)", ranks=2),
+)
 _LIKE_RESULT = limit(
     f"{_NAME}.result_dtype",
     "needs `x3` and the `comm_quant` scales in the result's dtype",
     "Cast them.",
     source=kernel_file("MatmulAllReduceBaseKernelNpuOpApi"),
+    proof=Proof("sample(npu_mm_all_reduce_base, x3=<<f32|f16>>(2, 3, 8))", ranks=2),
 )
 
 

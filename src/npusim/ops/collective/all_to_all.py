@@ -16,12 +16,23 @@ from npusim.ops.quant.arguments import plain_dtype, times, vector
 from npusim.ops.quant.chip_formats import find_format, number_format
 from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
+from npusim.rules.proof import Proof
 from npusim.target import machine
 from npusim.target.chips import FROM_A2, Family
 from npusim.target.errors import require
 
 _SIZES = groups.group_sizes(
-    "all_to_all_mm.world_size", "the all-to-all products", (2, 4, 8, 16), kernel_file("AlltoAllMatmulKernelNpuOpApi")
+    "all_to_all_mm.world_size",
+    "the all-to-all products",
+    (2, 4, 8, 16),
+    kernel_file("AlltoAllMatmulKernelNpuOpApi"),
+    proof=Proof(
+        """
+            size = dist.get_world_size()
+            torch_npu.npu_all_to_all_matmul(f16(6, 8), f16(8 * size, 6), hcom, size)
+        """,
+        ranks="<<3|2>>",
+    ),
 )
 _BEFORE, _AFTER = mc2_page("allto_all_matmul"), mc2_page("matmul_allto_all")
 _QUANT_CHIPS = (Family.A2, Family.A5)

@@ -17,6 +17,7 @@ from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.collective.groups import find_group, mc2_page
 from npusim.ops.limits import page, warn_unread
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import Family
 from npusim.target.errors import require
@@ -31,6 +32,7 @@ _HIDDEN_A2 = Rule(
     "Pad the hidden size.",
     CANN_PAGE,
     _ON_A2,
+    proof=Proof("sample(npu_moe_distribute_dispatch_v2, x=f16(2, <<48|64>>), scales=None)", ranks=2),
 )
 _HIDDEN = Rule(
     "moe_distribute.hidden_size",
@@ -38,20 +40,49 @@ _HIDDEN = Rule(
     "Pad the hidden size, or use all_to_all_single.",
     CANN_PAGE,
     _AFTER_A2,
+    proof=Proof("sample(npu_moe_distribute_dispatch_v2[1], x=f16(2, <<512|1024>>))", ranks=2),
 )
-_TOKENS = Rule("moe_distribute.tokens", "MoE dispatch and combine take 1 to 512 tokens a rank", _SPLIT, _PAGE)
+_TOKENS = Rule(
+    "moe_distribute.tokens",
+    "MoE dispatch and combine take 1 to 512 tokens a rank",
+    _SPLIT,
+    _PAGE,
+    proof=Proof(
+        """
+            x, experts = f16(<<513|512>>, 1024), i32([[0, 2]] * <<513|512>>)
+            torch_npu.npu_moe_distribute_dispatch_v2(x, experts, hcom, 2, rank, 4)
+        """,
+        chip="950",
+        ranks=2,
+    ),
+)
 _FULLMESH_TOKENS = Rule(
     "moe_distribute.fullmesh_tokens",
     "On the 910B, MoE dispatch and combine take at most 256 tokens a rank with `comm_alg='fullmesh'`",
     _SPLIT,
     _PAGE,
     _ON_A2,
+    proof=Proof(
+        """
+            x, experts = f16(<<257|256>>, 32), i32([[0, 2]] * <<257|256>>)
+            torch_npu.npu_moe_distribute_dispatch_v2(x, experts, hcom, 2, rank, 4, comm_alg="fullmesh")
+        """,
+        ranks=2,
+    ),
 )
 _EXPERTS = Rule(
     "moe_distribute.experts",
     "MoE dispatch and combine take at most 1024 experts, and 16 for each token",
     "Use all_to_all_single.",
     _PAGE,
+    proof=Proof(
+        """
+            experts = i32([list(range(<<17|16>>))])
+            torch_npu.npu_moe_distribute_dispatch_v2(f16(1, 1024), experts, hcom, 2, rank, 32)
+        """,
+        chip="950",
+        ranks=2,
+    ),
 )
 _KINDS_A2 = Rule(
     "moe_distribute.expert_kinds",
@@ -59,12 +90,21 @@ _KINDS_A2 = Rule(
     "Compute those experts outside the operators.",
     CANN_PAGE,
     _ON_A2,
+    proof=Proof(
+        """
+            x, experts = f16(1, 1024), i32([[0, 2]])
+            torch_npu.npu_moe_distribute_dispatch_v2(x, experts, hcom, 2, rank, 4, shared_expert_rank_num=1)
+        """,
+        chip="<<910B|910_93>>",
+        ranks=2,
+    ),
 )
 _DTYPES = Rule(
     "moe_distribute.index_dtype",
     "MoE dispatch and combine take `expert_ids` only in int32, and `x_active_mask` only in bool",
     "Cast the argument.",
     _PAGE,
+    proof=Proof("sample(npu_moe_distribute_dispatch_v2, expert_ids=<<i64|i32>>([[0, 2], [3, 1]]))", ranks=2),
 )
 _MASK_ORDER = Rule(
     "moe_distribute.mask_order",
@@ -72,6 +112,11 @@ _MASK_ORDER = Rule(
     "Move the active tokens to the front, or give a mask of shape [tokens, k].",
     _PAGE,
     reads_values=True,
+    proof=Proof(
+        "sample(npu_moe_distribute_dispatch_v2[1], x_active_mask=bools(<<[False, True]|[True, False]>>))",
+        chip="950",
+        ranks=2,
+    ),
 )
 
 

@@ -26,6 +26,7 @@ from npusim.ops.collective.groups import find_group
 from npusim.ops.limits import page
 from npusim.ops.registry import operator
 from npusim.ops.workers.context import ALIGNMENT, READY
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import Family
 from npusim.target.errors import require
@@ -39,6 +40,7 @@ _MASK_ORDER = Rule(
     "Move the active tokens to the front.",
     page("npu_attention_to_ffn"),
     reads_values=True,
+    proof=Proof("sample(npu_attention_to_ffn, active_mask=bools([<<[False, True]|[True, False]>>]))", ranks=2),
 )
 _OPTIONS: dict[str, Any] = {
     "dtypes": {"x": HALVES},

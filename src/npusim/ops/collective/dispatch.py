@@ -28,6 +28,7 @@ from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import times, vector
 from npusim.ops.quant.chip_formats import find_format, number_format
 from npusim.ops.registry import Tensors, operator
+from npusim.rules.proof import Proof
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950, FROM_A2, Family
 from npusim.target.errors import require
@@ -41,8 +42,14 @@ _MODES = limit(
     "takes only `quant_mode` 0 or 2 before the 950",
     "Use quant_mode=2, or quantise after the dispatch.",
     BEFORE_950,
+    proof=Proof("sample(npu_moe_distribute_dispatch_v2[2])", chip="<<910_93|950>>", ranks=2),
 )
-_FLOAT32 = limit("npu_moe_distribute_dispatch_v2.float32", "takes no float32 `x`", "Cast x to float16 or bfloat16.")
+_FLOAT32 = limit(
+    "npu_moe_distribute_dispatch_v2.float32",
+    "takes no float32 `x`",
+    "Cast x to float16 or bfloat16.",
+    proof=Proof("sample(npu_moe_distribute_dispatch_v2, x=<<f32|f16>>(2, 32))", ranks=2),
+)
 LIMITS = "Rows past those received are zero; the chip leaves them unwritten. `HCCL_BUFFSIZE` is not checked."
 
 

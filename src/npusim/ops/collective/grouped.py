@@ -28,6 +28,7 @@ from npusim.ops.quant.arguments import plain_dtype
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import Family
 from npusim.target.errors import require
@@ -35,7 +36,12 @@ from npusim.target.errors import require
 _SUBJECT = "the all-to-all grouped products"
 _SIZES = (
     groups.group_sizes(
-        "alltoallv_gmm.world_size_910_93", _SUBJECT, (8, 16, 32, 64, 128), page("npu_alltoallv_gmm"), (Family.A3,)
+        "alltoallv_gmm.world_size_910_93",
+        _SUBJECT,
+        (8, 16, 32, 64, 128),
+        page("npu_alltoallv_gmm"),
+        (Family.A3,),
+        proof=Proof("sample(npu_alltoallv_gmm)", chip="<<910_93|950>>", ranks=2),
     ),
     groups.group_sizes(
         "alltoallv_gmm.world_size_950",
@@ -43,6 +49,13 @@ _SIZES = (
         (2, 4, 8, 16, 32, 64, 128, 256),
         kernel_file("AllToAllvQuantGmmNpuOpApi"),
         (Family.A5,),
+        proof=Proof(
+            """
+            size = dist.get_world_size()
+            torch_npu.npu_alltoallv_gmm(f16(size, 8), f16(1, 8, 4), hcom, size, [1] * size, [1] * size)
+        """,
+            ranks="<<3|2>>",
+        ),
     ),
 )
 _EXPERTS = Rule(
@@ -50,6 +63,15 @@ _EXPERTS = Rule(
     "The all-to-all grouped products take at most 32 experts a rank, and 256 in all",
     "Call all_to_all_single and npu_grouped_matmul apart.",
     page("npu_alltoallv_gmm"),
+    proof=Proof(
+        """
+            experts = <<33|32>>
+            counts = [1] * (2 * experts)
+            torch_npu.npu_alltoallv_gmm(f16(2 * experts, 8), f16(experts, 8, 4), hcom, 2, counts, counts)
+        """,
+        chip="950",
+        ranks=2,
+    ),
 )
 _OPTIONS: dict[str, Any] = {
     "dtypes": {"gmm_x": HALVES, "mm_x": HALVES},

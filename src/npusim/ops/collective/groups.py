@@ -8,6 +8,7 @@ from npusim.device.dry_runs import is_outlining
 from npusim.hccl.backend import communicator_named
 from npusim.hccl.communicator import Communicator, Unconnected
 from npusim.numerics.preconditions import has_values, require_choice
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import ALL_CHIPS, Family
 from npusim.target.errors import require
@@ -26,13 +27,19 @@ def mc2_page(kernel: str) -> str:
 
 
 def group_sizes(
-    rule_id: str, subject: str, sizes: Sequence[int], source: str, chips: tuple[Family, ...] = ALL_CHIPS
+    rule_id: str,
+    subject: str,
+    sizes: Sequence[int],
+    source: str,
+    chips: tuple[Family, ...] = ALL_CHIPS,
+    *,
+    proof: Proof,
 ) -> Rule:
     """The rule that an operator, or a family, runs only in groups of some sizes."""
     _sizes_by_rule[rule_id] = list(sizes)
     summary = f"Groups for {subject} must have {', '.join(map(str, sizes[:-1]))} or {sizes[-1]} ranks"
     advice = "Use a group of one of those sizes, or call the product and the collective apart."
-    return Rule(rule_id, summary, advice, source, chips)
+    return Rule(rule_id, summary, advice, source, chips, proof=proof)
 
 
 def check_group_size(rule: Rule, size: int) -> None:

@@ -14,6 +14,7 @@ from npusim.ops.limits import page, warn_unread
 from npusim.ops.quant.arguments import plain_dtype
 from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, FROM_A2, Family
 from npusim.target.errors import require
@@ -23,21 +24,50 @@ _SHAPES = "self[_,_] x2[_,_] x1_scale[_,...]"
 _OUTPUT_DTYPE = "`output_dtype` is read only with a floating `x2_scale`, and otherwise warns."
 _PAGE, _V2_PAGE = page("npu_all_gather_base_mm"), mc2_page("all_gather_matmul_v2")
 _SIZES = (
-    groups.group_sizes("sequence_mm.world_size_910b", _SUBJECT, (2, 4, 8), _PAGE, (Family.A2,)),
-    groups.group_sizes("sequence_mm.world_size_910_93", _SUBJECT, (2, 4, 8, 16, 32), _PAGE, (Family.A3,)),
-    groups.group_sizes("sequence_mm.world_size_950", _SUBJECT, (2, 4, 8, 16, 32, 64), _V2_PAGE, (Family.A5,)),
+    groups.group_sizes(
+        "sequence_mm.world_size_910b",
+        _SUBJECT,
+        (2, 4, 8),
+        _PAGE,
+        (Family.A2,),
+        proof=Proof(
+            "torch_npu.npu_all_gather_base_mm(f16(4, 256), f16(256, 8), hcom, dist.get_world_size())", ranks="<<3|2>>"
+        ),
+    ),
+    groups.group_sizes(
+        "sequence_mm.world_size_910_93",
+        _SUBJECT,
+        (2, 4, 8, 16, 32),
+        _PAGE,
+        (Family.A3,),
+        proof=Proof(
+            "torch_npu.npu_all_gather_base_mm(f16(4, 256), f16(256, 8), hcom, dist.get_world_size())", ranks="<<3|2>>"
+        ),
+    ),
+    groups.group_sizes(
+        "sequence_mm.world_size_950",
+        _SUBJECT,
+        (2, 4, 8, 16, 32, 64),
+        _V2_PAGE,
+        (Family.A5,),
+        proof=Proof(
+            "torch_npu.npu_all_gather_base_mm(f16(4, 256), f16(256, 8), hcom, dist.get_world_size())", ranks="<<3|2>>"
+        ),
+    ),
 )
 _DEPTH = Rule(
     "sequence_mm.depth",
     "The all-gather and reduce-scatter products need an inner dimension from 256 to 65534",
     "Pad the inner dimension with zeros, or call the product and the collective apart.",
     _PAGE,
+    proof=Proof("torch_npu.npu_all_gather_base_mm(f16(4, <<128|256>>), f16(<<128|256>>, 8), hcom, 2)", ranks=2),
 )
 _DTYPE = Rule(
     "sequence_mm.dtype",
     "The all-gather and reduce-scatter products take no float32 matrices",
     "Cast both matrices to float16 or bfloat16.",
     _PAGE,
+    proof=Proof("torch_npu.npu_all_gather_base_mm(<<f32|f16>>(4, 256), <<f32|f16>>(256, 8), hcom, 2)", ranks=2),
 )
 _QUANT_MODE = Rule(
     "sequence_mm.comm_mode",
@@ -45,6 +75,7 @@ _QUANT_MODE = Rule(
     "Pass comm_mode='aiv'.",
     kernel_file("AllGatherBaseMatmulKernelNpuOpApi"),
     A2_A3,
+    proof=Proof('sample(npu_all_gather_base_mm[1], comm_mode=<<"ai_cpu"|"aiv">>)', ranks=2),
 )
 _BIAS = Rule(
     "sequence_mm.bias",
@@ -54,12 +85,18 @@ _BIAS = Rule(
     A2_A3,
     "warning",
     reads_values=True,
+    proof=Proof("sample(npu_all_gather_base_mm, bias=<<f16(8)|None>>)", ranks=2),
 )
 _RESULT = Rule(
     "sequence_mm.y_dtype",
     "The all-gather and reduce-scatter products of halves give the dtype of their inputs",
     "Leave y_dtype out, and cast the result.",
     kernel_file("AllGatherQuantMatmulKernelNpuOpApi"),
+    proof=Proof(
+        "torch_npu.npu_all_gather_quant_mm(f16(4, 256), f16(256, 8), hcom, 2, y_dtype=torch.<<float32|float16>>)",
+        chip="950",
+        ranks=2,
+    ),
 )
 
 

@@ -20,6 +20,11 @@ _KERNEL_SIZE = limit(
     "takes at most 2048 taps in the kernel, and 65535 weights for one output channel",
     "Use a smaller kernel or more groups.",
     source=page("npu_deformable_conv2d", beta=True),
+    proof="""
+        side = <<46|45>>
+        x, offset = f32(1, 1, side, side), f32(1, 3 * side * side, 1, 1)
+        torch_npu.npu_deformable_conv2d(x, x, offset, None, [side, side], [1, 1, 1, 1], [0, 0, 0, 0])
+    """,
 )
 _SHAPES = "input[N,C+,_+,_+] weight[O+,_+,KH+,KW+] offset[N,_,H+,W+] kernel_size[2] stride[4] padding[4] dilation[4]"
 

@@ -14,7 +14,16 @@ from npusim.target.chips import BEFORE_A2, Family
 from npusim.target.errors import require
 
 _YOLO_SOURCE = "op-plugin:op_plugin/ops/aclops/YoloBoxesEncodeKernelNpu.cpp"
-_YOLO_SIZE = limit("npu_yolo_boxes_encode.size", "takes at most 20480 boxes", "Split the boxes.", source=_YOLO_SOURCE)
+_YOLO_SIZE = limit(
+    "npu_yolo_boxes_encode.size",
+    "takes at most 20480 boxes",
+    "Split the boxes.",
+    source=_YOLO_SOURCE,
+    proof="""
+        boxes = f32(<<20481|20480>>, 4)
+        torch_npu.npu_yolo_boxes_encode(boxes, boxes, i32(len(boxes)) + 8)
+    """,
+)
 _YOLO_EPSILON = 1e-6
 
 

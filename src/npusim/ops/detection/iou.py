@@ -95,13 +95,27 @@ def _score(penalty: Penalty, bboxes: Tensor, gtboxes: Tensor, trans: bool, is_cr
 _PLAIN_SETTINGS = "takes only `trans=True`, `is_cross=False` and `mode=0`"
 _SETTINGS_CURE = "Pass paired boxes as columns of (x, y, w, h), with trans=True."
 _GIOU_SETTINGS = limit(
-    "npu_giou.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source="op-plugin:op_plugin/ops/aclops/GiouKernelNpu.cpp"
+    "npu_giou.settings",
+    _PLAIN_SETTINGS,
+    _SETTINGS_CURE,
+    source="op-plugin:op_plugin/ops/aclops/GiouKernelNpu.cpp",
+    proof="sample(npu_giou, trans=<<False|True>>)",
 )
 _BACKWARD_SETTINGS: dict[Penalty, Rule] = {
     _empty_hull: _GIOU_SETTINGS,
-    _distance: limit("npu_diou_backward.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source=page("npu_diou", beta=True)),
+    _distance: limit(
+        "npu_diou_backward.settings",
+        _PLAIN_SETTINGS,
+        _SETTINGS_CURE,
+        source=page("npu_diou", beta=True),
+        proof="sample(npu_diou_backward, trans=<<False|True>>)",
+    ),
     _distance_and_aspect: limit(
-        "npu_ciou_backward.settings", _PLAIN_SETTINGS, _SETTINGS_CURE, source=page("npu_ciou", beta=True)
+        "npu_ciou_backward.settings",
+        _PLAIN_SETTINGS,
+        _SETTINGS_CURE,
+        source=page("npu_ciou", beta=True),
+        proof="sample(npu_ciou_backward, trans=<<False|True>>)",
     ),
 }
 _CIOU_ON_950 = limit(
@@ -110,6 +124,7 @@ _CIOU_ON_950 = limit(
     "Pad the boxes, and pair them.",
     ONLY_950,
     page("npu_ciou", beta=True),
+    proof="sample(npu_ciou, self=f32(4, <<1000|1024>>), gtboxes=f32(4, <<1000|1024>>))",
 )
 
 

@@ -21,6 +21,10 @@ _GROUP_SIZE = limit(
     "needs `group_size` below 128",
     "Use fewer bins.",
     source=page("npu_ps_roi_pooling", beta=True),
+    proof="""
+        bins = <<128|2>>
+        torch_npu.npu_ps_roi_pooling(f16(1, bins * bins, 2, 2), f32(1, 5, 1) * 0, 0.5, bins, 1)
+    """,
 )
 _MISSING_IMAGE = Rule(
     "npu_ps_roi_pooling.image",
@@ -29,6 +33,7 @@ _MISSING_IMAGE = Rule(
     "op-plugin:test/test_base_ops/test_ps_roi_pooling.py",
     severity="warning",
     reads_values=True,
+    proof="sample(npu_ps_roi_pooling, rois=f32(2, 5, 3)<< * 2|>>)",
 )
 
 

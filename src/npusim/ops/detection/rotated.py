@@ -14,6 +14,7 @@ _QUERY_COUNT = limit(
     "takes at most 1600 `query_boxes` a batch",
     "Split the query boxes.",
     source=page("npu_rotated_iou", beta=True),
+    proof="torch_npu.npu_rotated_iou(f32(1, 1, 5), f32(1, <<1601|16>>, 5))",
 )
 
 

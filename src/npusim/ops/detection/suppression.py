@@ -15,7 +15,13 @@ from npusim.ops.limits import limit
 from npusim.ops.registry import operator
 
 _SOURCE = "op-plugin:op_plugin/ops/aclops/BatchNMSKernelNpu.cpp"
-_SOME_BOXES = limit("npu_batch_nms.empty", "takes no empty `self`", "Skip the call.", source=_SOURCE)
+_SOME_BOXES = limit(
+    "npu_batch_nms.empty",
+    "takes no empty `self`",
+    "Skip the call.",
+    source=_SOURCE,
+    proof="sample(npu_batch_nms, self=f32(2, <<0|5>>, 1, 4), scores=f32(2, <<0|5>>, 3))",
+)
 
 
 def _upright_iou(box: Tensor, others: Tensor) -> Tensor:

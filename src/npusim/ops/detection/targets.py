@@ -10,7 +10,13 @@ from npusim.ops.limits import limit, page
 from npusim.ops.registry import operator
 
 _SOURCE = "op-plugin:op_plugin/ops/aclops/RandomChoiceWithMaskKernelNpu.cpp"
-_RANK = limit("npu_random_choice_with_mask.rank", "takes an `x` of 1 to 5 dimensions", "Reshape it.", source=_SOURCE)
+_RANK = limit(
+    "npu_random_choice_with_mask.rank",
+    "takes an `x` of 1 to 5 dimensions",
+    "Reshape it.",
+    source=_SOURCE,
+    proof="sample(npu_random_choice_with_mask, x=~bools(<<1, |>>1, 1, 1, 1, 4))",
+)
 
 
 @operator(

@@ -18,14 +18,22 @@ _SIZES = limit(
     "npu_mhc_pre.size",
     "takes 4, 6 or 8 streams whose size is a multiple of 16, up to 16384",
     "Pad the streams, or change their number.",
+    proof="sample(npu_mhc_pre[1], x=f16(5, 4, <<24|32>>), phi=f32(8, <<96|128>>))",
 )
 _SOURCE = "op-plugin:op_plugin/ops/opapi/MhcPreNpuOpapi.cpp"
-_SOME_TOKENS = limit("npu_mhc_pre.empty", "takes no empty `x`", "Skip the call.", source=_SOURCE)
+_SOME_TOKENS = limit(
+    "npu_mhc_pre.empty",
+    "takes no empty `x`",
+    "Skip the call.",
+    source=_SOURCE,
+    proof="sample(npu_mhc_pre[1], x=f16(<<0|5>>, 4, 16))",
+)
 _POST_DTYPES = limit(
     "npu_mhc_post.dtype",
     "takes half-precision `x`, `h_out` and `grad_y` of one dtype, and float32 `h_res` and `h_post`",
     "Cast the argument.",
     source="op-plugin:op_plugin/ops/opapi/MhcPostBackwardNpuOpApi.cpp",
+    proof="sample(npu_mhc_post, h_post=<<f16|f32>>(2, 3, 4))",
 )
 _PRE_OPTIONS: dict[str, Any] = {
     "dtypes": {"x": HALVES, "phi": _FLOAT, "alpha": _FLOAT, "gamma": _FLOAT},

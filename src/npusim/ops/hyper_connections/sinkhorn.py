@@ -15,9 +15,17 @@ from npusim.target.chips import ONLY_950
 from npusim.target.errors import require
 
 _SIZES = limit(
-    "npu_mhc_sinkhorn.size", "takes matrices of 4, 6 or 8 rows, and up to 100 iterations", "Change the streams."
+    "npu_mhc_sinkhorn.size",
+    "takes matrices of 4, 6 or 8 rows, and up to 100 iterations",
+    "Change the streams.",
+    proof="torch_npu.npu_mhc_sinkhorn(f32(5, <<3, 3|4, 4>>))",
 )
-_SOME_MATRICES = limit("npu_mhc_sinkhorn.empty", "takes no empty `x`", "Skip the call.")
+_SOME_MATRICES = limit(
+    "npu_mhc_sinkhorn.empty",
+    "takes no empty `x`",
+    "Skip the call.",
+    proof="torch_npu.npu_mhc_sinkhorn(f32(<<0|5>>, 4, 4))",
+)
 _ROW = 8  # the saved steps pad every row to a multiple of this
 # The saved steps are opaque to users, but lie in the order of the chip's tiles, which these figures of op-plugin's
 # test of the gradient decide: the vector cores, and the floats that each has for one tile.

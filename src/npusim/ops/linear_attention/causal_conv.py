@@ -28,11 +28,20 @@ from npusim.target.errors import require
 
 _MASKED, _FUSED = "npu_masked_causal_conv1d", "npu_fused_causal_conv1d"
 _MASKED_DTYPE, _FUSED_DTYPE = same_dtype(_MASKED, "input", "weight"), same_dtype(_FUSED, "x", "weight", "conv_states")
-_WIDTH = limit(f"{_MASKED}.width", "takes a kernel of width 3", "Use torch.nn.functional.conv1d.")
+_WIDTH = limit(
+    f"{_MASKED}.width",
+    "takes a kernel of width 3",
+    "Use torch.nn.functional.conv1d.",
+    proof="sample(npu_masked_causal_conv1d, weight=f16(<<2|3>>, 8))",
+)
 _SIZES = limit(
     f"{_FUSED}.size",
     "takes a kernel of width 3, 64 to 16384 channels in multiples of 16, and up to 256 sequences",
     "Pad the channels or split the batch; for other kernels, use torch.nn.functional.conv1d.",
+    proof="""
+        size = <<32|64>>
+        sample(npu_fused_causal_conv1d, x=f16(2, 2, size), weight=f16(3, size), conv_states=f16(3, 3, size))
+    """,
 )
 
 

@@ -24,10 +24,28 @@ _RECURRENT_SIZES = Rule(
     f"Use {_CHUNKED} for longer sequences.",
     page(_RECURRENT),
     reads_values=True,
+    proof="""
+        count = <<9|8>>
+        x, slots = bf16(count, 1, 16), i32([*range(count)])
+        torch_npu.npu_recurrent_gated_delta_rule(x, x, x, bf16(count, 1, 16, 16), beta=bf16(count, 1), scale=0.5,
+            actual_seq_lengths=i32([count]), ssm_state_indices=slots)
+    """,
 )
-_CHUNKED_SIZES = limit(f"{_CHUNKED}.size", "takes up to 64 heads of up to 128", "Split the heads between calls.")
+_CHUNKED_SIZES = limit(
+    f"{_CHUNKED}.size",
+    "takes up to 64 heads of up to 128",
+    "Split the heads between calls.",
+    proof="""
+        sample(npu_chunk_gated_delta_rule, value=bf16(5, 2, <<144|128>>),
+            initial_state=bf16(2, 2, <<144|128>>, 8))
+    """,
+)
 _HALF_STATE = limit(
-    f"{_CHUNKED}.half_state", "takes a float32 state only on the 950", "Cast initial_state to bfloat16.", A2_A3
+    f"{_CHUNKED}.half_state",
+    "takes a float32 state only on the 950",
+    "Cast initial_state to bfloat16.",
+    A2_A3,
+    proof="sample(npu_chunk_gated_delta_rule, initial_state=<<f32|bf16>>(2, 2, 6, 8))",
 )
 
 

@@ -14,7 +14,12 @@ from npusim.target.errors import require
 
 _PAGE = "hicann/ops-nn:loss/cross_entropy_loss/README.md"
 _SOFT_PAGE = page("npu_softmax_cross_entropy_with_logits", beta=True)
-_BATCH = limit("npu_cross_entropy_loss.batch", "takes from 1 to 200000 rows", "Split the batch.")
+_BATCH = limit(
+    "npu_cross_entropy_loss.batch",
+    "takes from 1 to 200000 rows",
+    "Split the batch.",
+    proof="torch_npu.npu_cross_entropy_loss(f16(<<200001|200000>>, 2), i64(<<200001|200000>>))",
+)
 _SOFT_DTYPES = same_dtype("npu_softmax_cross_entropy_with_logits", "self", "labels", source=_SOFT_PAGE)
 
 

@@ -14,8 +14,20 @@ from npusim.target.errors import require
 _FLOAT32 = (torch.float32,)
 _BACKWARD = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward"
 _DTYPES = same_dtype("npu_fused_linear_online_max_sum", "input", "weight")
-_DEPTH = limit("npu_fused_linear_online_max_sum.hidden_size", "takes a hidden size up to 65534", "Use torch.matmul.")
-_VOCABULARY = limit(f"{_BACKWARD}.vocabulary", "needs at least 128 rows in `weight`", "Pad the vocabulary.")
+_DEPTH = limit(
+    "npu_fused_linear_online_max_sum.hidden_size",
+    "takes a hidden size up to 65534",
+    "Use torch.matmul.",
+    proof="""
+        sample(npu_fused_linear_online_max_sum, input=f16(5, <<65535|65534>>), weight=f16(6, <<65535|65534>>))
+    """,
+)
+_VOCABULARY = limit(
+    f"{_BACKWARD}.vocabulary",
+    "needs at least 128 rows in `weight`",
+    "Pad the vocabulary.",
+    proof="sample(npu_fused_linear_cross_entropy_loss_with_max_sum_backward[1], weight=f16(<<96|128>>, 8))",
+)
 
 
 def _softmax(logits: Tensor, logits_max: Tensor, sum_exp_logits: Tensor) -> Tensor:

@@ -27,21 +27,29 @@ _FUSED_HALVES = limit(
     "fuses GELU and '16cast32' only for float16 and bfloat16",
     "Cast x1 and x2.",
     source=_FUSED_PAGE,
+    proof='torch_npu.npu_fused_matmul(<<f32|f16>>(3, 4), <<f32|f16>>(4, 5), fused_op_type="gelu_erf")',
 )
 _TRANSPOSE_EXTENT = limit(
-    "npu_transpose_batchmatmul.extent", "needs B, K and N below 65536", "Use torch.bmm.", A2_A3, _TRANSPOSE_PAGE
+    "npu_transpose_batchmatmul.extent",
+    "needs B, K and N below 65536",
+    "Use torch.bmm.",
+    A2_A3,
+    _TRANSPOSE_PAGE,
+    proof="torch_npu.npu_transpose_batchmatmul(f16(1, 2, 16), f16(1, 16, <<65536|128>>))",
 )
 _TRANSPOSE_OPERANDS = limit(
     "npu_transpose_batchmatmul.operands",
     "takes only floats, and may swap only the first two dimensions of `input` and the last two of `weight`",
     "Cast or permute the operand first.",
     source="op-plugin:op_plugin/python/meta/_meta_registrations.py",
+    proof="torch_npu.npu_transpose_batchmatmul(f16(2, 4, 4), f16(2, 4, 4), perm_x1=<<[0, 2, 1]|[0, 1, 2]>>)",
 )
 _NO_INT8 = limit(
     "npu_bmmV2.int8",
     "takes no int8",
     "Call npu_quant_matmul.",
     source="op-plugin:op_plugin/ops/aclops/BmmV2KernelNpu.cpp",
+    proof="torch_npu.npu_bmmV2(<<i8|f16>>(2, 3, 4), <<i8|f16>>(2, 4, 5), [])",
 )
 _FUSIONS: dict[str, Callable[..., Tensor]] = {
     "": lambda product: product,

@@ -28,20 +28,31 @@ _GATED_MODE = limit(
     "npu_ffn.gated",
     "has geglu, swiglu and reglu only for one unquantised float16 expert with `inner_precise` 1",
     "Pass inner_precise=1 and float16 tensors, or use two matrix products.",
+    proof="sample(npu_ffn, inner_precise=<<0|1>>)",
 )
 _SIZES = limit(
     "npu_ffn.sizes",
     "needs a result as wide as `x`, inner sizes below 65536, and at most 256 experts",
     "Use two matrix products, or npu_grouped_matmul.",
+    proof='torch_npu.npu_ffn(f16(3, 8), f16(8, 16), f16(16, <<4|8>>), "relu")',
 )
-_RANK = limit("npu_ffn.rank", "takes an `x` of at most 8 dimensions", "Flatten the batch dimensions.")
+_RANK = limit(
+    "npu_ffn.rank",
+    "takes an `x` of at most 8 dimensions",
+    "Flatten the batch dimensions.",
+    proof='torch_npu.npu_ffn(f16(<<1, |>>1, 1, 1, 1, 1, 1, 3, 8), f16(8, 16), f16(16, 8), "relu")',
+)
 _BFLOAT16_PRECISE = limit(
-    "npu_ffn.inner_precise", "needs `inner_precise` 0 for unquantised bfloat16", "Leave inner_precise at its default."
+    "npu_ffn.inner_precise",
+    "needs `inner_precise` 0 for unquantised bfloat16",
+    "Leave inner_precise at its default.",
+    proof='torch_npu.npu_ffn(bf16(3, 8), bf16(8, 16), bf16(16, 8), "relu", inner_precise=<<1|0>>)',
 )
 _BIAS_DTYPE = limit(
     "npu_ffn.bias_dtype",
     "needs biases in float16 for float16 `x`, float32 for bfloat16, and int32 for int8",
     "Cast the biases.",
+    proof="sample(npu_ffn, bias1=<<f32|f16>>(8))",
 )
 _BIAS_DTYPES = {torch.float16: torch.float16, torch.bfloat16: torch.float32, torch.int8: torch.int32}
 

@@ -37,6 +37,7 @@ _TOTALS_ONLY = limit(
     "Pass group_list.cumsum(0).",
     A2_A3,
     "op-plugin:op_plugin/ops/opapi/GroupedMatmulAddNpuOpApi.cpp",
+    proof="sample(npu_grouped_matmul_add, group_list=i64([0, 0, 6]), group_list_type=<<1|0>>)",
 )
 
 

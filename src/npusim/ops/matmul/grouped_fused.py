@@ -33,9 +33,21 @@ _SWIGLU_WIDTH = limit(
     "and its first version take weights of at most 10240 columns",
     "Split the weight, or call npu_grouped_matmul and npu_dequant_swiglu_quant.",
     A2_A3,
+    proof="""
+        width = <<10304|10240>>
+        sample(npu_grouped_matmul_swiglu_quant_v2, weight=[i8(3, 16, width)], weight_scale=[f32(3, width)],
+            smooth_scale=None)
+    """,
 )
 _DEQUANT_ALIGNMENT = limit(
-    "npu_quant_grouped_matmul_dequant.alignment", "needs K and N divisible by 16", "Pad them.", source=_DEQUANT_PAGE
+    "npu_quant_grouped_matmul_dequant.alignment",
+    "needs K and N divisible by 16",
+    "Pad them.",
+    source=_DEQUANT_PAGE,
+    proof="""
+        sample(npu_quant_grouped_matmul_dequant, quantized_weight=i8(3, <<24|32>>, 16),
+            weight_scale=f32(3, <<24|32>>))
+    """,
 )
 
 

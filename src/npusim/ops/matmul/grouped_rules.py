@@ -19,12 +19,24 @@ _TILES = limit(
     "needs K and N of a FRACTAL_NZ weight divisible by 16, and for int8 the inner one (N, unless transposed) by 32",
     "Pad the weight, or leave it in ND format.",
     source="sgl-project/sglang#21209",
+    proof="sample(npu_grouped_matmul, weight=[nz(f16(3, 16, <<8|16>>))], bias=None)",
 )
 _INNER_AXIS = limit(
-    f"{_NAME}.inner_axis", "needs the inner axis of `x` and `weight` below 65536", "Split the matrices.", BEFORE_950
+    f"{_NAME}.inner_axis",
+    "needs the inner axis of `x` and `weight` below 65536",
+    "Split the matrices.",
+    BEFORE_950,
+    proof="sample(npu_grouped_matmul, weight=[f16(3, 16, <<65536|128>>)], bias=None)",
 )
 _TENSOR_COUNT = limit(
-    f"{_NAME}.tensor_count", "takes lists of at most 128 tensors", "Stack the weights in one tensor.", BEFORE_950
+    f"{_NAME}.tensor_count",
+    "takes lists of at most 128 tensors",
+    "Stack the weights in one tensor.",
+    BEFORE_950,
+    proof="""
+        x = [f16(16, 16)] * <<129|128>>
+        torch_npu.npu_grouped_matmul(x, x, group_type=-1)
+    """,
 )
 _ONE_DTYPE = limit(
     f"{_NAME}.same_dtype",
@@ -36,6 +48,7 @@ _BIAS_DTYPE = limit(
     "needs a float16 `bias` for float16 `x`, and a float32 one for bfloat16 or float32",
     "Cast the bias.",
     BEFORE_950,
+    proof="sample(npu_grouped_matmul, bias=[<<f32|f16>>(3, 8)])",
 )
 _SCALE_DTYPE = limit(
     f"{_NAME}.scale_dtype",
@@ -43,26 +56,41 @@ _SCALE_DTYPE = limit(
     "Cast the scale, or change output_dtype.",
     BEFORE_950,
     _CHECKS,
+    proof="sample(npu_grouped_matmul[1], scale=[<<bf16|f32>>(3, 8)], act_type=0)",
 )
-_FLOAT16_ONLY = limit(f"{_NAME}.float16", "takes only float16 on the 310P", "Use float16.", (Family.P310,))
+_FLOAT16_ONLY = limit(
+    f"{_NAME}.float16",
+    "takes only float16 on the 310P",
+    "Use float16.",
+    (Family.P310,),
+    proof="sample(npu_grouped_matmul, x=[<<f32|f16>>(6, 16)], weight=[<<f32|f16>>(3, 16, 16)], bias=None)",
+)
 _ACTIVATION = limit(
     f"{_NAME}.activation",
     "applies `act_type` 1, 2, 4 or 5, and only to int8 products",
     "Apply the activation to the result instead.",
     source=_CHECKS,
+    proof="sample(npu_grouped_matmul, act_type=<<1|0>>)",
 )
 _TRANSPOSED = limit(
     f"{_NAME}.transposed",
     "needs `x`, and not `weight`, as a transposed view when `group_type` is 2, and `x` untransposed otherwise",
     "With group_type=2 pass x.t() of a contiguous [K, M] tensor; otherwise call x.contiguous().",
     source=_CHECKS,
+    proof="sample(npu_grouped_matmul[2], x=[<<f16(4, 6)|f16(6, 4).t()>>])",
 )
-_RANK = limit(f"{_NAME}.rank", "takes an `x` of at most 6 dimensions", "Flatten the batch dimensions.")
+_RANK = limit(
+    f"{_NAME}.rank",
+    "takes an `x` of at most 6 dimensions",
+    "Flatten the batch dimensions.",
+    proof="sample(npu_grouped_matmul.List[2], x=[f16(<<1, |>>1, 1, 1, 2, 3, 4)])",
+)
 UNGROUPED = limit(
     f"{_NAME}.ungrouped",
     "with `group_type` -1 takes no `group_list`, and `split_item` 0 or 1",
     "Pass group_type=0 to group the rows.",
     source=_CHECKS,
+    proof="sample(npu_grouped_matmul.List[2], x=[f16(3, 4)], split_item=<<2|0>>)",
 )
 
 

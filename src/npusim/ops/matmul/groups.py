@@ -11,10 +11,19 @@ from npusim.ops.limits import limit
 Groups = list[tuple[int, slice]]
 
 _LIST_DTYPE = limit(
-    "npu_grouped_matmul.group_list_dtype", "and its fusions need `group_list` in int64", "Cast it with .long()."
+    "npu_grouped_matmul.group_list_dtype",
+    "and its fusions need `group_list` in int64",
+    "Cast it with .long().",
+    proof="sample(npu_grouped_matmul, group_list=<<i32|i64>>([2, 2, 6]))",
 )
 _LIST_LENGTH = limit(
-    "npu_grouped_matmul.group_count", "and its fusions take at most 1024 groups", "Make several calls."
+    "npu_grouped_matmul.group_count",
+    "and its fusions take at most 1024 groups",
+    "Make several calls.",
+    proof="""
+        groups = <<1025|1024>>
+        sample(npu_grouped_matmul, weight=[f16(groups, 16, 8)], bias=None, group_list=i64([6] * groups))
+    """,
 )
 
 

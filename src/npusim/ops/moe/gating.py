@@ -32,9 +32,13 @@ _EXPERT_COUNT = limit(
     "npu_moe_gating_top_k.expert_count",
     "takes at most 2048 experts, counting each of several groups as a multiple of 32",
     "Use softmax or sigmoid, and torch.topk.",
+    proof="torch_npu.npu_moe_gating_top_k(f16(2, <<2049|2048>>), 2)",
 )
 _CHOICE_COUNT = limit(
-    "npu_moe_gating_top_k_softmax.k", "and its second version choose at most 1024 experts", "Use torch.topk."
+    "npu_moe_gating_top_k_softmax.k",
+    "and its second version choose at most 1024 experts",
+    "Use torch.topk.",
+    proof="torch_npu.npu_moe_gating_top_k_softmax(f16(2, 2048), k=<<1025|1024>>)",
 )
 _SIGMOID_ONLY = limit(
     "npu_moe_gating_top_k_backward.norm_type",
@@ -42,6 +46,7 @@ _SIGMOID_ONLY = limit(
     "Compute the weights with plain PyTorch operators when training.",
     A2_A3,
     _BACKWARD_PAGE,
+    proof="sample(npu_moe_gating_top_k_backward, norm_type=<<0|1>>)",
 )
 _UNSAVED_SCORES = Rule(
     "npu_moe_gating_top_k.out_flag",
@@ -49,6 +54,10 @@ _UNSAVED_SCORES = Rule(
     "Pass out_flag=True when training.",
     page("npu_moe_gating_top_k"),
     severity="warning",
+    proof="""
+        x = f32(3, 16).requires_grad_()
+        torch_npu.npu_moe_gating_top_k(x, 2, norm_type=1, out_flag=<<False|True>>)[0].sum().backward()
+    """,
 )
 
 

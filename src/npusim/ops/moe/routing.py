@@ -41,20 +41,26 @@ _EXPERT_COUNT = limit(
     "npu_moe_init_routing_v2.expert_num",
     "takes at most 10240 experts, or 5120 when `expert_tokens_num_type` is 2",
     "Route to fewer experts.",
+    proof="sample(npu_moe_init_routing_v2, expert_num=<<5121|5120>>)",
 )
 _PLAIN_ONLY = limit(
     "npu_moe_init_routing_v2.plain",
     "neither quantises nor pads on the 310P",
     "Pass quant_mode=-1 and drop_pad_mode=0.",
     (Family.P310,),
+    proof="sample(npu_moe_init_routing_v2[1], scale=None, quant_mode=<<1|-1>>)",
 )
 _SORTED_EXPERT_COUNT = limit(
-    "npu_moe_compute_expert_tokens.num_expert", "takes from 1 to 2048 experts", "Use torch.bincount and cumsum."
+    "npu_moe_compute_expert_tokens.num_expert",
+    "takes from 1 to 2048 experts",
+    "Use torch.bincount and cumsum.",
+    proof="sample(npu_moe_compute_expert_tokens, num_expert=<<2049|2048>>)",
 )
 _PADDING = limit(
     "npu_moe_init_routing_v2.padding",
     "pads only when every expert is active, and to an `expert_capacity` of at most the number of tokens",
     "Pass drop_pad_mode=0.",
+    proof="sample(npu_moe_init_routing_v2[2], expert_capacity=<<5|4>>)",
 )
 _NO_SUCH_EXPERT = Rule(
     "moe.expert_range",
@@ -63,6 +69,7 @@ _NO_SUCH_EXPERT = Rule(
     page("npu_moe_init_routing_v2"),
     severity="warning",
     reads_values=True,
+    proof="torch_npu.npu_moe_compute_expert_tokens(i32([0, 1, <<9|3>>]), 4)",
 )
 _FINALIZE_DTYPES = same_dtype("npu_moe_finalize_routing", "expanded_permuted_rows", "skip1", "skip2", "bias")
 _UNCOUNTED = Rule(
@@ -72,6 +79,7 @@ _UNCOUNTED = Rule(
     page("npu_moe_re_routing"),
     severity="warning",
     reads_values=True,
+    proof="sample(npu_moe_re_routing, expert_token_num_per_rank=i32([[1, 2], [2, <<0|1>>]]))",
 )
 
 

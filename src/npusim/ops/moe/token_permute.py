@@ -24,6 +24,7 @@ CHOICE_LIMIT = limit(
     "Choose fewer experts for each token.",
     A2_A3,
     DOCSTRINGS,
+    proof="torch_npu.npu_moe_token_permute(f16(1, 8), i32(1, <<513|512>>))",
 )
 
 

@@ -17,7 +17,13 @@ from npusim.target.errors import require
 _SILU_DTYPES = same_dtype("npu_group_norm_silu", "weight", "bias")
 _SWISH_DTYPES = same_dtype("npu_group_norm_swish", "weight", "bias")
 _GROUP_WIDTH = limit(
-    "npu_group_norm_swish.group_width", "has a backward pass for at most 4000 channels a group", "Use more groups."
+    "npu_group_norm_swish.group_width",
+    "has a backward pass for at most 4000 channels a group",
+    "Use more groups.",
+    proof="""
+        x, weight = f32(1, <<4001|4000>>, 2).requires_grad_(), f32(<<4001|4000>>)
+        torch_npu.npu_group_norm_swish(x, 1, weight, weight)[0].sum().backward()
+    """,
 )
 
 

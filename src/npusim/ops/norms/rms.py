@@ -20,6 +20,7 @@ _GAMMA_DTYPE = limit(
     "Cast the input to the dtype of gamma, or keep gamma in float32.",
     BEFORE_950,
     _PAGE,
+    proof="torch_npu.npu_rms_norm(f16(2, 8), <<bf16|f16>>(8))",
 )
 _ADD_DTYPES = same_dtype("npu_add_rms_norm", "x1", "x2", "gamma")
 _GEMMA_DTYPES = same_dtype("npu_gemma_rms_norm", "self", "gamma", source=DOCSTRINGS)

@@ -26,13 +26,17 @@ from npusim.target.errors import require
 
 _ROUND_MODES = ("rint", "round", "floor", "ceil", "trunc")
 _SWIGLU_WIDTH = limit(
-    "npu_swiglu_quant.width", "needs a last dimension of at most 8192", "Use npu_swiglu, then npu_dynamic_quant."
+    "npu_swiglu_quant.width",
+    "needs a last dimension of at most 8192",
+    "Use npu_swiglu, then npu_dynamic_quant.",
+    proof="torch_npu.npu_swiglu_quant(f16(2, <<8256|8192>>), quant_mode=1)",
 )
 _GROUPED_WIDTH = limit(
     "npu_dequant_swiglu_quant.width",
     "with `group_index` needs a last dimension that is a multiple of 64 and at most 20992",
     "Pad the hidden size, or use npu_swiglu and npu_dynamic_quant.",
     A2_A3,
+    proof="sample(npu_dequant_swiglu_quant, x=i32(5, <<32|64>>), weight_scale=f32(2, <<32|64>>))",
 )
 _IGNORED = Rule(
     "npu_dequant_swiglu_quant.ignored",
@@ -41,6 +45,7 @@ _IGNORED = Rule(
     "op-plugin:op_plugin/ops/opapi/DequantSwigluQuantOpApi.cpp",
     BEFORE_950,
     "warning",
+    proof="sample(npu_dequant_swiglu_quant, activate_dim=<<0|None>>)",
 )
 
 

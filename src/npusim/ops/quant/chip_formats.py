@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from npusim.numerics.quant.number_formats import INT8, NumberFormat, TypeCode, format_named, named_type, values_of
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import BEFORE_950
@@ -16,6 +17,7 @@ NEEDS_950 = Rule(
     "Quantise to int8 or int4 on this chip, or target the 950.",
     "hicann/ops-nn:quant/dynamic_quant/docs/aclnnDynamicQuantV3.md",
     BEFORE_950,
+    proof=Proof("torch_npu.npu_dynamic_quant(f16(2, 32), dst_type=torch.float8_e4m3fn)", chip="<<910B|950>>"),
 )
 
 

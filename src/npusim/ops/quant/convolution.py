@@ -22,6 +22,7 @@ _CONV_RESULT = limit(
     "Set output_dtype=torch.float16.",
     BEFORE_950,
     "op-plugin:docs/zh/custom_APIs/torch_npu-contrib/torch_npu-contrib-module-QuantConv2d.md",
+    proof="sample(npu_quant_conv2d, output_dtype=torch.<<float32|float16>>)",
 )
 
 

@@ -32,6 +32,7 @@ _PER_TOKEN = limit(
     "Reshape or transpose the input so that the values that share a scale form its last dimension.",
     BEFORE_950,
     cann_page("quant/dynamic_quant", "DynamicQuantV3"),
+    proof='torch_npu.npu_dynamic_quant(f16(4, 8), quant_mode=<<"perchannel"|"pertoken">>)',
 )
 _BLOCK_PAGE = cann_page("quant/dynamic_block_quant", "DynamicBlockQuantV2")
 _BLOCK_SIZE = limit(
@@ -40,6 +41,7 @@ _BLOCK_SIZE = limit(
     "Use row_block_size=1 and col_block_size=128.",
     A2_A3,
     _BLOCK_PAGE,
+    proof="sample(npu_dynamic_block_quant, col_block_size=<<64|128>>)",
 )
 
 

@@ -28,15 +28,20 @@ _TRANSPOSED = limit(
     "takes float8 or HiFloat8: for MX scales only float8_e4m3fn with k a multiple of 64, and for float8 with row and "
     "column scales only k = 512 and n = 128",
     "Permute the operands, and call npu_quant_matmul.",
+    proof="sample(npu_transpose_quant_batchmatmul, x1=e4m3(3, 2, <<256|512>>), x2=e4m3(2, <<256|512>>, 128))",
 )
 _GELU_OPERANDS = limit(
-    "npu_quant_matmul_gelu.operands", "takes int8 by int8, or int4 by int4", "Call npu_quant_matmul, and then gelu."
+    "npu_quant_matmul_gelu.operands",
+    "takes int8 by int8, or int4 by int4",
+    "Call npu_quant_matmul, and then gelu.",
+    proof="sample(npu_quant_matmul_gelu, x2=<<i32(16, 1)|i8(16, 8)>>)",
 )
 _NEEDS_NZ = Rule(
     "quant_matmul.needs_nz",
     "`npu_quant_matmul_reduce_sum` and `npu_dual_level_quant_matmul` take `x2` only in FRACTAL_NZ",
     "Set torch.npu.config.allow_internal_format = True, and cast x2 with npu_format_cast(x2, 29).",
     page("npu_quant_matmul_reduce_sum"),
+    proof="sample(npu_quant_matmul_reduce_sum, x2=<<i8(2, 32, 32)|nz(i8(2, 32, 32))>>)",
 )
 
 

@@ -11,6 +11,7 @@ from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import along, cann_page, plain_dtype, plus, times, vector
 from npusim.ops.quant.operands import Factor, check_bias, factor_product, product, spread_blocks, unpack_pair
 from npusim.ops.registry import operator
+from npusim.rules.proof import Proof
 from npusim.target.chips import BEFORE_950
 
 _INTEGER_DTYPES = limit(
@@ -18,22 +19,41 @@ _INTEGER_DTYPES = limit(
     "on integers takes only the combinations of scale, offset, bias and output dtypes that its page lists",
     "Use a float32 scale and an int32 bias; pertoken_scale needs a half output, and offset an int8 one.",
     source=cann_page("matmul/quant_batch_matmul_v4", "QuantMatmulV5"),
+    proof="torch_npu.npu_quant_matmul(i8(3, 16), i8(16, 8), f32(8), bias=<<f32|i32>>(8))",
 )
 _WIDTH = limit(
     "npu_quant_matmul.width",
     "needs inner dimensions of at most 65535",
     "Split the product, or transpose x2.",
     BEFORE_950,
+    proof="torch_npu.npu_quant_matmul(i8(1, <<65536|65535>>), i8(<<65536|65535>>, 8), f32(8))",
 )
 _NOT_EMPTY = limit(
-    "npu_quant_matmul.empty", "takes no empty operand before the 950", "Skip the call for an empty batch.", BEFORE_950
+    "npu_quant_matmul.empty",
+    "takes no empty operand before the 950",
+    "Skip the call for an empty batch.",
+    BEFORE_950,
+    proof="torch_npu.npu_quant_matmul(i8(<<0|3>>, 16), i8(16, 8), f32(8))",
 )
-_RANK = limit("npu_quant_matmul.rank", "takes operands of 2 to 6 dimensions", "Flatten the batch dimensions.")
+_RANK = limit(
+    "npu_quant_matmul.rank",
+    "takes operands of 2 to 6 dimensions",
+    "Flatten the batch dimensions.",
+    proof="torch_npu.npu_quant_matmul(i8(<<1, |>>1, 1, 1, 1, 3, 16), i8(16, 8), f32(8))",
+)
 _SCALE_LAYOUT = limit(
     "npu_quant_matmul.scale_layout",
     "needs each block scale to be transposed in memory exactly when its operand is",
     "Transpose the scale together with its operand, and make neither contiguous afterwards.",
     source="op-plugin:op_plugin/ops/opapi/QuantMatmulKernelNpuOpApi.cpp",
+    proof=Proof(
+        """
+            x2, scale = e4m3(256, 256).t(), f32(2, 2)<<|.t()>>
+            torch_npu.npu_quant_matmul(e4m3(4, 256), x2, scale, pertoken_scale=f32(4, 2), output_dtype=torch.bfloat16,
+                group_sizes=[1, 128, 128])
+        """,
+        chip="950",
+    ),
 )
 
 

@@ -33,18 +33,21 @@ _BLOCK_SIZE = limit(
     "needs `block_size=32` for a float32 input and for `scale_alg=2`",
     "Use block_size=32, or a half-precision input and another algorithm.",
     source=_MX_PAGE,
+    proof="torch_npu.npu_dynamic_mx_quant(f32(2, 64), block_size=<<64|32>>)",
 )
 _BLOCK_MULTIPLE = limit(
     "npu_dynamic_mx_quant.block_multiple",
     "needs a `block_size` that is divisible by 32 and no greater than 1024",
     "Use block_size=32.",
     source="op-plugin:op_plugin/ops/opapi/DynamicMxQuantKernelNpuOpApi.cpp",
+    proof="torch_npu.npu_dynamic_mx_quant(f16(2, 96), block_size=<<48|32>>)",
 )
 _GROUPED_BLOCK = limit(
     "npu_grouped_dynamic_mx_quant.blocksize",
     "takes only `blocksize=32`",
     "Leave blocksize out.",
     source="op-plugin:op_plugin/ops/opapi/GroupedDynamicMxQuantKernelNpuOpApi.cpp",
+    proof="sample(npu_grouped_dynamic_mx_quant, blocksize=<<64|32>>)",
 )
 
 

@@ -21,19 +21,25 @@ _ADD_DTYPES = same_dtype("npu_add_rms_norm_quant", "x1", "x2", "gamma", chips=BE
 _ADD_DYNAMIC_DTYPES = same_dtype("npu_add_rms_norm_dynamic_quant", "x1", "x2", "gamma", chips=BEFORE_950)
 _PLAIN_DTYPES = same_dtype("npu_rms_norm_quant", "x", "gamma", "beta")
 _INTEGER_OFFSET = limit(
-    "npu_rms_norm_quant.offset_dtype", "needs an int8 `offset` before the 950", "Cast offset to int8.", BEFORE_950
+    "npu_rms_norm_quant.offset_dtype",
+    "needs an int8 `offset` before the 950",
+    "Cast offset to int8.",
+    BEFORE_950,
+    proof="sample(npu_rms_norm_quant, offset=<<i32|i8>>(1))",
 )
 _BOTH_TRAIN = limit(
     "npu_add_rms_norm_dynamic_mx_quant.requires_grad",
     "needs the `requires_grad` of `x1` and `x2` to be consistent",
     "Detach both, or neither.",
     source="op-plugin:op_plugin/ops/opapi/AddRmsNormDynamicMxQuantKernelNpuOpApi.cpp",
+    proof="torch_npu.npu_add_rms_norm_dynamic_mx_quant(f16(3, 64)<<.requires_grad_()|>>, f16(3, 64), f16(64))",
 )
 _AXIS = limit(
     "npu_add_rms_norm_quant.axis",
     "takes only `axis=-1`",
     "Leave axis out.",
     source="op-plugin:op_plugin/ops/opapi/AddRmsNormQuantKernelOpApi.cpp",
+    proof="sample(npu_add_rms_norm_quant, axis=<<1|-1>>)",
 )
 
 

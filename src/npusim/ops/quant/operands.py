@@ -29,6 +29,7 @@ from npusim.numerics.sizes import ceil_div
 from npusim.ops.limits import page
 from npusim.ops.quant.arguments import plus, require_batches, require_matrices, vector
 from npusim.ops.quant.chip_formats import decode, find_format, number_format
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.errors import require
 
@@ -37,12 +38,14 @@ _PACKED_LAYOUT = Rule(
     "A four-bit weight that is packed along k must be a transposed view of a contiguous `[n, k]` weight",
     "Pass weight.t() without making it contiguous.",
     "op-plugin:op_plugin/ops/opapi/WeightQuantBatchMatmulV2KernelNpuOpApi.cpp",
+    proof="sample(npu_weight_quant_batchmatmul[1], weight=i32(8, 8).t()<<.contiguous()|>>)",
 )
 _MX_NAMED = Rule(
     "quant_matmul.mx_scale_dtype",
     "A product reads bytes as MX scales only if their dtype, or their `*_dtype` argument, is float8_e8m0fnu",
     "Pass torch_npu.float8_e8m0fnu as the scale's dtype argument, or view the scale as torch.float8_e8m0fnu.",
     page("npu_add_quant_matmul_"),
+    proof=Proof("sample(npu_add_quant_matmul_, x1_scale_dtype=<<None|torch_npu.float8_e8m0fnu>>)", chip="950"),
 )
 _FORMATS = (*BYTE_FORMATS, INT4, *FLOAT4)
 

@@ -35,19 +35,36 @@ _SCALE_DTYPE = limit(
     "with `div_mode=False` needs `zero_points` in the dtype of `scales`",
     "Cast zero_points to the dtype of scales.",
     A2_A3,
+    proof="torch_npu.npu_quantize(f16(3, 8), f16(8), <<f32|f16>>(8), torch.qint8, -1, False)",
 )
 _SCATTER_WIDTH = limit(
     "npu_quant_scatter.alignment",
     "needs the last dimension of `updates` to span a multiple of 32 bytes",
     "Pad the last dimension.",
     BEFORE_950,
+    proof="""
+        size = <<8|32>>
+        torch_npu.npu_quant_scatter(i8(2, 6, size), i32([4, 0]), f16(2, 2, size), f32(size))
+    """,
 )
-_QUANTIZE_AXIS = limit("npu_quantize.axis", "with `div_mode=False` needs `axis` of at least -2", "Transpose the input.")
+_QUANTIZE_AXIS = limit(
+    "npu_quantize.axis",
+    "with `div_mode=False` needs `axis` of at least -2",
+    "Transpose the input.",
+    proof="torch_npu.npu_quantize(f16(8, 8, 8), f16(8), None, torch.qint8, <<-3|-1>>, False)",
+)
 _SCATTER_AXIS = limit(
-    "npu_quant_scatter.quant_axis", "needs `quant_axis` to be the last dimension", "Quantise with npu_quantize."
+    "npu_quant_scatter.quant_axis",
+    "needs `quant_axis` to be the last dimension",
+    "Quantise with npu_quantize.",
+    proof="sample(npu_quant_scatter, quant_axis=<<1|-1>>)",
 )
 _ANTI_QUANT_RESULT = limit(
-    "npu_anti_quant.dst_dtype", "gives only float16 or bfloat16", "Ask for one of these, then cast.", BEFORE_950
+    "npu_anti_quant.dst_dtype",
+    "gives only float16 or bfloat16",
+    "Ask for one of these, then cast.",
+    BEFORE_950,
+    proof="sample(npu_anti_quant, dst_dtype=torch.<<float32|float16>>)",
 )
 
 

@@ -27,6 +27,9 @@ _BACKWARD_WIDTH = limit(
     "needs the last dimension of `x` to be divisible by 64, and not 0",
     "Pad the hidden size.",
     source="op-plugin:op_plugin/ops/opapi/SwigluBackwardMxQuantWithDualAxisOpApi.cpp",
+    proof="""
+        sample(_npu_swiglu_backward_mx_quant_with_dual_axis, x=f16(2, 5, <<32|64>>), y_grad=f16(2, 5, <<16|32>>))
+    """,
 )
 
 

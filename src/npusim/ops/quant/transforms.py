@@ -25,9 +25,14 @@ _ROTATE_SHAPES = limit(
     "needs a 2-D `x` of width 128 to 16000 and one `rotation` of size 16 to 1024 before the 950",
     "Rotate with torch.matmul, then call npu_dynamic_quant.",
     A2_A3,
+    proof="sample(npu_rotate_quant, x=f16(3, <<64|128>>))",
 )
 _ROTATE_RESULT = limit(
-    "npu_rotate_quant.dst_dtype", "gives only MX float8 or float4 on the 950", "Set dst_dtype to one.", ONLY_950
+    "npu_rotate_quant.dst_dtype",
+    "gives only MX float8 or float4 on the 950",
+    "Set dst_dtype to one.",
+    ONLY_950,
+    proof="sample(npu_rotate_quant[1], alpha=None, dst_dtype=torch.<<int8|float8_e4m3fn>>)",
 )
 
 

@@ -19,29 +19,42 @@ from npusim.target.errors import require
 
 _NAME = "npu_weight_quant_batchmatmul"
 _CARRIERS = (torch.int32, torch.float32)
-_RANK = limit(f"{_NAME}.rank", "takes only 2-D operands", "Flatten the batch dimensions of x.", A2_A3)
+_RANK = limit(
+    f"{_NAME}.rank",
+    "takes only 2-D operands",
+    "Flatten the batch dimensions of x.",
+    A2_A3,
+    proof="torch_npu.npu_weight_quant_batchmatmul(f16(<<2, 3|6>>, 16), i8(16, 8), f16(8))",
+)
 _SCALE_DTYPE = limit(
     f"{_NAME}.scale_dtype",
     "needs `antiquant_scale` in the dtype of `x`, or packed as int64",
     "Cast antiquant_scale and antiquant_offset to the dtype of x.",
     BEFORE_950,
+    proof="torch_npu.npu_weight_quant_batchmatmul(f16(3, 16), i8(16, 8), <<bf16|f16>>(8))",
 )
 _BIAS_DTYPE = limit(
     f"{_NAME}.bias_dtype",
     "needs a float16 `bias` for float16 `x`, and a float32 one for bfloat16",
     "Cast the bias.",
     BEFORE_950,
+    proof="sample(npu_weight_quant_batchmatmul, bias=<<f32|f16>>(8))",
 )
 _GROUP_SIZE = limit(
     f"{_NAME}.group_size",
     "needs `antiquant_group_size` to be 0, or a multiple of 32 below k",
     "Quantise in such groups.",
+    proof="""
+        scale = f16(<<4|2>>, 8)
+        torch_npu.npu_weight_quant_batchmatmul(f16(3, 64), i8(64, 8), scale, antiquant_group_size=<<16|32>>)
+    """,
 )
 _CONTIGUOUS = limit(
     "npu_convert_weight_to_int4pack.contiguous",
     "needs a contiguous `weight`",
     "Call weight.contiguous().",
     source="op-plugin:op_plugin/ops/opapi/ConvertWeightToINT4PackKernelNpuOpApi.cpp",
+    proof="torch_npu.npu_convert_weight_to_int4pack(i32(16, 16).t()<<|.contiguous()>>)",
 )
 _PREPROCESS = "op-plugin:op_plugin/ops/opapi/WeightQuantPreprocessKernelNpuOpApi.cpp"
 _TRANSPOSED = limit(
@@ -49,6 +62,7 @@ _TRANSPOSED = limit(
     "needs `weight` and `weight_scale` as transposed views",
     "Store both with k innermost, and transpose them without a copy.",
     source=_PREPROCESS,
+    proof="sample(npu_weight_quant_preprocess, weight=i8(8, 64).t()<<.contiguous()|>>)",
 )
 
 

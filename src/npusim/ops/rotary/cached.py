@@ -18,6 +18,10 @@ _ALIGNMENT = limit(
     "needs `head_size` and the width of `cos_sin_cache` to be multiples of 64 bytes",
     "Use npu_rotary_mul for heads of this size.",
     A2_A3,
+    proof="""
+        size = <<16|32>>
+        torch_npu.npu_mrope(i64([1, 2]), f16(2, size), f16(2, size), f16(4, size), size)
+    """,
 )
 
 

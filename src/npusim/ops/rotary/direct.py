@@ -23,14 +23,25 @@ _MODE = Rule(
     "Rearrange the features, or pass a rotate matrix.",
     "op-plugin:op_plugin/ops/opapi/RotaryMulKernelNpuOpApi.cpp",
     BEFORE_950,
+    proof='sample(npu_rotary_mul, rotary_mode=<<"quarter"|"half">>)',
 )
 _RANK = limit(
     "npu_rotary_mul.rank",
     "needs the input, `r1` and `r2` all with 3 or all with 4 dimensions",
     "Add the missing dimensions with unsqueeze.",
     BEFORE_950,
+    proof="sample(npu_rotary_mul, r1=f16(<<|1, >>3, 1, 8), r2=f16(<<|1, >>3, 1, 8))",
 )
-_HEAD_SIZE = limit("npu_rotary_mul.head_size", "takes a last dimension of at most 896", "Split the heads.", A2_A3)
+_HEAD_SIZE = limit(
+    "npu_rotary_mul.head_size",
+    "takes a last dimension of at most 896",
+    "Split the heads.",
+    A2_A3,
+    proof="""
+        x = f16(1, 2, 1, <<1024|896>>)
+        torch_npu.npu_rotary_mul(x, x, x)
+    """,
+)
 
 _APPLY_PAGE = page("apply_rotary_pos_emb")
 _APPLY_DTYPES = same_dtype("npu_apply_rotary_pos_emb", "query", "key", "cos", "sin", source=_APPLY_PAGE)
@@ -40,6 +51,7 @@ _APPLY_FORM = limit(
     "Use npu_rotary_mul.",
     BEFORE_950,
     _APPLY_PAGE,
+    proof='sample(npu_apply_rotary_pos_emb, rotary_mode=<<"interleave"|"half">>)',
 )
 _APPLY_SHAPE = limit(
     "npu_apply_rotary_pos_emb.shape",
@@ -47,6 +59,7 @@ _APPLY_SHAPE = limit(
     "Expand cos and sin over the batch, or use npu_rotary_mul.",
     BEFORE_950,
     _APPLY_PAGE,
+    proof="sample(npu_apply_rotary_pos_emb, cos=f16(<<1|2>>, 3, 1, 64), sin=f16(<<1|2>>, 3, 1, 64))",
 )
 _INTERLEAVE_DTYPES = same_dtype("npu_interleave_rope", "x", "cos", "sin")
 _INTERLEAVE_SHAPE = limit(
@@ -54,6 +67,10 @@ _INTERLEAVE_SHAPE = limit(
     "needs `x` of shape [B, N, S, 64] and `cos` with one head",
     "Use npu_rotary_mul.",
     A2_A3,
+    proof="""
+        x = f16(2, 1, 3, <<32|64>>)
+        torch_npu.npu_interleave_rope(x, x, x)
+    """,
 )
 
 

@@ -15,11 +15,13 @@ _PADDED_BATCH = limit(
     "npu_advance_step_flashattn.num_seqs",
     "needs `num_seqs` above `num_queries` unless it is given `spec_token`",
     "Pad the batch with one more sequence.",
+    proof="sample(npu_advance_step_flashattn, sampled_token_ids=i64(<<3|2>>, 1), num_queries=<<3|2>>)",
 )
 _DRAFTS = limit(
     "npu_advance_step_flashattn.num_queries",
     "needs `num_seqs` equal to `num_queries` when it is given `spec_token`",
     "Pass the number of sequences for both.",
+    proof="sample(npu_advance_step_flashattn[1], num_queries=<<1|2>>)",
 )
 
 

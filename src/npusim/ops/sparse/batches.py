@@ -38,6 +38,7 @@ _INDEX_RANGE = Rule(
     DOCSTRINGS,
     severity="warning",
     reads_values=True,
+    proof="sample(npu_nsa_select_attention, topk_indices=i32([[[<<5|0>>]], [[1]], [[0]]]))",
 )
 
 

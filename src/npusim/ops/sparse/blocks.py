@@ -24,10 +24,43 @@ from npusim.target.errors import require
 
 _NAME = "npu_block_sparse_attention"
 _SAME_DTYPE = same_dtype(_NAME, "query", "key", "value")
-_HEAD_SIZE = limit(f"{_NAME}.head_size", "takes heads of 64 or 128", "Pad the heads with zeros.", A2_A3)
-_GRADIENT_SIZE = limit(f"{_NAME}.gradient", "has a gradient only for heads of 128", "Pad the heads with zeros.", A2_A3)
-_BLOCK_WIDTH = limit(f"{_NAME}.block_shape", "takes blocks of a multiple of 128 keys", "Use wider blocks.", A2_A3)
-_PRECISION = limit(f"{_NAME}.inner_precise", "needs `inner_precise=0` for bfloat16", "Pass inner_precise=0.", A2_A3)
+_HEAD_SIZE = limit(
+    f"{_NAME}.head_size",
+    "takes heads of 64 or 128",
+    "Pad the heads with zeros.",
+    A2_A3,
+    proof="""
+        x = f16(2, 2, 3, <<32|64>>)
+        sample(npu_block_sparse_attention[1], query=x, key=x, value=x)
+    """,
+)
+_GRADIENT_SIZE = limit(
+    f"{_NAME}.gradient",
+    "has a gradient only for heads of 128",
+    "Pad the heads with zeros.",
+    A2_A3,
+    proof="""
+        x, kv = f16(5, 2, <<64|128>>), f16(7, 1, <<64|128>>)
+        sample(npu_block_sparse_attention_backward, d_out=x, query=x, key=kv, value=kv, attention_out=x)
+    """,
+)
+_BLOCK_WIDTH = limit(
+    f"{_NAME}.block_shape",
+    "takes blocks of a multiple of 128 keys",
+    "Use wider blocks.",
+    A2_A3,
+    proof="sample(npu_block_sparse_attention, block_shape=[2, <<64|128>>])",
+)
+_PRECISION = limit(
+    f"{_NAME}.inner_precise",
+    "needs `inner_precise=0` for bfloat16",
+    "Pass inner_precise=0.",
+    A2_A3,
+    proof="""
+        x = bf16(2, 2, 3, 64)
+        sample(npu_block_sparse_attention[1], query=x, key=x, value=x, inner_precise=<<1|0>>)
+    """,
+)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Sparse flash attention: latent attention over the keys that an indexer chose, from a plain or a quantised cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from npusim.ops.registry import operator
 from npusim.ops.sparse.batches import CAUSAL, PAGED, Batch
 from npusim.ops.sparse.chosen import Chosen, Reader, like, reader, with_rope
 from npusim.ops.sparse.limits import NO_WINDOW, CacheLimits, require_hifloat8_or_none, warn_of_window
+from npusim.rules.proof import Proof
 from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.target.errors import require
 
@@ -67,21 +69,43 @@ class _Call:
 
 
 class _Limits(CacheLimits):
-    def __init__(self, name: str, largest_block: int) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, paged: str, tensors: Callable[..., str], largest_block: int) -> None:
+        super().__init__(name, paged, tensors)
         self._largest_block = largest_block
-        self._mode = limit(f"{name}.attention_mode", "takes only `attention_mode=2`", "Pass attention_mode=2.")
+        self._mode = limit(
+            f"{name}.attention_mode",
+            "takes only `attention_mode=2`",
+            "Pass attention_mode=2.",
+            proof=f"sample({paged}, {tensors()}, attention_mode=<<0|2>>)",
+        )
         self._query_heads = limit(
-            f"{name}.heads", "takes a power of two of heads, up to 128", "Pad the query's heads.", A2_A3
+            f"{name}.heads",
+            "takes a power of two of heads, up to 128",
+            "Pad the query's heads.",
+            A2_A3,
+            proof=f"sample({paged}, {tensors(heads='<<3|4>>')})",
         )
         self._blocks = limit(
             f"{name}.block_size",
             f"takes a `sparse_block_size` that is a power of two, up to {largest_block}, and divides a page",
             "Choose smaller blocks of keys.",
             A2_A3,
+            proof=f"sample({paged}, {tensors()}, sparse_block_size=<<3|4>>)",
         )
-        self._tokens = limit(f"{name}.single_keys", "takes only `sparse_block_size=1`", "List each key.", ONLY_950)
-        self._sinks = limit(f"{name}.sinks", "takes `sinks` only on the 950", "Leave sinks out.", A2_A3)
+        self._tokens = limit(
+            f"{name}.single_keys",
+            "takes only `sparse_block_size=1`",
+            "List each key.",
+            ONLY_950,
+            proof=f"sample({paged}, sparse_block_size=<<2|1>>)",
+        )
+        self._sinks = limit(
+            f"{name}.sinks",
+            "takes `sinks` only on the 950",
+            "Leave sinks out.",
+            A2_A3,
+            proof=f"sample({paged}, sinks=<<f32(2)|None>>)",
+        )
 
     def check_call(self, call: _Call, attention_mode: int) -> None:
         batch, block = call.batch, call.sparse_block_size
@@ -94,19 +118,46 @@ class _Limits(CacheLimits):
         self._sinks.check(call.sinks is None, "a tensor")
 
 
-_PLAIN_LIMITS, _QUANTISED_LIMITS = _Limits(_PLAIN, 128), _Limits(_QUANTISED, 16)
+def _plain_tensors(heads: str = "2", key_heads: str = "1", page: str = "16") -> str:
+    cache = f"3, {page}, {key_heads}"
+    queries = f"query=f16(3, {heads}, 512), query_rope=f16(3, {heads}, 64), sparse_indices=i32(3, {key_heads}, 1)"
+    return f"{queries}, key=f16({cache}, 512), value=f16({cache}, 512), key_rope=f16({cache}, 64)"
+
+
+def _quantised_tensors(heads: str = "2", key_heads: str = "1", page: str = "16") -> str:
+    cache = f"i8(3, {page}, {key_heads}, 656)"
+    return f"query=f16(3, {heads}, 576), sparse_indices=i32(3, {key_heads}, 1), key={cache}, value={cache}, sinks=None"
+
+
+_PLAIN_LIMITS = _Limits(_PLAIN, f"{_PLAIN}[1]", _plain_tensors, 128)
+_QUANTISED_LIMITS = _Limits(_QUANTISED, _QUANTISED, _quantised_tensors, 16)
 _SAME_DTYPE = same_dtype(_PLAIN, "query", "key", "value", "query_rope", "key_rope")
-_SIZES = limit(f"{_PLAIN}.head_size", "takes heads of 512 with a rotary part of 64", "Use DeepSeek's latent sizes.")
+_SIZES = limit(
+    f"{_PLAIN}.head_size",
+    "takes heads of 512 with a rotary part of 64",
+    "Use DeepSeek's latent sizes.",
+    proof="""
+        sample(npu_sparse_flash_attention, query_rope=f16(2, 3, 2, <<32|64>>), key_rope=f16(2, 5, 1, <<32|64>>))
+    """,
+)
 _PACKING = limit(
     f"{_QUANTISED}.head_size",
     "takes heads of 512 in tiles of 128, with a rotary part of 64",
     "Use DeepSeek's latent sizes.",
+    proof=Proof(
+        """
+            cache = i8(3, 16, 1, <<648|656>>)
+            sample(npu_kv_quant_sparse_flash_attention, key=cache, value=cache, tile_size=<<256|128>>)
+        """,
+        chip="950",
+    ),
 )
 _PAGED_STATISTICS = limit(
     f"{_PLAIN}.paged_statistics",
     "returns the softmax's statistics only for keys that are not paged",
     "Gather the keys, or leave return_softmax_lse out.",
     A2_A3,
+    proof="sample(npu_sparse_flash_attention[1], return_softmax_lse=<<True|False>>)",
 )
 _INTEGERS = dict.fromkeys(
     ("sparse_indices", "block_table", "actual_seq_lengths_query", "actual_seq_lengths_kv"), (torch.int32,)

@@ -60,15 +60,29 @@ class _Call:
 
 
 class _Limits(CacheLimits):
-    def __init__(self, name: str, larger_counts: tuple[int, ...] = ()) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, paged: str, tensors: Callable[..., str], larger_counts: tuple[int, ...] = ()) -> None:
+        super().__init__(name, paged, tensors)
         self._larger_counts = larger_counts
-        self._sizes = limit(f"{name}.size", "takes up to 64 heads of 128", "Pad the heads to 128, or use fewer.")
+        self._sizes = limit(
+            f"{name}.size",
+            "takes up to 64 heads of 128",
+            "Pad the heads to 128, or use fewer.",
+            proof=f"sample({paged}, {tensors(heads='<<72|64>>')})",
+        )
         self._head_counts = limit(
-            f"{name}.heads", "takes 8, 16, 24, 32 or 64 heads", "Add heads of weight 0.", ONLY_950
+            f"{name}.heads",
+            "takes 8, 16, 24, 32 or 64 heads",
+            "Add heads of weight 0.",
+            ONLY_950,
+            proof=f"sample({paged}, {tensors(heads='<<4|8>>')})",
         )
         others = "".join(f" or {count}" for count in larger_counts)
-        self._count = limit(f"{name}.count", f"takes a `sparse_count` of up to 2048{others}", "Choose fewer keys.")
+        self._count = limit(
+            f"{name}.count",
+            f"takes a `sparse_count` of up to 2048{others}",
+            "Choose fewer keys.",
+            proof=f"sample({paged}, sparse_count=<<2049|2048>>)",
+        )
 
     def scorer(self, call: _Call) -> Scorer:
         self.check(call.batch, call.pre_tokens, call.next_tokens)
@@ -79,15 +93,35 @@ class _Limits(CacheLimits):
         return Scorer(call.batch, call.weights)
 
 
-_PLAIN_LIMITS, _QUANTISED_LIMITS = _Limits(_PLAIN, tuple(range(3072, 8193, 1024))), _Limits(_QUANTISED)
+def _plain_tensors(heads: str = "8", key_heads: str = "1", page: str = "16") -> str:
+    return f"query=f16(3, {heads}, 128), key=f16(3, {page}, {key_heads}, 128), weights=f16(3, {heads})"
+
+
+def _quantised_tensors(heads: str = "8", key_heads: str = "1", page: str = "16") -> str:
+    queries = f"query=i8(3, {heads}, 128), weights=f16(3, {heads}), query_dequant_scale=f16(3, {heads})"
+    return f"{queries}, key=i8(3, {page}, {key_heads}, 128), key_dequant_scale=f16(3, {page}, {key_heads})"
+
+
+_PLAIN_LIMITS = _Limits(_PLAIN, f"{_PLAIN}[1]", _plain_tensors, tuple(range(3072, 8193, 1024)))
+_QUANTISED_LIMITS = _Limits(_QUANTISED, _QUANTISED, _quantised_tensors)
 _PAGED_VALUES = limit(
-    f"{_PLAIN}.paged_values", "returns scores only for keys that are not paged", "Leave return_value out."
+    f"{_PLAIN}.paged_values",
+    "returns scores only for keys that are not paged",
+    "Leave return_value out.",
+    proof="sample(npu_lightning_indexer[1], return_value=<<True|False>>)",
 )
-_HALF_WEIGHTS = limit(f"{_PLAIN}.half_weights", "takes no float32 `weights`", "Cast them as the query.", ONLY_950)
+_HALF_WEIGHTS = limit(
+    f"{_PLAIN}.half_weights",
+    "takes no float32 `weights`",
+    "Cast them as the query.",
+    ONLY_950,
+    proof="sample(npu_lightning_indexer, weights=<<f32|f16>>(2, 3, 8))",
+)
 _FACTOR_DTYPES = limit(
     f"{_QUANTISED}.factor_dtypes",
     "takes float16 `weights` and scales with int8, bfloat16 and float32 ones with HiFloat8, and either with float8",
     "Cast the weights and both scales.",
+    proof="sample(npu_quant_lightning_indexer, weights=<<bf16|f16>>(3, 8))",
 )
 _ALL_HALF, _WIDE_SCALES = (torch.float16,) * 3, (torch.bfloat16, torch.float32, torch.float32)
 _FACTORS = {torch.int8: [_ALL_HALF], torch.uint8: [_WIDE_SCALES], torch.float8_e4m3fn: [_ALL_HALF, _WIDE_SCALES]}

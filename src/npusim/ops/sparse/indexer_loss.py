@@ -17,6 +17,7 @@ from npusim.ops.sparse.batches import CAUSAL, Batch, read_joined
 from npusim.ops.sparse.chosen import softmax_weights, with_rope
 from npusim.ops.sparse.limits import warn_of_window
 from npusim.ops.sparse.scores import ScoreGradients, Scorer
+from npusim.rules.proof import Proof
 from npusim.target.chips import A2_A3, FROM_A2
 
 _SPARSE, _DENSE = "npu_sparse_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_grad_kl_loss"
@@ -31,20 +32,39 @@ _SINKS = limit(
     A2_A3,
     "hicann/ops-transformer:attention/sparse_lightning_indexer_grad_kl_loss/docs/"
     "aclnnSparseLightningIndexerGradKLLossV2.md",
+    proof=Proof("sample(npu_sparse_lightning_indexer_grad_kl_loss, sinks=f32(32))", chip="<<910B|950>>"),
 )
 _SPARSE_SIZES = limit(
     f"{_SPARSE}.size",
     "takes 32, 64 or 128 heads of 512 over one key head, and lists of a multiple of 1024 keys, up to 8192",
     "Use DeepSeek's sizes, and pad the lists with -1.",
     A2_A3,
+    proof="sample(npu_sparse_lightning_indexer_grad_kl_loss, sparse_indices=i32(3, 1, <<512|1024>>))",
 )
 _DENSE_SIZES = limit(
-    f"{_DENSE}.size", "takes 32, 64 or 128 heads of 128 in both query and key", "Use DeepSeek's sizes.", A2_A3
+    f"{_DENSE}.size",
+    "takes 32, 64 or 128 heads of 128 in both query and key",
+    "Use DeepSeek's sizes.",
+    A2_A3,
+    proof="""
+        sample(npu_dense_lightning_indexer_grad_kl_loss, query=f16(3, 32, <<64|128>>), key=f16(7, 32, <<64|128>>))
+    """,
 )
 _INDEX_SIZES = limit(
-    f"{_STATISTICS}.size", "and both losses take 8, 16, 32 or 64 index heads of 128", "Add heads of weight 0.", A2_A3
+    f"{_STATISTICS}.size",
+    "and both losses take 8, 16, 32 or 64 index heads of 128",
+    "Add heads of weight 0.",
+    A2_A3,
+    proof="""
+        sample(npu_dense_lightning_indexer_softmax_lse, query_index=f16(3, <<4|8>>, 128), weights=f16(3, <<4|8>>))
+    """,
 )
-_CAUSAL_ONLY = limit(f"{_DENSE}.sparse_mode", "and its two companions take only `sparse_mode=3`", "Leave it out.")
+_CAUSAL_ONLY = limit(
+    f"{_DENSE}.sparse_mode",
+    "and its two companions take only `sparse_mode=3`",
+    "Leave it out.",
+    proof="sample(npu_dense_lightning_indexer_grad_kl_loss, sparse_mode=<<0|3>>)",
+)
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,7 @@
 """Limits that the pages of the indexers and of sparse flash attention all state."""
 
+from collections.abc import Callable
+
 from npusim.numerics import dtypes
 from npusim.ops.limits import limit, warn_unread
 from npusim.ops.sparse.batches import PAGED, Batch
@@ -9,13 +11,25 @@ NO_WINDOW = 2**63 - 1
 
 
 class CacheLimits:
-    def __init__(self, name: str) -> None:
-        self._heads = limit(f"{name}.key_heads", "takes keys of one head", "Share one key head among all queries.")
+    def __init__(self, name: str, paged: str, tensors: Callable[..., str]) -> None:
+        """For the proofs, `paged` is a sample call with pages, and `tensors` gives it operands of other sizes."""
+        self._heads = limit(
+            f"{name}.key_heads",
+            "takes keys of one head",
+            "Share one key head among all queries.",
+            proof=f"sample({paged}, {tensors(key_heads='<<2|1>>')})",
+        )
         self._pages = limit(
-            f"{name}.page_size", "takes pages of a multiple of 16 keys, up to 1024", "Change the cache's block size."
+            f"{name}.page_size",
+            "takes pages of a multiple of 16 keys, up to 1024",
+            "Change the cache's block size.",
+            proof=f"sample({paged}, {tensors(page='<<24|32>>')})",
         )
         self._window = limit(
-            f"{name}.window", "takes only the default `pre_tokens` and `next_tokens`", "Leave them out."
+            f"{name}.window",
+            "takes only the default `pre_tokens` and `next_tokens`",
+            "Leave them out.",
+            proof=f"sample({paged}, {tensors()}, pre_tokens=<<8|2**63 - 1>>)",
         )
 
     def check(self, batch: Batch, pre_tokens: int, next_tokens: int) -> None:

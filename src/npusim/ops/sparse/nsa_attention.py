@@ -32,16 +32,28 @@ _WINDOWS = limit(
     "takes a stride, a compressed block and a selected block that are multiples of 16 and do not shrink in that order",
     "Use 16, 32 and 64, as the paper does.",
     source=DOCSTRINGS,
+    proof="sample(npu_nsa_compress_attention_infer, compress_stride=<<8|16>>)",
 )
 _GROUP = limit(
-    f"{_COMPRESS}.group", "needs the heads that share a key to divide 128", "Pad the query's heads.", source=DOCSTRINGS
+    f"{_COMPRESS}.group",
+    "needs the heads that share a key to divide 128",
+    "Pad the query's heads.",
+    source=DOCSTRINGS,
+    proof="sample(npu_nsa_compress_attention_infer, query=f16(2, <<6|8>>, 16), head_num=<<6|8>>)",
 )
-_LAYOUT = limit(f"{_COMPRESS}_infer.layout", "takes `layout` TND or BSND", "Split the heads.", source=DOCSTRINGS)
+_LAYOUT = limit(
+    f"{_COMPRESS}_infer.layout",
+    "takes `layout` TND or BSND",
+    "Split the heads.",
+    source=DOCSTRINGS,
+    proof='sample(npu_nsa_compress_attention_infer, query=f16(2, <<1, 64|4, 16>>), layout=<<"BSH"|"TND">>)',
+)
 _SELECT_SIZES = limit(
     f"{_SELECT}.size",
     "takes keys of 192 and values of 128, in blocks of a multiple of 16",
     "Pad the heads with zeros.",
     source=DOCSTRINGS,
+    proof="sample(npu_nsa_select_attention, value=f16(40, 1, <<64|128>>))",
 )
 _OPTIONS: dict[str, Any] = {"dtypes": {"query": HALVES}, "chips": FROM_A2, "source": DOCSTRINGS}
 _SELECT_OPTIONS = _OPTIONS | {"dtypes": {"query": HALVES, "topk_indices": (torch.int32,)}}

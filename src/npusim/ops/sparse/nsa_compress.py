@@ -22,6 +22,7 @@ _SIZES = limit(
     "takes a stride, a window of up to 128 that is no shorter, and heads of up to 256, all multiples of 16",
     "Change the window, or pad the heads.",
     source=DOCSTRINGS,
+    proof="sample(npu_nsa_compress, input=f16(40, 2, <<24|32>>))",
 )
 _OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": DOCSTRINGS}
 _TRAINING = _OPTIONS | {"shapes": "input[_,N,_] weight[compress_block_size+,N]", "dtypes": {"input": HALVES}}

@@ -18,6 +18,7 @@ _HANS_SIZE = limit(
     "needs a multiple of 64 elements, and at least 32768",
     "Pad the tensor, or leave it uncompressed.",
     source=DOCSTRINGS,
+    proof="sample(npu_hans_encode.out, input=f16(<<64|128>>, 256), mantissa=i32(<<4096|8192>>))",
 )
 _HANS_ROOM = limit(
     "npu_hans_encode.room",
@@ -25,6 +26,7 @@ _HANS_ROOM = limit(
     "together, or in `fixed` alone with `reshuff`",
     "Allocate larger buffers.",
     source=DOCSTRINGS,
+    proof="sample(npu_hans_encode.out, fixed=i32(<<64|256>>))",
 )
 _HANS: dict[str, Any] = {
     "chips": FROM_A2,

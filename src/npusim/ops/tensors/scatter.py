@@ -15,7 +15,10 @@ from npusim.target.errors import require
 
 _INDEXED = {"indices": INDICES}
 _INDEX_RANK = limit(
-    "npu_scatter_nd_update.rank", "needs `indices` to have at least 2 dimensions", "Add a leading dimension."
+    "npu_scatter_nd_update.rank",
+    "needs `indices` to have at least 2 dimensions",
+    "Add a leading dimension.",
+    proof="sample(npu_scatter_nd_update, indices=i32(<<[2, 1]|[[2, 1]]>>), updates=f16(<<|1, >>5))",
 )
 _ND_DTYPES = same_dtype("npu_scatter_nd_update", "self", "updates")
 _FILL_SOURCE = "op-plugin:op_plugin/ops/aclops/MaskedFillRangeKernelNpu.cpp"

@@ -17,7 +17,10 @@ from npusim.target.chips import Family
 from npusim.target.errors import require
 
 _GATHER_RANK = limit(
-    "npu_gather_sparse_index.rank", "needs the result to have at most 8 dimensions", "Flatten the index."
+    "npu_gather_sparse_index.rank",
+    "needs the result to have at most 8 dimensions",
+    "Flatten the index.",
+    proof="torch_npu.npu_gather_sparse_index(f32(5, 3), i32(<<1, |>>1, 1, 1, 1, 1, 1, 2))",
 )
 
 

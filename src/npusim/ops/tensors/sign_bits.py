@@ -14,6 +14,7 @@ _UNPACKED_DTYPE = limit(
     "gives only float16 or float32",
     "Unpack to float32, then cast.",
     source=page("npu_sign_bits_unpack", beta=True),
+    proof="sample(npu_sign_bits_unpack, dtype=torch.<<bfloat16|float16>>)",
 )
 
 

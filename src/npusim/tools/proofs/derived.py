@@ -81,12 +81,18 @@ def _derived(rule: Rule) -> Proof | None:
     return next((proof for sample in samples for proof in _of_sample(rule, kind, sample)), None)
 
 
+def _home(rule: Rule) -> str:
+    """A chip that has the rule, and if possible the operator that it is named for."""
+    declared = OPERATORS.get(f"npu::{rule.id.partition('.')[0]}")
+    having = [family for family in rule.chips if declared and family in declared.chips]
+    return _by_preference(having or rule.chips)[0].value
+
+
 @functools.cache
 def proof_of(rule: Rule) -> Proof | None:
     proof = Proof(rule.proof) if isinstance(rule.proof, str) else rule.proof or _derived(rule)
-    chip = _by_preference(rule.chips)[0].value
     release = DEFAULT_RELEASE if DEFAULT_RELEASE in rule.releases else rule.releases[-1]
-    return proof and dataclasses.replace(proof, chip=proof.chip or chip, cann=proof.cann or release)
+    return proof and dataclasses.replace(proof, chip=proof.chip or _home(rule), cann=proof.cann or release)
 
 
 def programs_of(rule: Rule) -> dict[Side, Program]:

@@ -33,15 +33,32 @@ SPELLINGS = {"block_tables": "block_table", "q_headnum": "num_heads", "kv_headnu
 ScoringOf = Callable[[Span], Scoring]
 
 _BLOCK_SIZE = Rule(
-    "atb.block_size", "ATB's attention takes blocks of a multiple of 16 tokens", "Use blocks of 128 tokens.", DOCS
+    "atb.block_size",
+    "ATB's attention takes blocks of a multiple of 16 tokens",
+    "Use blocks of 128 tokens.",
+    DOCS,
+    proof="""
+        cache = f16(3, <<24|32>>, 2, 16)
+        sample(atb._npu_paged_attention, key_cache=cache, value_cache=cache)
+    """,
 )
-_HEAD_SIZE = Rule("atb.head_size", "ATB's attention takes heads of up to 576 elements", "Use smaller heads.", DOCS)
+_HEAD_SIZE = Rule(
+    "atb.head_size",
+    "ATB's attention takes heads of up to 576 elements",
+    "Use smaller heads.",
+    DOCS,
+    proof="""
+        x, kv = f16(5, 4, <<592|128>>), f16(5, 2, <<592|128>>)
+        sample(atb._npu_flash_attention, query=x, key=kv, value=kv, out=torch.empty_like(x))
+    """,
+)
 _PAST_TABLE = Rule(
     "atb.context_past_table",
     "ATB does not compare a context length with the block table, so a longer context reads other sequences' blocks",
     "Give the block table a column for every block of the longest context.",
     "op-plugin:test/test_custom_ops/test_atb_mla_with_lse.py",
     severity="warning",
+    proof="sample(atb._npu_paged_attention, context_lens=torch.tensor([<<40|32>>, 3], dtype=torch.int32))",
 )
 
 

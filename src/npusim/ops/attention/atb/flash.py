@@ -27,6 +27,10 @@ _PREFIX = Rule(
     "ATB's prefix attention needs a cached prefix of a multiple of 128 tokens",
     "Recompute the tokens past the last whole block.",
     common.DOCS,
+    proof="""
+        cache, lengths = f16(3, 128, 2, 16), torch.tensor([<<18|130>>, 3], dtype=torch.int32)
+        sample(atb._npu_flash_attention_qlens, key_cache=cache, value_cache=cache, context_lens=lengths)
+    """,
 )
 
 

@@ -29,12 +29,16 @@ _LATENT_SIZES = limit(
     "takes heads of 512 with a rotary part of 64, in blocks of at most 128 tokens",
     "Use `_npu_paged_attention_mla` for other sizes.",
     source=common.DOCS,
+    proof="""
+        sample(atb.npu_multi_head_latent_attention, q_rope=f16(2, 4, <<32|64>>), k_rope=f16(3, 16, 1, <<32|64>>))
+    """,
 )
 _RING_SIZES = limit(
     "npu_ring_mla.size",
     "takes heads of 128 with a rotary part of 64, and values of 128",
     "Use `npu_fused_infer_attention_score` and `npu_attention_update` for other sizes.",
     source=common.DOCS,
+    proof="sample(atb.npu_ring_mla, q_rope=f16(5, 4, <<32|64>>), k_rope=f16(5, 2, <<32|64>>))",
 )
 
 

@@ -15,6 +15,7 @@ RANK_LIMIT = Rule(
     f"ATB's operators refuse a tensor with more than {MAX_RANK} dimensions",
     "Merge the leading dimensions.",
     "op-plugin:op_plugin/utils/custom_functions/atb/AtbCommon.cpp",
+    proof="sample(atb._npu_flash_attention, mask=f16(<<1, 1, 1, 1, 1, 1, 1, |>>128, 128))",
 )
 
 
