@@ -69,3 +69,11 @@ def test_normal_integers_are_cast_from_floats(dtype):
         return torch.empty(99, dtype=dtype, device="npu").normal_(20, 5).cpu()
 
     assert torch.equal(draw(dtype), draw(torch.float32).to(dtype))
+
+
+def test_a_state_is_found_by_the_index_of_any_device():
+    torch.npu.manual_seed_all(1)
+    torch.rand(4, device="npu:1")
+    assert torch.equal(torch.npu.get_rng_state("cuda:1"), torch.npu.get_rng_state(1))
+    torch.npu.set_rng_state(torch.npu.get_rng_state(1), torch.device("cuda"))
+    assert torch.equal(torch.npu.get_rng_state(), torch.npu.get_rng_state(1))

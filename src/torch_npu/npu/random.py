@@ -21,8 +21,10 @@ __all__ = [
 
 
 def _get_generator(device: Device) -> torch.Generator:
+    """As upstream's, it reads only the index. Megatron passes `cuda`."""
     runtime.visible_devices()
-    return native.default_generator(_get_device_index(device, optional=True))
+    index = torch.device(device).index if isinstance(device, (str, torch.device)) else device
+    return native.default_generator(_get_device_index(index, optional=True))
 
 
 def _default_generators() -> tuple[torch.Generator, ...]:
