@@ -33,7 +33,7 @@ _MISSING_IMAGE = Rule(
     "op-plugin:test/test_base_ops/test_ps_roi_pooling.py",
     severity="warning",
     reads_values=True,
-    proof="sample(npu_ps_roi_pooling, rois=f32(2, 5, 3)<< * 2|>>)",
+    proof="torch_npu.npu_ps_roi_pooling(f32(1, 1, 2, 2), f32([<<1|0>>, 9, 9, 9, 9]).view(1, 5, 1), 1.0, 1, 1)",
 )
 
 
