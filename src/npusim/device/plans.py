@@ -30,6 +30,8 @@ class Check:
     channels_last: bool = False  # as the `memory_format` argument
     above_rank: int | None = None
     internal_formats: bool = False
+    mixed_dtypes: bool = False  # among the tensors
+    host_scalars: tuple[str, ...] = ()  # a CPU tensor with no dimensions, in one of these arguments
     inside_composites: bool = False  # also see the parts of an operator that the chip runs whole
 
 
@@ -49,8 +51,11 @@ class Plan:
     stand_in: Callable[..., Any] | None = None
     stand_in_dtypes: Iterable[torch.dtype] | None = None
     stand_in_min_extent: int = 0  # of the last two dimensions of every matrix argument
+    # Of a composite: it only chooses among other operators, so these are checked, and traced tensors go its way too.
+    stand_in_routes: bool = False
     # Tried when the kernel raises. If it raises too, the first error stands.
     rescue: Callable[..., Any] | None = None
+    rescues_float32: bool = False  # also when the call has no other dtype
 
     # In a dry run, the first takes the call on device tensors, and the second replaces the kernel on Meta twins.
     without_values: Callable[..., Any] | None = None
@@ -71,6 +76,7 @@ planners: list[Planner] = []
 _DTYPES = {number: getattr(torch, name) for number, name in DTYPE_NAMES.items()}
 _plans: dict[str, Plan] = {}
 _NO_RANK_LIMIT = 1 << 20
+_HOST_SCALAR = 1 << 62
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 _ENUMS: dict[str, Mapping[int, Any]] = {
     "ScalarType": _DTYPES,
@@ -107,7 +113,8 @@ def _checked(checks: list[Check], argument: str) -> int:
     if argument == "memory_format":
         return sum(1 << number for number in _CHANNELS_LAST) * any(check.channels_last for check in checks)
     watching = (check for check in checks if check.dtypes_of is None or argument in check.dtypes_of)
-    return _mask(dtype for check in watching for dtype in check.dtypes)
+    host_scalar = _HOST_SCALAR * any(argument in check.host_scalars for check in checks)
+    return _mask(dtype for check in watching for dtype in check.dtypes) | host_scalar
 
 
 def plan_of(name: str) -> Plan:
@@ -158,8 +165,11 @@ def make_plan(name: str) -> tuple[tuple[str, Any], ...]:
         "check_above_rank": min(ranks, default=_NO_RANK_LIMIT),
         "check_internal_formats": any(check.internal_formats for check in plan.checks),
         "stand_in": _stand_in_operator(name, plan.stand_in),
+        "check_mixed_dtypes": any(check.mixed_dtypes for check in plan.checks),
         "stand_in_dtypes": -1 if plan.stand_in_dtypes is None else _mask(plan.stand_in_dtypes),
         "stand_in_min_extent": plan.stand_in_min_extent,
+        "stand_in_routes": plan.stand_in_routes,
+        "rescues_float32": plan.rescues_float32,
         "has_rescue": plan.rescue is not None,
     }
     return tuple(answer.items())
@@ -178,6 +188,8 @@ def run_checks(
             or (check.above_rank is not None and rank > check.above_rank)
             or (check.channels_last and arguments.get("memory_format") in _CHANNELS_LAST.values())
             or (check.internal_formats and has_internal_format)
+            or (check.mixed_dtypes and dtypes.bit_count() > 1)
+            or any(getattr(arguments[key], "is_cpu", False) for key in check.host_scalars)
         ):
             check.inspect(arguments)
 

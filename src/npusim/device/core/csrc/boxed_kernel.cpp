@@ -110,7 +110,7 @@ void run_unmetered(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& 
     call_proxy(plan, "outline", stack);
   } else if (stands_in) {
     plan.stand_in->redispatchBoxed(kEngineKeys, &stack);
-  } else if (plan.has_rescue && found.dtypes != kFloat32) {
+  } else if (may_need_rescue(plan, found)) {
     run_or_rescue(op, plan, twins, stack);
   } else {
     op.redispatchBoxed(kEngineKeys, &stack);
@@ -155,13 +155,14 @@ struct CompositeKernel final : c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     std::optional<c10::OperatorHandle> stand_in;
+    const Plan& plan = slot.get(op);
     if (!keys.has(c10::DispatchKey::Python)) {  // tensors being traced have no values to check
-      const Plan& plan = slot.get(op);
       const auto* values = stack->data() + stack->size() - plan.argument_count;
       const Survey found = survey(op, plan, values, false);
       check(plan, found, values);
       if (needs_stand_in(plan, found)) stand_in = plan.stand_in;
     }
+    if (plan.stand_in_routes) return plan.stand_in->redispatchBoxed(kEngineKeys, stack);
     ++inside_composite;
     const auto leave = c10::make_scope_exit([] { --inside_composite; });
     if (stand_in) return stand_in->redispatchBoxed(kEngineKeys, stack);

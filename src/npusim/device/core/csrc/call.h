@@ -6,6 +6,7 @@
 namespace npusim {
 
 constexpr uint64_t kFloat32 = uint64_t{1} << static_cast<int>(at::kFloat);
+constexpr uint64_t kHostScalar = uint64_t{1} << 62;
 constexpr auto kAboveTheEngine =
     c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::DispatchKeySet(kEngineAutocastKey);
 
@@ -47,6 +48,8 @@ inline void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const
       found.internal_format |= internal_format(tensor) != 0;
   } else if (check == DeviceCheck::kStrict || (check == DeviceCheck::kScalars && (rank > 0 || argument.written))) {
     raise_mixed_devices(op, argument, impl.device(), found.device);
+  } else {
+    found.checked |= argument.checked & kHostScalar;
   }
   const uint64_t dtype = uint64_t{1} << static_cast<int>(tensor.scalar_type());
   found.dtypes |= dtype;
@@ -58,7 +61,13 @@ inline void survey_tensor(const c10::OperatorHandle& op, const Plan& plan, const
 }
 
 inline bool needs_checking(const Plan& plan, const Survey& found) {
-  return plan.check_always || found.checked || found.rank > plan.check_above_rank || found.internal_format;
+  return plan.check_always || found.checked || found.rank > plan.check_above_rank || found.internal_format ||
+         (plan.check_mixed_dtypes && (found.dtypes & (found.dtypes - 1)));
+}
+
+// Most rescues only widen dtypes, and being ready for one costs a copy of the arguments.
+inline bool may_need_rescue(const Plan& plan, const Survey& found) {
+  return plan.has_rescue && (found.dtypes != kFloat32 || plan.rescues_float32);
 }
 
 inline bool needs_stand_in(const Plan& plan, const Survey& found) {

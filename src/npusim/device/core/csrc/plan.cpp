@@ -65,12 +65,15 @@ const Plan& PlanSlot::remake(const c10::OperatorHandle& op) {
   plan->saturate = answer.at("saturate").toBool();
   plan->has_rescue = answer.at("has_rescue").toBool();
   plan->metered = answer.at("metered").toBool();
+  plan->rescues_float32 = answer.at("rescues_float32").toBool();
   plan->check_always = answer.at("check_always").toBool();
   plan->check_internal_formats = answer.at("check_internal_formats").toBool();
+  plan->check_mixed_dtypes = answer.at("check_mixed_dtypes").toBool();
   plan->check_above_rank = answer.at("check_above_rank").toInt();
   if (const auto& stand_in = answer.at("stand_in"); !stand_in.isNone()) {
     plan->stand_in = find_operator(stand_in.toStringRef());
   }
+  plan->stand_in_routes = answer.at("stand_in_routes").toBool();
   plan->stand_in_dtypes = answer.at("stand_in_dtypes").toInt();
   plan->stand_in_min_extent = answer.at("stand_in_min_extent").toInt();
 

@@ -15,7 +15,7 @@ struct Argument {
   Kind kind;
   bool written;
   DeviceCheck check;
-  uint64_t checked;  // a bit for each dtype, or memory format, that a check wants to see here
+  uint64_t checked;  // a bit for each dtype, or memory format, that a check wants to see here, and kHostScalar
 };
 
 struct Plan {
@@ -26,12 +26,13 @@ struct Plan {
   uint64_t host_results;
   bool contiguous_results, fresh_results, saturate, bumps_versions, has_rescue, has_cpu_kernel, may_leave_card;
 
-  bool check_always, check_internal_formats, metered;
+  bool check_always, check_internal_formats, check_mixed_dtypes, metered;
   int64_t check_above_rank;
 
   std::optional<c10::OperatorHandle> stand_in;
   uint64_t stand_in_dtypes;
   int64_t stand_in_min_extent;
+  bool stand_in_routes, rescues_float32;
 
   // A number that does not fit its dtype is no c10::Error, and only fill_ is known to take it on the chip.
   bool rescues(const std::exception& error) const {

@@ -33,7 +33,7 @@ struct UnboxedKernel final : c10::OperatorKernel {
       try {
         return run_plainly(plan, found.device, self, rest...);
       } catch (const std::exception& error) {
-        if (!plan.rescues(error) || found.dtypes == kFloat32) throw;
+        if (!plan.rescues(error) || !may_need_rescue(plan, found)) throw;
       }
     }
     c10::Stack stack{self, rest...};
