@@ -10,6 +10,7 @@ import torch
 
 from npusim.device.calls import Arguments, find_schema
 from npusim.device.core import native, private_library
+from npusim.device.recipes import Repeatable
 from npusim.target.dtype_numbers import DTYPE_NAMES
 
 
@@ -166,6 +167,7 @@ def make_plan(name: str) -> tuple[tuple[str, Any], ...]:
         "check_internal_formats": any(check.internal_formats for check in plan.checks),
         "stand_in": _stand_in_operator(name, plan.stand_in),
         "check_mixed_dtypes": any(check.mixed_dtypes for check in plan.checks),
+        "repeatable": isinstance(plan.stand_in, Repeatable),
         "stand_in_dtypes": -1 if plan.stand_in_dtypes is None else _mask(plan.stand_in_dtypes),
         "stand_in_min_extent": plan.stand_in_min_extent,
         "stand_in_routes": plan.stand_in_routes,

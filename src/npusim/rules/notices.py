@@ -9,8 +9,17 @@ from npusim.rules.places import Owner, owner_of
 
 _warned: set[str] = set()
 
+# Grows with each warning, given or not, and each question whether a rule is on. A call that adds to it is not routine.
+occasions = 0
+
+
+def note_occasion() -> None:
+    global occasions
+    occasions += 1
+
 
 def warn_once(message: str, category: type[Warning] = UserWarning) -> None:
+    note_occasion()
     silenced = "1" in (os.environ.get("TORCH_NPU_WARNING_DISABLE"), os.environ.get("TORCH_NPU_DISABLED_WARNING"))
     if message not in _warned and not silenced:
         _warned.add(message)

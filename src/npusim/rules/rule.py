@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from npusim.rules import switches
-from npusim.rules.notices import warn_once
+from npusim.rules.notices import note_occasion, warn_once
 from npusim.rules.proof import Proof
 from npusim.target import machine
 from npusim.target.chips import ALL_CHIPS, Family
@@ -36,6 +36,10 @@ def muted() -> Iterator[None]:
         yield
     finally:
         _thread.is_muted = outer
+
+
+def is_muted() -> bool:
+    return _thread.is_muted
 
 
 def exchange_kernel(kernel: str) -> str:
@@ -68,6 +72,7 @@ class Rule:
 
     @property
     def active(self) -> bool:
+        note_occasion()
         if machine.chip().family not in self.chips or machine.cann() not in self.releases:
             return False
         return not (switches.all_off() or self.id in switches.disabled() or (self.report_only and not sink))
