@@ -76,12 +76,16 @@ def of_call(arguments: Any) -> DryRun | None:
     return _runs.get(stream_of(arguments)) if _runs and _thread.engine is Engine.BY_STREAM else None
 
 
+def any_open() -> bool:
+    return bool(_runs)
+
+
 def is_outlining() -> bool:
     return _thread.engine is Engine.META
 
 
 @contextlib.contextmanager
-def _on(engine: Engine) -> Iterator[None]:
+def on(engine: Engine) -> Iterator[None]:
     outer, _thread.engine = _thread.engine, engine
     native.set_engine(int(engine))
     try:
@@ -111,13 +115,13 @@ def issue(name: str, /, *args: Any, **kwargs: Any) -> Any:
     operator, stream = find_overload(name), stream_of((args, kwargs))
     run = _runs.get(stream) or DryRun()  # another thread may just have ended it
     try:
-        with _on(Engine.META):
+        with on(Engine.META):
             returned = operator(*args, **kwargs)
     except Exception as error:
         if plans.plan_of(name).outline_is_final or isinstance(error, torch.OutOfMemoryError):
             raise
         # torch has no shapes for this call. The CPU's kernel knows if it reads values or has no meaning.
-        with _on(Engine.CPU), torch.random.fork_rng([stream[0]], device_type="npu"):
+        with on(Engine.CPU), torch.random.fork_rng([stream[0]], device_type="npu"):
             returned = _on_copies(run, operator, args, kwargs)
     run.issued(operator, args, kwargs, returned)
     return returned

@@ -18,6 +18,7 @@ class Call(NamedTuple):
     shape: str = ""  # empty if shapes may differ among ranks
     sends: Sequence[int] = ()  # elements to each rank
     receives: Sequence[int] = ()  # elements from each rank
+    absence: int = 0  # of its values, under `npusim size`
 
     def __str__(self) -> str:
         tensor = f"{self.dtype}{self.shape}"

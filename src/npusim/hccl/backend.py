@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from npusim.device import compat, dry_runs
-from npusim.hccl import collectives
+from npusim.device import absence, compat, dry_runs
+from npusim.hccl import collectives, sparing
 from npusim.hccl.communicator import Communicator
 from npusim.hccl.point_to_point import Channel, Loop
 from npusim.hccl.reduction import SUM, Reduction
@@ -93,21 +93,26 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         while before_first_group:
             before_first_group.pop(0)()
         self._options = options
-        self.communicator = Communicator(store, rank, options.global_ranks_in_group or range(size), options._timeout)
+        self._store, self._rank, self._size = store, rank, size
         self._channels: dict[int, Channel] = {}
         self._comm_name = ""
         self._batch: list[Work] | None = None
         _open.append(self)
+
+    @cached_property
+    def communicator(self) -> Communicator:
+        kind, ranks = sparing.Sparing if absence.kept_elements else Communicator, self._options.global_ranks_in_group
+        return kind(self._store, self._rank, ranks or range(self._size), self._options._timeout)
 
     @property
     def options(self) -> Any:
         return self._options
 
     def rank(self) -> int:
-        return self.communicator.rank
+        return self._rank
 
     def size(self) -> int:
-        return self.communicator.size
+        return self._size
 
     def name(self) -> str:
         return "hccl"
@@ -176,7 +181,8 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         check_tensors([tensor])
         require(0 <= peer < self.size(), f"Invalid peer rank {peer} in a group of {self.size()}", Code.VALUE)
         if peer not in self._channels:
-            self._channels[peer] = (Loop if peer == self.rank() else Channel)(self.communicator, peer)
+            kind = Channel if sparing.is_played(self.communicator.global_ranks[peer]) else sparing.Nowhere
+            self._channels[peer] = (Loop if peer == self.rank() else kind)(self.communicator, peer)
         channel, host = self._channels[peer], collectives.twin(tensor)
         return channel.send(host) if sending else channel.receive(host, tensor)
 
@@ -226,10 +232,10 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
     recv_anysource = _through_dispatcher("recv_anysource")
 
 
-def backend_of(group: dist.ProcessGroup) -> ProcessGroupHCCL | None:
-    if not any(device.type == "npu" for device in group._device_types):
+def backend_of(group: dist.ProcessGroup, device_type: str = "npu") -> ProcessGroupHCCL | None:
+    if not any(device.type == device_type for device in group._device_types):
         return None
-    backend = group._get_backend(torch.device("npu"))
+    backend = group._get_backend(torch.device(device_type))
     backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
     return backend if isinstance(backend, ProcessGroupHCCL) else None
 

@@ -27,8 +27,8 @@ class Communicator:
         self.window: Window | None = None
         self._turn = threading.RLock()  # backward runs on another thread
 
-    def agree(self, call: Call, timeout: timedelta | None = None) -> None:
-        """Wait for every rank, and raise on all of them unless their calls fit together."""
+    def agree(self, call: Call, timeout: timedelta | None = None) -> list[Call]:
+        """Wait for every rank, and give their calls. Raise on all of them unless those fit together."""
         self.calls += 1
         records = [call.encode(self.size)]
         if self.size > 1:
@@ -39,7 +39,9 @@ class Communicator:
             with self._turn, explained(str(call), options.timeout):
                 self._connected(options.timeout).alltoall_base(theirs, ours, [], [], options).wait()
             records = [row.tobytes() for row in theirs.numpy()]
-        compare(dict(zip(self.global_ranks, map(Call.decode, records))))
+        calls = [Call.decode(record) for record in records]
+        compare(dict(zip(self.global_ranks, calls)))
+        return calls
 
     def _connected(self, timeout: timedelta) -> Gloo:
         if self.gloo is None:

@@ -1,5 +1,6 @@
 """Kernels for the `c10d::` operators, through which every collective on `npu` tensors passes, from Python or C++."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from npusim.hccl.backend import ProcessGroupHCCL, backend_of
 from npusim.hccl.reduction import Reduction
 from npusim.hccl.rules import require
 from npusim.hccl.work import Work, raise_unseen_error
+from npusim.rules.rule import muted
 from npusim.target import machine
 from npusim.target.chips import A2_A3
 from npusim.target.errors import Code
@@ -173,28 +175,32 @@ def _reduction(boxed: Any) -> Reduction:
     return Reduction.of(bypass.current_reduce_op()) if name == "PREMUL_SUM" else Reduction(name)
 
 
-def _kernel(name: str, handler: Handler) -> Callable[..., Any]:
+def _kernel(name: str, handler: Handler, key: str) -> Callable[..., Any]:
     operator = getattr(torch.ops.c10d, name).default
     parameters = [argument.name for argument in operator._schema.arguments]
     returns_first_argument = len(operator._schema.returns) == 2
-    for_other_backends = torch.library.get_kernel(operator, "PrivateUse1")
+    for_other_backends = torch.library.get_kernel(operator, key)
+    on_host = key == "CPU"
 
     def kernel(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
         arguments = dict(zip(parameters, args))
-        hccl = arguments["hccl"] = backend_of(dist.ProcessGroup.unbox(arguments["process_group"]))
+        hccl = arguments["hccl"] = backend_of(
+            dist.ProcessGroup.unbox(arguments["process_group"]), "cpu" if on_host else "npu"
+        )
         if hccl is None:
             return for_other_backends.call_boxed(keys, *args)
-        if dry_run := dry_runs.of_call(arguments):  # the other ranks need not be at this call now
+        if not on_host and (dry_run := dry_runs.of_call(arguments)):  # the other ranks need not be at this call now
             dry_run.issued(operator, args, {}, None)
             finished = Work(tensors_in(args[0])).for_dispatcher()
             return (args[0], finished) if returns_first_argument else finished
         if "reduce_op" in arguments:
             arguments["reduce_op"] = _reduction(arguments["reduce_op"])
-        with torch._C.DisableTorchFunction():  # a default device must not reach the CPU buffers
+        # A default device must not reach the CPU buffers.
+        with torch._C.DisableTorchFunction(), muted() if on_host else contextlib.nullcontext():
             result = call_by_name(handler, arguments)
         work = hccl.issued(result if isinstance(result, Work) else Work(result))
         handed_back = bypass.hand_back(work)
-        for observer in observers:
+        for observer in () if on_host else observers:
             observer(name, arguments, work, sees_wait=handed_back and hccl._batch is None)
         return (args[0], work.for_dispatcher()) if returns_first_argument else work.for_dispatcher()
 
@@ -202,12 +208,15 @@ def _kernel(name: str, handler: Handler) -> Callable[..., Any]:
 
 
 @functools.cache
-def install() -> torch.library.Library:
-    """Take over from torch's own kernels, which would hand `npu` tensors straight to Gloo."""
+def install(key: str = "PrivateUse1") -> torch.library.Library:
+    """Take over from torch's own kernels, which would hand `npu` tensors straight to Gloo.
+
+    `npusim size` takes the CPU's too, when some ranks have no process.
+    """
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, handler in _HANDLERS.items():
-            library.impl(name, _kernel(name, handler), "PrivateUse1", with_keyset=True)
+            library.impl(name, _kernel(name, handler, key), key, with_keyset=True)
     lingering.install()
     return library

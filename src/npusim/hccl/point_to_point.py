@@ -8,6 +8,7 @@ import threading
 
 import torch
 
+from npusim.device import absence
 from npusim.hccl.agreement import Call, dtype_text, shape_text
 from npusim.hccl.communicator import Communicator
 from npusim.hccl.connection import Gloo, bytes_of, connect, explained, own_client
@@ -17,7 +18,9 @@ from npusim.target.errors import Code
 
 
 def _describe(verb: str, tensor: torch.Tensor) -> Call:
-    return Call(verb, dtype_text(tensor), shape_text(tensor), [tensor.numel()], [tensor.nbytes])
+    level = absence.of([tensor])
+    size = 0 if level >= absence.Absence.ABSENT else tensor.nbytes
+    return Call(verb, dtype_text(tensor), shape_text(tensor), [tensor.numel()], [size], int(level))
 
 
 class Channel:
@@ -32,7 +35,7 @@ class Channel:
 
     def send(self, tensor: torch.Tensor) -> Work:
         number, call = next(self._sent), _describe("send", tensor)
-        payload = bytes_of(tensor.clone(memory_format=torch.contiguous_format))
+        payload = bytes_of(tensor.clone(memory_format=torch.contiguous_format))[: call.receives[0]]
         header = torch.frombuffer(bytearray(call.encode(1)), dtype=torch.uint8)
 
         def transfer() -> None:
@@ -56,8 +59,9 @@ class Channel:
                 f"and rank {self._global(self._communicator.rank)} calls {call}",
                 error=MismatchError,
             )
-            if tensor.numel():
+            if payload.numel():
                 tensor.copy_(payload.view(tensor.dtype).view(tensor.shape))
+            absence.note([tensor], theirs.absence)
 
         return Work([device_tensor], transfer)
 

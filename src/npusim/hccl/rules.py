@@ -99,6 +99,9 @@ SHAPE_MISMATCH = _rule(
 )
 
 
+device_types = {"npu"}  # `npusim size` adds the CPU where it replaces Gloo
+
+
 def report_mismatch(message: str) -> None:
     MISMATCH.broken(message)
     require(False, message)  # even with the rule off, such a call has no result to go on with
@@ -106,7 +109,7 @@ def report_mismatch(message: str) -> None:
 
 def check_tensors(tensors: Sequence[torch.Tensor], *, any_dense_layout: bool = False, any_layout: bool = False) -> None:
     for tensor in tensors:
-        require(tensor.device.type == "npu" and not tensor.is_sparse, "Tensors must be NPU and dense", Code.TYPE)
+        require(tensor.device.type in device_types and not tensor.is_sparse, "Tensors must be NPU and dense", Code.TYPE)
         require(tensor.device == tensors[0].device, "Tensors must be on same NPU device", Code.TYPE)
         if tensor.dtype not in _TRANSFERABLE:
             DTYPE.broken(f"Unsupported data type for HCCL process group: {short_name(tensor.dtype)}")

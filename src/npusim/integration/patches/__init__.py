@@ -1,6 +1,7 @@
 """Every change to torch itself, each where torch has no hook, with the reason.
 
 Start-up applies `eager`, `compiler` and `extensions`, the first `hccl` group `groups`, and `transfer_to_npu` `cuda`.
+`npusim size` applies `sizing`.
 """
 
 import functools

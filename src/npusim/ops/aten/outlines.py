@@ -33,6 +33,7 @@ _OUTLINES: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}": functools.partial(_norm, f"aten::{name}") for name in _NORMS.split()},
     **dict.fromkeys(("aten::_cummax_helper", "aten::_cummin_helper"), lambda *args: None),
     "aten::copy_": _copy,
+    "aten::zero_": lambda self: self,
 }
 
 

@@ -19,8 +19,10 @@ def active() -> bool:
 def start_if_asked() -> None:
     global journal
     if os.environ.get(DIRECTORY) and not journal:
+        from npusim.tools import size
         from npusim.tools.check import watch
         from npusim.tools.check.journals import Journal
 
         journal = Journal(os.environ[DIRECTORY])
         watch.start(journal)
+        size.start_if_asked(journal)

@@ -5,7 +5,7 @@ import re
 import stat
 from collections.abc import Iterable
 
-_REPORT = re.compile(rb'\{\s*"version":\s*\d+,\s*"npusim":|<!doctype html>\n.*<title>npusim check ')
+_REPORT = re.compile(rb'\{\s*"version":\s*\d+,\s*"npusim":|<!doctype html>\n.*<title>npusim (check|size) ')
 _HEAD_BYTES = 1024
 
 

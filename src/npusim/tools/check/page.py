@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shlex
 from pathlib import Path
 
 import npusim
@@ -103,10 +102,13 @@ def _memory(chip: str, use: MemoryUse) -> Markup:
     )
 
 
-def render(report: Report) -> str:
-    command = f"npusim check {shlex.join(report.command)}"
+def render(report: Report, sections: list[Markup] | None = None) -> str:
+    """`sections` replace the charts of memory."""
+    command = report.title
     mood = "error" if report.exit_status("error") else "warning" if report.findings else "good"
     charts = [_memory(run.chip, use) for run in report.runs for use in run.fullest]
+    if sections is None:
+        sections = [tag("h2", "Device memory"), *charts] if charts else []
     main = tag(
         "main",
         tag("p", tag("code", command), class_="soft"),
@@ -114,7 +116,7 @@ def render(report: Report) -> str:
         *(tag("p", tag("b", f"{run.chip}: "), report.verdict(run.chip)) for run in report.runs),
         *(tag("p", caveat, class_="card warning") for caveat in report.caveats),
         *(_findings(report) if report.findings else ()),
-        *((tag("h2", "Device memory"), *charts) if charts else ()),
+        *sections,
         tag("footer", f"Simulated on the CPU by npusim {npusim.__version__}. Times are the host's, not the chip's."),
     )
     style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))

@@ -5,10 +5,11 @@ import json
 import linecache
 import os
 import re
+import shlex
 import signal
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import npusim
 from npusim.rules.places import Place
@@ -135,10 +136,15 @@ class Run:
 
 @dataclass
 class Report:
+    tool: ClassVar[str] = "check"
     command: list[str]
     disabled: list[str]
     runs: list[Run] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"npusim {self.tool} {shlex.join(self.command)}"
 
     def add(self, run: Run, findings: list[Finding]) -> None:
         self.runs.append(run)

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -18,6 +18,10 @@ from npusim.tools.check import keeper
 _GRACE_SECONDS = 1.0
 _CLEAN_UP_SECONDS = 10.0
 _POLL_SECONDS = 0.05
+
+
+# Is given a way to list the program's processes, several times a second. True ends them all.
+Watcher = Callable[[Callable[[], list[int]]], bool]
 
 
 class Ending(NamedTuple):
@@ -52,12 +56,14 @@ def _has_keyboard() -> bool:
         return False
 
 
-def _wait_for_program(root: subprocess.Popen, news: IO[bytes], stops: list[int]) -> int:
+def _wait_for_program(root: subprocess.Popen, news: IO[bytes], stops: list[int], watcher: Watcher | None) -> int:
     """The first stop is for the program alone, which may have its own way to end its workers."""
     program, pass_on_at = int(news.readline() or 0), None
     while not select.select([news], [], [], _POLL_SECONDS)[0]:
         if len(stops) > 1:
             _send(signal.SIGKILL, _descendants(root.pid))
+        elif watcher and watcher(lambda: _descendants(root.pid)):
+            _wait_for_rest(root, stops, _CLEAN_UP_SECONDS, signal.SIGKILL)
         elif stops and pass_on_at is None:
             # A SIGINT that is not from the keyboard may still have gone to the whole group, so give that time to work.
             delay = 0 if stops[0] != signal.SIGINT else math.inf if _has_keyboard() else _GRACE_SECONDS
@@ -78,7 +84,7 @@ def _wait_for_rest(root: subprocess.Popen, stops: list[int], seconds: float, num
         time.sleep(_POLL_SECONDS)
 
 
-def supervise(command: list[str], environment: dict[str, str]) -> Ending:
+def supervise(command: list[str], environment: dict[str, str], watcher: Watcher | None = None) -> Ending:
     stops: list[int] = []
     heeded = [number for number in keeper.STOPS if signal.getsignal(number) != signal.SIG_IGN]  # such as under nohup
     reading, writing = os.pipe()
@@ -91,7 +97,7 @@ def supervise(command: list[str], environment: dict[str, str]) -> Ending:
             root = subprocess.Popen(start, env=environment, pass_fds=[writing])
         stack.callback(root.wait)
         stack.callback(root.kill)
-        status = _wait_for_program(root, news, stops)
+        status = _wait_for_program(root, news, stops, watcher)
         _wait_for_rest(root, stops, _GRACE_SECONDS)
         if stops:
             _wait_for_rest(root, stops, _CLEAN_UP_SECONDS, signal.SIGTERM)

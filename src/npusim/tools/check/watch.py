@@ -27,6 +27,7 @@ from npusim.tools.check.report import size_text
 HOT = 20  # waits from one line
 
 _SIMULATION = tuple(os.path.join(Path(__file__).parents[2], name, "") for name in ("ops", "numerics", "hccl"))
+_SPARING = os.path.join(Path(__file__).parents[2], "ops", "sparing", "")
 _CAUSES = {
     "aten::_local_scalar_dense": "Reading a tensor's value",
     "aten::index.Tensor": "Indexing with a mask",
@@ -37,11 +38,11 @@ _CAUSES = {
 }
 
 
-def _is_simulation_detail() -> bool:
+def is_simulation_detail() -> bool:
     """Whether the running call was made by npusim's own version of an operator, which the chip does another way."""
     frame = sys._getframe(1)
     while frame.f_back and owner_of(file := frame.f_code.co_filename) is Owner.PLUMBING:
-        if file.startswith(_SIMULATION):
+        if file.startswith(_SIMULATION) and not file.startswith(_SPARING):
             return True
         frame = frame.f_back
     return False
@@ -135,7 +136,7 @@ class StreamWatch:
         return wait
 
     def on_host_wait(self, cause: str, device: int) -> None:
-        if cause == "synchronize_event" or _is_simulation_detail():  # an event lets later work go on
+        if cause == "synchronize_event" or is_simulation_detail():  # an event lets later work go on
             return
         if not cause.startswith("synchronize"):
             self._waiting.add(threading.get_ident())

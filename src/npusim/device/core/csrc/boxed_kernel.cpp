@@ -1,6 +1,7 @@
 // The one kernel that runs every operator: check, lend the tensors to the CPU kernel, relabel its results.
 #include <c10/util/ScopeExit.h>
 
+#include "absence.h"
 #include "call.h"
 
 namespace npusim {
@@ -81,6 +82,11 @@ void run_unmetered(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& 
   const Survey found = survey(op, plan, stack.data() + base, true);
   check(plan, found, stack.data() + base);
   if (is_dry(found.device) && engine == Engine::kByStream) return call_proxy(plan, "without_values", stack);
+  if (C10_UNLIKELY(kept_elements) && engine == Engine::kByStream) {
+    if (!compute_if_small(op, stack, [&] { run_unmetered(op, plan, stack); }))
+      call_proxy(plan, "without_values", stack);
+    return;
+  }
 
   const bool with_values = engine != Engine::kMeta;
   const bool stands_in = !with_values || needs_stand_in(plan, found);

@@ -8,6 +8,8 @@
 #include <map>
 #include <set>
 
+#include "storage.h"
+
 namespace npusim {
 
 struct Pool;
@@ -24,6 +26,8 @@ struct Block {
   size_t size = 0;
   size_t requested = 0;    // 0 while free
   int64_t stack = -1;      // Python's number for the call stack that allocated it
+  int64_t label = -1;      // Python's number for what it holds, while peaks are itemised
+  uint64_t birth = 0;      // how many allocations the device had seen, with this one
   bool overdrawn = false;  // the card had no room for it
   bool used = false;       // by a kernel, while memory is watched
   Block* previous = nullptr;
@@ -90,6 +94,12 @@ class CachingAllocator {
     std::deque<std::tuple<const char*, size_t, size_t, c10::StreamId, int64_t, int64_t>> trace;
     int64_t peak = 0, peak_reserved = 0, recent_peak = 0;  // kept for Python's timeline; a program cannot reset them
     std::chrono::steady_clock::time_point next_sample;
+
+    // What was allocated at the peak is what was born by then and still lives, with what has been freed since.
+    uint64_t births = 0, births_at_peak = 0;
+    size_t itemised_peak = 0, reserved_at_peak = 0;
+    int64_t label_at_peak = -1;
+    std::vector<std::pair<int64_t, size_t>> freed_since_peak;  // label and size
   };
 
   std::mutex mutex;
@@ -98,6 +108,7 @@ class CachingAllocator {
   size_t trace_limit = 0;
   std::atomic<bool> wants_stacks{false};
   std::atomic<bool> watched{false};
+  std::atomic<bool> itemises{false};
   size_t overdraft = 0;  // how much of a full device kernels may use while it is watched
 
   // Returns nullptr if the device is full.
@@ -131,6 +142,7 @@ class CachingAllocator {
     }
     block->requested = bytes;
     block->stack = stack;
+    block->birth = ++device.births;
     count_use(*block, +1);
     block->overdrawn = overdraft && allocated(device) > limit(device);
     log(device, "alloc", block->address, bytes, pool.stream, stack);
@@ -140,6 +152,7 @@ class CachingAllocator {
   void release(Block* block) {
     auto& device = devices[block->pool->device];
     count_use(*block, -1);
+    if (block->birth <= device.births_at_peak) device.freed_since_peak.emplace_back(block->label, block->size);
     if (std::exchange(block->used, false)) device.used -= block->size;
     log(device, "free_requested", block->address, block->requested, block->pool->stream, block->stack);
     log(device, "free_completed", block->address, block->requested, block->pool->stream, block->stack);
@@ -414,6 +427,36 @@ void sample(c10::DeviceIndex index) {
   call_python("memory_sample", {int64_t{index}, recent_peak, allocated, reserved});
 }
 
+void itemise(Block* block) {
+  const int64_t label = call_python("allocation_label").toInt();
+  std::lock_guard lock(cache.mutex);
+  auto& device = cache.devices[block->pool->device];
+  block->label = label;
+  if (CachingAllocator::allocated(device) <= device.itemised_peak) return;
+  device.itemised_peak = CachingAllocator::allocated(device);
+  device.reserved_at_peak = CachingAllocator::reserved(device);
+  device.births_at_peak = device.births;
+  device.label_at_peak = label;
+  device.freed_since_peak.clear();
+}
+
+// What was reserved at the peak, the label of the block that reached it, then each block's label and size.
+std::vector<int64_t> flat_peak(int64_t index) {
+  std::lock_guard lock(cache.mutex);
+  const auto& device = cache.devices[std::clamp<int64_t>(index, 0, kMaxDevices - 1)];
+  std::vector<int64_t> flat{int64_t(device.reserved_at_peak), device.label_at_peak};
+  for (const auto& [label, size] : device.freed_since_peak) flat.insert(flat.end(), {label, int64_t(size)});
+  for (const auto& [key, pool] : device.pools) {
+    for (const auto& [address, first] : pool.segments) {
+      for (const Block* block = first; block; block = block->next) {
+        if (block->requested && block->birth <= device.births_at_peak)
+          flat.insert(flat.end(), {block->label, int64_t(block->size)});
+      }
+    }
+  }
+  return flat;
+}
+
 void report_full(c10::DeviceIndex index, size_t bytes) {
   call_python("memory_full", {int64_t{index}, int64_t(std::min<size_t>(bytes, INT64_MAX))});
 }
@@ -488,6 +531,7 @@ Block* reserve_block(c10::DeviceIndex device, size_t bytes) {
       block = try_to_book(device, bytes, stack, true);
     }
     std::unique_ptr<Block, decltype(&release_block)> held(block, release_block);  // Python may raise
+    if (block && cache.itemises) itemise(block);
     sample(device);
     held.release();
   }
@@ -592,6 +636,15 @@ TORCH_LIBRARY_FRAGMENT(npusim, m) {
     std::lock_guard lock(cache.mutex);
     cache.watched = true;
     cache.overdraft = overdraft;
+  });
+  m.def("itemise_peaks", [] { cache.itemises = true; });
+  m.def("memory_at_peak", flat_peak);
+  // Gives the label of a tensor's block, or -1, and replaces it unless the new one is -1.
+  m.def("exchange_label", [](const at::Tensor& tensor, int64_t label) -> int64_t {
+    const Memory* memory = tensor.has_storage() ? memory_of(tensor.storage()) : nullptr;
+    if (!memory || !memory->block) return -1;
+    std::lock_guard lock(cache.mutex);
+    return label < 0 ? memory->block->label : std::exchange(memory->block->label, label);
   });
   m.def("empty_cache", empty_cache);
   m.def("reset_memory_stats", [](int64_t device, bool peaks) { reset_memory_stats(checked_device(device), peaks); });

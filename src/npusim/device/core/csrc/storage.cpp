@@ -7,11 +7,21 @@
 #include <cstring>
 #include <map>
 
+#include "absence.h"
+
 namespace npusim {
 
 thread_local c10::DeviceIndex kernel_device = -1;
 
 void delete_memory(void* memory) { delete static_cast<Memory*>(memory); }
+
+void* map_zeros(void* address, size_t bytes) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
+  void* data = mmap(address, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+  TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "The card has room for ", bytes, " bytes, but the host that ",
+                   "simulates it refused them. Use smaller tensors, or lift the process's memory limit.");
+  return data;
+}
 
 namespace {
 
@@ -30,14 +40,7 @@ void unmap(void* context) {
   munmap(mapping->first, mapping->second);
 }
 
-// Unreserved pages cost nothing until they are touched, so a card may be larger than the host.
-void* map_zeros(void* address, size_t bytes) {
-  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
-  void* data = mmap(address, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
-  TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "The card has room for ", bytes, " bytes, but the host that ",
-                   "simulates it refused them. Use smaller tensors, or lift the process's memory limit.");
-  return data;
-}
+size_t mapped_from() { return kept_elements ? kSparedBytes : kMapped; }
 
 c10::DataPtr map_pages(size_t bytes) {
   void* data = map_zeros(nullptr, bytes);
@@ -47,7 +50,7 @@ c10::DataPtr map_pages(size_t bytes) {
 // `zero_` for a twin. Whole pages of our own mapping are given back to the host, and not written.
 at::Tensor& zero_pages_(at::Tensor& twin) {
   const bool is_ours = twin.has_storage() && twin.storage().data_ptr().get_deleter() == &unmap;
-  if (!is_ours || twin.nbytes() < kMapped || !twin.is_non_overlapping_and_dense()) return twin.zero_();
+  if (!is_ours || twin.nbytes() < mapped_from() || !twin.is_non_overlapping_and_dense()) return twin.zero_();
   const uintptr_t page = getpagesize();
   char* const start = static_cast<char*>(twin.mutable_data_ptr());
   const size_t head = -reinterpret_cast<uintptr_t>(start) % page, tail = (twin.nbytes() - head) % page;
@@ -106,9 +109,9 @@ c10::DataPtr allocate_on(c10::DeviceIndex device, size_t bytes) {
   auto memory = std::make_unique<Memory>();
   memory->block = reserve_block(device, bytes);
   memory->is_blank = is_dry(device);
-  const bool mapped = bytes >= (memory->is_blank ? kLargeBlank : kMapped);
+  const bool mapped = bytes >= (memory->is_blank ? kLargeBlank : mapped_from());
   auto data = mapped ? map_pages(bytes) : c10::GetDefaultCPUAllocator()->allocate(bytes);
-  if (memory->is_blank && !mapped && bytes) std::memset(data.get(), 0, bytes);
+  if ((memory->is_blank || kept_elements) && !mapped && bytes) std::memset(data.get(), 0, bytes);
   memory->host = make_storage(std::move(data), bytes, c10::GetCPUAllocator());
   return label(std::move(memory), device);
 }
@@ -167,7 +170,7 @@ c10::Storage allocate_storage(c10::DeviceIndex device, size_t bytes) {
 void describe_new(const at::Tensor& tensor) {
   Memory& memory = *memory_of(tensor.storage());
   memory.tag.describe(*tensor.unsafeGetTensorImpl());
-  if (memory.is_blank && (tensor.is_floating_point() || tensor.is_complex())) {
+  if (memory.is_blank && !kept_elements && (tensor.is_floating_point() || tensor.is_complex())) {
     fill_blank_with_ones(static_cast<char*>(memory.host.mutable_data()), memory.host.nbytes());
   }
 }
@@ -222,8 +225,9 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(!old || !old->tag.is_internal(),
               "Cannot resize storage without base format. Cast the tensor to ND first.");
   auto data = allocate_on(storage.device().index(), bytes);
-  if (old) static_cast<Memory*>(data.get_context())->tag = old->tag;
-  if (bytes && storage.data())
+  Memory& fresh = *static_cast<Memory*>(data.get_context());
+  if (old) fresh.tag = old->tag;
+  if (bytes && storage.data() && (!kept_elements || !old || pass_on_absence(old->host, fresh.host)))
     std::memcpy(data.get(), present_address(storage.data()), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr(std::move(data));
   storage.set_nbytes(bytes);

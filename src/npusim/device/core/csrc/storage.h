@@ -54,6 +54,9 @@ inline int internal_format(const at::Tensor& tensor) {
 
 c10::Allocator* device_allocator();
 
+// Unreserved pages cost nothing until they are touched, so a card may be larger than the host.
+void* map_zeros(void* address, size_t bytes);
+
 c10::Storage allocate_storage(c10::DeviceIndex device, size_t bytes);
 
 // Tags a new tensor's storage with its shape. Floats that were allocated without values then read as NaN.

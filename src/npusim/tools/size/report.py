@@ -1,0 +1,202 @@
+"""What `npusim size` adds to the report of `npusim check`. The fields are those of the JSON, in docs/size.md."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from npusim.tools.check.report import MemoryUse, Report, Run, Site, size_text
+
+SUFFIX = ".size"
+
+PARAMETERS = "parameters"
+GRADIENTS = "gradients"
+OPTIMISER = "optimiser state"
+ACTIVATIONS = "activations"
+TEMPORARIES = "temporaries"
+CACHES = "caches"
+COMMUNICATION = "communication buffers"
+OTHER = "other"
+FRAGMENTATION = "fragmentation"
+KINDS = (PARAMETERS, GRADIENTS, OPTIMISER, ACTIVATIONS, TEMPORARIES, CACHES, COMMUNICATION, OTHER, FRAGMENTATION)
+
+# Why a program was stopped.
+STEPS = "steps"
+VALUE = "value"
+PEERS = "peers"
+LIMIT = "limit"
+
+KEEP_HINT = "The program may have failed because it read a placeholder. Raise --keep to keep more values."
+NOT_COUNTED = "Not counted: kernels' workspace, HCCL's own buffers, and what CANN and the driver keep on the card."
+
+
+@dataclass
+class Line:
+    """What one line had allocated at the peak."""
+
+    site: Site
+    via: Site | None
+    kind: str
+    bytes: int
+
+
+@dataclass
+class Contents:
+    """What filled one card when most was allocated."""
+
+    device: int
+    allocated: int
+    reserved: int
+    kinds: dict[str, int]  # they add up to `reserved`
+    lines: list[Line]
+    modules: dict[str, int]  # a `*` stands for every number in a list of layers
+    site: Site
+    via: Site | None
+    phase: str
+    step: int
+
+    @property
+    def moment(self) -> str:
+        return f"in {self.phase} of step {self.step}" if self.phase else "outside any pass"
+
+
+@dataclass
+class Read:
+    """A line that read a value which was not there."""
+
+    site: Site
+    via: Site | None
+    given: str  # the first time
+    count: int
+
+    @property
+    def summary(self) -> str:
+        return f"{self.given}, {'once' if self.count == 1 else f'{self.count:,} times'}"
+
+
+@dataclass
+class Stop:
+    reason: str
+    message: str = ""
+    site: Site | None = None
+    via: Site | None = None
+    ranks: list[int] = field(default_factory=list)  # those that it needs
+
+
+@dataclass
+class Record:
+    """All that one process has to say."""
+
+    rank: int | None
+    steps: int
+    contents: list[Contents]
+    reads: list[Read]
+    assumptions: list[str]
+    stop: Stop | None
+
+
+def _with_sites(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {name: Site(**fields[name]) for name in ("site", "via") if fields.get(name)}
+
+
+def _read_record(path: Path) -> Record:
+    fields = json.loads(path.read_bytes())
+    for each in fields["contents"]:
+        each["lines"] = [Line(**_with_sites(line)) for line in each["lines"]]
+    fields["contents"] = [Contents(**_with_sites(each)) for each in fields["contents"]]
+    fields["reads"] = [Read(**_with_sites(each)) for each in fields["reads"]]
+    return Record(**fields | {"stop": fields["stop"] and Stop(**_with_sites(fields["stop"]))})
+
+
+def read_records(directory: str) -> list[Record]:
+    return sorted(map(_read_record, Path(directory).glob(f"*{SUFFIX}")), key=lambda record: record.rank or 0)
+
+
+def ranks_text(ranks: list[int]) -> str:
+    """Such as `ranks 0-3, 8`."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        runs.append([runs.pop()[0] if runs and runs[-1][1] == rank - 1 else rank, rank])
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+@dataclass
+class Card:
+    """One kind of rank: those whose cards fill alike."""
+
+    ranks: list[int]
+    device: int  # of the first
+    capacity: int
+    peak_allocated: int
+    peak_reserved: int
+    fits: bool | None  # None if the program was cut short before the card was full
+    spare: int  # negative if it does not fit
+    at_peak: Contents | None
+
+    @property
+    def label(self) -> str:
+        return ranks_text(self.ranks) if self.ranks else f"npu:{self.device}"
+
+    @property
+    def verdict(self) -> str:
+        if self.fits is None:
+            return f"had {size_text(self.spare)} to spare when the program ended early"
+        return (
+            f"fits, with {size_text(self.spare)} to spare"
+            if self.fits
+            else f"does not fit, by {size_text(-self.spare)}"
+        )
+
+    @property
+    def summary(self) -> str:
+        allocated, reserved, capacity = map(size_text, (self.peak_allocated, self.peak_reserved, self.capacity))
+        return f"At most {allocated} allocated and {reserved} reserved, of {capacity}."
+
+
+def cards_of(uses: list[MemoryUse], records: list[Record]) -> list[Card]:
+    fullest = {(use.rank, use.device): use for use in sorted(uses, key=lambda use: use.peak_reserved)}
+    cards: dict[tuple[Any, ...], Card] = {}
+    for use in sorted(fullest.values(), key=lambda use: (use.rank or 0, use.device)):
+        found = [each for record in records for each in record.contents if each.device == use.device]
+        contents = min(found, key=lambda each: abs(each.allocated - use.peak_allocated), default=None)
+        spare = use.capacity - use.peak_reserved
+        fits = False if spare < 0 else None if use.peak_is_lower_bound else True
+        card = Card([], use.device, use.capacity, use.peak_allocated, use.peak_reserved, fits, spare, contents)
+        key = use.peak_allocated, use.peak_reserved, fits, use.device if use.rank is None else None
+        card = cards.setdefault(key, card)
+        card.ranks += [use.rank] if use.rank is not None and use.rank not in card.ranks else []
+    return list(cards.values())
+
+
+def merged_reads(records: list[Record]) -> list[Read]:
+    merged: dict[tuple[Any, ...], Read] = {}
+    for read in (read for record in records for read in record.reads):
+        merged.setdefault((read.site, read.via), dataclasses.replace(read, count=0)).count += read.count
+    return list(merged.values())
+
+
+@dataclass
+class SizedRun(Run):
+    ranks: int | None = None  # in the whole job, if the command started them
+    played: list[int] = field(default_factory=list)
+    steps: int = 0
+    cards: list[Card] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    stop: Stop | None = None
+
+    @property
+    def may_lack_a_value(self) -> bool:
+        return bool(self.exit_status and self.reads and not self.interrupted)
+
+    @property
+    def outcome(self) -> str:
+        return "was stopped" if self.stop and not self.interrupted else super().outcome
+
+
+@dataclass
+class SizeReport(Report):
+    tool: ClassVar[str] = "size"
+    runs: list[SizedRun] = field(default_factory=list)  # type: ignore[assignment]
