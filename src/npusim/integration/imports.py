@@ -27,8 +27,21 @@ class _ThenAct:
         name = module.__name__
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for action in _actions.pop(name, ()):
-            action(sys.modules[name])
+        _act(name)
+
+
+class _ActsWhenLoaded(ModuleSpec):
+    """For a module whose loader is running already, as when Dynamo's import of `triton` starts the device."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:  # importlib's last step
+            _act(self.name)
+
+
+def _act(name: str) -> None:
+    for action in _actions.pop(name, ()):
+        action(sys.modules[name])
 
 
 class _Finder:
@@ -66,10 +79,13 @@ def real_name(name: str) -> str:
 
 def when_imported(name: str, action: Action) -> None:
     """Call `action` with the module once it is loaded, which may be now."""
+    _actions.setdefault(name, []).append(action)
     if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        _actions.setdefault(name, []).append(action)
+        spec = sys.modules[name].__spec__
+        if getattr(spec, "_initializing", False):
+            spec.__class__ = _ActsWhenLoaded
+        else:
+            _act(name)
 
 
 def alias(name: str, package: str) -> None:
