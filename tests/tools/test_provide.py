@@ -54,3 +54,7 @@ def test_the_default_version_is_that_of_torch():
 def test_anything_but_a_name_and_one_version_is_refused(text):
     with pytest.raises(ValueError, match="==VERSION"):
         parse(text)
+
+
+def test_a_pin_may_be_pasted_from_a_project_that_writes_three_signs():
+    assert parse("triton-ascend===3.6.0+dev1") == ("triton-ascend", "3.6.0+dev1")

@@ -33,7 +33,7 @@ def parse(text: str) -> tuple[str, str]:
     name, pins = canonicalize_name(wanted.name), list(wanted.specifier)
     if name not in _NAMES:
         raise ValueError(f"npusim does not stand in for {wanted.name!r}. {advice}")
-    is_exact = len(pins) <= 1 and all(pin.operator == "==" and "*" not in pin.version for pin in pins)
+    is_exact = len(pins) <= 1 and all(pin.operator in ("==", "===") and "*" not in pin.version for pin in pins)
     if wanted.url or wanted.extras or wanted.marker or not is_exact:
         raise ValueError(f"{text!r} does not name one version. {advice}")
     return name, str(Version(pins[0].version)) if pins else _default_version(name)
