@@ -244,6 +244,21 @@ def test_a_registered_replacement_is_applied(monkeypatch):
     assert_close(torch.compile(lambda x: x.sin().exp() + 1, backend="npugraph_ex")(x), x.cos() + 1)
 
 
+def test_a_server_may_turn_on_the_autograd_cache_and_wrap_the_compiler():
+    from npugraph_ex import CompilerConfig, get_compiler, get_npu_backend, npu_fx_compiler
+    from npugraph_ex.configs.compiler_config import _process_kwargs_options
+
+    config, seen, x = CompilerConfig(), [], torch.randn(3, device="npu")
+    options = {"force_eager": True, "post_grad_custom_pre_pass": lambda graph, *_: seen.append(graph)}
+    _process_kwargs_options(config, {"options": options})
+    with torch._functorch.config.patch(enable_autograd_cache=True, bundled_autograd_cache=True):
+        assert_close(torch.compile(lambda x: x.sin(), backend=get_npu_backend(compiler_config=config))(x), x.sin())
+    compiled = get_compiler(config)(seen[0], [x])
+    assert compiled.get_code() is None and torch.equal(compiled(x)[0], x.sin())
+    with pytest.raises(NotImplementedError, match="Delete the compile cache"):
+        compiled.load_artifacts(npu_fx_compiler._CompiledFxArtifacts())
+
+
 def test_cache_compile_and_scopes(torchair):
     def step(x, weight):
         with torchair.scope.npu_stream_switch("side"), torch.npu.npugraph_ex.scope.limit_core_num(4, 8):

@@ -103,6 +103,7 @@ def compile_traced(
     def for_inference(aten: GraphModule, aten_inputs: list[Any]) -> Callable[..., Any]:
         return torch._functorch.aot_autograd.make_boxed_func(compile_aten(aten, aten_inputs, config, options))
 
-    return aot_autograd(fw_compiler=lowered, inference_compiler=for_inference, decompositions=decompositions)(
-        graph, inputs
-    )
+    lower = aot_autograd(fw_compiler=lowered, inference_compiler=for_inference, decompositions=decompositions)
+    # A caller such as vLLM may have turned on AOTAutograd's cache, which holds only the code that Inductor generates.
+    with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        return lower(graph, inputs)

@@ -10,6 +10,7 @@ from torch_npu.dynamo import _backend, torchair
 from torch_npu.dynamo._backend import register_replacement
 from torch_npu.dynamo.npugraph_ex import inference, scope
 from torch_npu.dynamo.npugraph_ex.configs.compiler_config import CompilerConfig
+from torch_npu.dynamo.npugraph_ex.npu_fx_compiler import _NpuFxCompiler
 
 __all__ = [
     "CompilerConfig",
@@ -31,8 +32,7 @@ def get_npu_backend(*, compiler_config: Any = None, custom_decompositions: dict 
 
 
 def get_compiler(compiler_config: Any = None) -> Callable[..., Any]:
-    config: Any = compiler_config or CompilerConfig()
-    return torchair.get_compiler(config)
+    return _NpuFxCompiler(compiler_config or CompilerConfig())
 
 
 def compile_fx(gm: GraphModule, example_inputs: Any = None, options: dict | None = None) -> Callable[..., Any]:
