@@ -1,6 +1,7 @@
 """How the boxed kernel treats each operator. The core asks once an operator, so its hot path never enters Python."""
 
 import functools
+import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -132,7 +133,7 @@ def declare_proxy(name: str, role: str) -> str:
             return getattr(_plans[name], role)(*args, **kwargs)
 
     proxy = f"{role}_{name.replace('::', '_').replace('.', '__')}"
-    schema = str(find_schema(name))
+    schema = re.sub(r"\(\$(\d+)! -> \)", r"(_\1!)", str(find_schema(name)))  # torch cannot read its form of `Tensor!`
     private_library.define(proxy + schema[schema.index("(") :])
     private_library.impl(proxy, "CPU", kernel)
     return f"npusim::{proxy}"
