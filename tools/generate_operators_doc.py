@@ -37,6 +37,10 @@ TITLES = {
 }
 
 
+def title_of(family: str) -> str:
+    return TITLES.get(family) or family.replace("_", " ").capitalize()
+
+
 def _unique(items: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(item for item in items if item))
 
@@ -69,8 +73,7 @@ def render() -> str:
     families: dict[str, dict[tuple[str, str], list[Operator]]] = collections.defaultdict(dict)
     for _, declared in sorted(OPERATORS.items()):
         if declared.namespace in ("npu", "atb"):
-            family = TITLES.get(declared.family) or declared.family.replace("_", " ").capitalize()
-            families[family].setdefault((declared.name, declared.namespace), []).append(declared)
+            families[title_of(declared.family)].setdefault((declared.name, declared.namespace), []).append(declared)
     count = len({key for operators in families.values() for key in operators})
     heading = ("operator", "what it computes", "chips", "grad", "not covered")
     sections = (f"## {family}\n\n{table(heading, map(row, families[family].values()))}" for family in sorted(families))

@@ -1,45 +1,31 @@
-"""Write docs/rules.md from the rules themselves. With --check, only say whether it is up to date."""
+"""Write docs/rules/ from the rules themselves. With --check, only say whether it is up to date."""
 
+import collections
 import textwrap
 from collections.abc import Iterable
 
-from pages import cell, publish, table
+import torch
+from generate_operators_doc import title_of
+from pages import cell, publish_folder, table
 
-import torch_npu  # noqa: F401
 from npusim.integration.catalogue import every_rule
 from npusim.numerics.dtypes import short_name
 from npusim.ops.aten import support
 from npusim.ops.aten.rules import detours, kernels
 from npusim.ops.registry import OPERATORS
 from npusim.rules.rule import Rule
-from npusim.rules.sources import url_of
-from npusim.target.chips import ALL_CHIPS, Family
+from npusim.rules.sources import Evidence, evidence_of, url_of
+from npusim.target import releases
+from npusim.target.chips import Family
+from npusim.tools.explain import messages
+from npusim.tools.explain.article import chips_text
 
-PREFACE = """\
-# Rules
-
-<!-- Written by tools/generate_rules_doc.py. Change the rules, then run it. -->
-
-A rule is one thing that a chip refuses or warns about. Rules are on by default. Breaking one gives the chip's
-exception or warning, then a line with the usual fix and the rule's id. `npusim check` records it and carries on.
-
-Every rule links to its public source. None has been tried on a real chip, and what no source records is not refused.
-
-## Turning rules off
-
-A CANN release may lift a limit. With its rule off, the call gives the CPU's answer.
-
-| to turn off | use |
-|---|---|
-| some rules, for one run | `npusim run --disable ID`, `pytest --npu-disable ID`, or `NPUSIM_DISABLE=ID,ID` |
-| some rules, for a project | `disable = ["index.dtype", "rank-limit"]` under `[tool.npusim]` in pyproject.toml |
-| every rule | `NPUSIM_RULES=off` |
-"""
-
+NOTICE = "<!-- Written by tools/generate_rules_doc.py. Change the rules, then run `make docs`. -->"
+GUIDE = "[The guide](../rules.md) says what a rule is. `npusim explain RULE` adds a program that breaks it."
 KERNELS_PREFACE = """\
 Each row is the check that one of CANN's aclnn kernels makes of its operands, and covers the operator's in-place and
-`out=` forms. A dtype counts as refused only if both CANN 9.0.0 and its development branch of August 2026 refuse it,
-and `torch_npu` neither lists it as verified nor serves it by another route.
+`out=` forms. A refusal reads `call aclnnX failed, error code is 161002`, then `EZ1001: Tensor self not implemented for
+DT_DOUBLE, should be in dtype support list [...]`. The fix is to cast, or to do the step on the CPU.
 
 - A call passes if its operands promote to an accepted dtype, if it names a `dtype=`, or if an operand is empty.
 - With JIT compile on (the default on 910A and 310P), or an internal format, an older kernel serves most calls, and
@@ -51,53 +37,82 @@ and `torch_npu` neither lists it as verified nor serves it by another route.
 |---|---|
 """
 
+# A rule that is not named after a custom operator goes to the page of the first word of its id.
+PAGES = {
+    **dict.fromkeys(("moe_distribute", "sequence_mm", "alltoallv_gmm", "all_to_all_mm"), "collective"),
+    **{"quant_matmul": "quant", "atb": "attention", "capture": "graphs", "hccl": "hccl", "triton": "triton"},
+}
+TITLES = {
+    "general": "General rules",
+    "aten": "ATen operators",
+    "aten-dtypes": "Dtypes of ATen operators",
+    "hccl": "Collectives",
+    "graphs": "Graph capture",
+    "triton": "Triton kernels",
+}
 
-def linked_id(rule: Rule) -> str:
-    return f"[`{rule.id}`]({url_of(rule.source)})"
+
+def page_of(rule: Rule, families: dict[str, str]) -> str:
+    name, dot, _ = rule.id.partition(".")
+    known = families.get(name) or PAGES.get(name) or PAGES.get(name.partition("-")[0])
+    return known or ("aten" if dot and hasattr(torch.ops.aten, name) else "general")
+
+
+def evidence(rule: Rule) -> str:
+    return f"[{evidence_of(rule.source).value}]({url_of(rule.source)})"
 
 
 def rule_table(rules: Iterable[Rule]) -> str:
     def row(rule: Rule) -> list[str]:
-        chips = "all" if set(rule.chips) == set(ALL_CHIPS) else ", ".join(family.value for family in rule.chips)
-        return [linked_id(rule), chips, rule.severity, cell(rule.summary), cell(rule.cure)]
+        when = f"; {releases.describe(rule.releases)}" * (rule.releases != releases.ALL_RELEASES)
+        message, told = messages.table().get(rule.id, ""), cell(rule.summary)
+        if message and rule.summary.replace("`", "")[:40] not in message:
+            told += f"<br>*Reads:* {cell(textwrap.shorten(message, 240, placeholder=' ...'))}"
+        where = f"{rule.severity} on {chips_text(rule.chips)}{when}"
+        return [f"`{rule.id}`", where, told, cell(rule.cure), evidence(rule)]
 
-    return table(("rule", "chips", "severity", "what happens", "fix"), map(row, rules))
+    return table(("rule", "where", "what happens", "fix", "evidence"), map(row, rules))
 
 
 def kernel_table() -> str:
     def row(kernel: kernels.Kernel) -> list[str]:
         columns = [column.replace("=", "same") for column in kernel.columns]
-        return [linked_id(kernel.rule), kernel.name, "8" * kernel.limits_rank, *columns]
+        return [f"`{kernel.rule.id}`", kernel.name, "8" * kernel.limits_rank, *columns, evidence(kernel.rule)]
 
     words = (f"| {word} | {', '.join(map(short_name, kernels.parse_dtypes(word)))} |\n" for word in kernels.GROUPS)
     others = "| f64, bf16, i32, u8, c64, e4m3, ... | float64, bfloat16, int32, uint8, complex64, float8_e4m3fn, ... |\n"
-    families = (Family.GEN1, Family.P310, Family.A5)
-    heading = ("rule", "kernel", "rank", "910B and 910_93 accept", *(family.value for family in families))
+    families = (family.value for family in (Family.GEN1, Family.P310, Family.A5))
+    heading = ("rule", "kernel", "rank", "910B and 910_93 accept", *families, "evidence")
     return f"{KERNELS_PREFACE}{''.join(words)}{others}\n{table(heading, map(row, kernels.KERNELS))}"
 
 
 def fallback_list() -> str:
     names = [name.removeprefix("aten::") for name in support.having("fallback") if name not in detours.OPERATORS]
     return (
+        "## Operators that fall back to the CPU\n\n"
         "`cpu-fallback` applies to another package's operator that has only a CPU kernel, and to these ATen overloads."
         f"\n\n```text\n{textwrap.fill(' '.join(sorted(names)), 120)}\n```\n"
     )
 
 
-def render() -> str:
+def render() -> dict[str, str]:
+    """The text of each page, by its file's name."""
+    rules = every_rule()
+    families = {declared.name: declared.family for declared in OPERATORS.values()}
     of_kernels = {kernel.rule.id for kernel in kernels.KERNELS}
-    rules = [rule for rule_id, rule in sorted(every_rule().items()) if rule_id not in of_kernels]
-    fused_names = {declared.name for declared in OPERATORS.values()}
-    fused = [rule for rule in rules if rule.id.partition(".")[0] in fused_names]
-    sections = {
-        "General rules": rule_table(rule for rule in rules if "." not in rule.id),
-        "Dtypes of ATen operators": kernel_table(),
-        "Operators that fall back to the CPU": fallback_list(),
-        "Limits of the fused operators": rule_table(fused),
-        "Collectives, graphs and other families": rule_table(r for r in rules if "." in r.id and r not in fused),
-    }
-    return "\n".join([PREFACE, *(f"## {title}\n\n{body}" for title, body in sections.items())])
+    pages: dict[str, list[Rule]] = {name: [] for name in TITLES}
+    for rule_id, rule in sorted(rules.items()):
+        pages.setdefault("aten-dtypes" if rule_id in of_kernels else page_of(rule, families), []).append(rule)
+    titles = TITLES | {name: f"Custom operators: {title_of(name)}" for name in sorted(pages.keys() - TITLES.keys())}
+    bodies = {name: kernel_table() if name == "aten-dtypes" else rule_table(pages[name]) for name in titles}
+    bodies["aten"] += f"\n{fallback_list()}"
+    counts = collections.Counter(evidence_of(rule.source) for rule in rules.values())
+    families_table = table(("family", "rules"), ([f"[{t}]({n}.md)", str(len(pages[n]))] for n, t in titles.items()))
+    evidence_table = table(("evidence", "rules"), ([kind.value, str(counts[kind])] for kind in Evidence))
+    bodies["README"] = f"There are {len(rules):,} rules.\n\n{families_table}\n{evidence_table}"
+    titles["README"] = "Reference of rules"
+    return {f"{name}.md": f"# {titles[name]}\n\n{NOTICE}\n\n{GUIDE}\n\n{body}" for name, body in bodies.items()}
 
 
 if __name__ == "__main__":
-    publish("rules.md", render())
+    publish_folder("rules", render())

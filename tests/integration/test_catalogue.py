@@ -21,9 +21,11 @@ def test_sources_become_links():
         url_of("hearsay")
 
 
-def test_the_page_lists_every_rule_once():
-    page = render()
-    assert [rule_id for rule_id in every_rule() if page.count(f"| [`{rule_id}`](") != 1] == []
+def test_the_reference_lists_every_rule_once_on_pages_that_a_browser_renders():
+    pages = render()
+    whole = "".join(pages.values())
+    assert [rule_id for rule_id in every_rule() if whole.count(f"\n| `{rule_id}` |") != 1] == []
+    assert max(len(page.encode()) for page in pages.values()) < 100_000
 
 
 def test_a_rule_s_text_cannot_break_its_table():

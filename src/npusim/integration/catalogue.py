@@ -1,4 +1,4 @@
-"""Loads every declaration: of operators, of stand-ins and of rules. That registers nothing with PyTorch."""
+"""Loads every declaration: of operators, of stand-ins and of rules. Only `load_device` registers them with PyTorch."""
 
 import functools
 import importlib
@@ -28,3 +28,8 @@ def every_rule() -> dict[str, Rule]:
     """This imports torch."""
     load()
     return RULES
+
+
+def load_device() -> None:
+    """For a tool that writes out calls, and so needs the operators registered. Start-up belongs to `torch_npu`."""
+    importlib.import_module("torch_npu")

@@ -11,6 +11,8 @@ from npusim.target.chips import GIB
 from npusim.target.installation import require_sole_owner
 from npusim.tools import launch, provide, toolkit
 from npusim.tools.check import command as check_command
+from npusim.tools.explain import command as explain_command
+from npusim.tools.parity import command as parity_command
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -72,6 +74,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     check_command.add_options(check)
     check.set_defaults(command=check_command.run, parser=check)
+
+    explain = commands.add_parser(
+        "explain",
+        help="describe a rule or an operator, or find the rules behind an error from a real card",
+        epilog="Exit status: 0 if something was found, 1 if no rule matches the error, 2 for an unknown name.",
+    )
+    explain_command.add_options(explain)
+    explain.set_defaults(command=explain_command.run, parser=explain)
+
+    parity = commands.add_parser(
+        "parity",
+        help="compare npusim with a real card",
+        description="Export a script to run on a card, or compare what it recorded there with what npusim does.",
+        epilog="Exit status: 0 if they agree, 1 if they disagree, 2 for bad usage.",
+        allow_abbrev=False,
+    )
+    parity_command.add_options(parity)
+    parity.set_defaults(command=parity_command.run, parser=parity)
 
     env = commands.add_parser(
         "env", help='print the settings of `run` for a shell: eval "$(npusim env)"', allow_abbrev=False

@@ -13,7 +13,8 @@ DOUBLE_CAST = Rule(
 )
 CHANNELS_LAST = Rule(
     "channels-last",
-    "`to`, `empty` and `contiguous` refuse `channels_last`",
+    "`to`, `empty` and `contiguous` refuse `channels_last`: only a contiguous memory format is supported for creating "
+    "an NPU tensor",
     "Leave out memory_format; the chip picks its own layouts.",
     "pytorch:torch_npu/csrc/aten/common/ToKernelNpu.cpp",
     proof="f32(1, 2, 3, 3).to(memory_format=torch.<<channels_last|contiguous_format>>)",
@@ -36,7 +37,9 @@ def consult(situation: str, operator: str) -> bool:
         DOUBLE_CAST.broken("Device do not support double dtype now, dtype cast replace with float.")
         return DOUBLE_CAST.active
     if situation == "channels_last":
-        if operator != "aten::clone":
+        if operator == "aten::empty":
+            CHANNELS_LAST.broken("Only c10::MemoryFormat::Contiguous is supported for creating a npu tensor")
+        elif operator != "aten::clone":
             CHANNELS_LAST.broken("Only contiguous_format or preserve_format is supported.")
         return CHANNELS_LAST.active
     if options.compiles_just_in_time():
