@@ -1,10 +1,12 @@
 """The report as one HTML page that loads nothing and runs no script."""
 
+import functools
 import itertools
 import math
 from pathlib import Path
 
 import npusim
+from npusim.integration import catalogue
 from npusim.tools.check.markup import Markup, soft, tag
 from npusim.tools.check.report import Finding, MemoryUse, Report, Site, size_text
 
@@ -20,6 +22,19 @@ def _related(label: str, site: Site) -> Markup:
     return tag("div", soft(f"{label.capitalize()} "), tag("code", site), _source(site))
 
 
+@functools.cache
+def _explanation(rule_id: str) -> str:
+    """Nothing for a program's own rule. Settings that keep the device from starting here must not cost the report."""
+    try:
+        from npusim.tools.explain import article  # it imports torch, which only a page with findings waits for
+
+        rule = catalogue.every_rule().get(rule_id)
+        text = rule and article.of_rule(rule)
+    except (ValueError, ImportError):
+        return ""
+    return tag("details", tag("summary", f"npusim explain {rule_id}"), tag("pre", text)) if text else ""
+
+
 def _finding(finding: Finding, chips: int) -> Markup:
     head = tag("b", finding.severity, class_=finding.severity), " ", tag("b", finding.rule)
     return tag(
@@ -28,6 +43,7 @@ def _finding(finding: Finding, chips: int) -> Markup:
         tag("p", finding.message.strip(), class_="message"),
         *itertools.starmap(_related, finding.related),
         tag("p", tag("b", "Fix: ", class_="good"), finding.cure),
+        _explanation(finding.rule),
         class_="finding",
     )
 
