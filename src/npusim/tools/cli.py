@@ -13,6 +13,7 @@ from npusim.tools import launch, provide, toolkit
 from npusim.tools.check import command as check_command
 from npusim.tools.explain import command as explain_command
 from npusim.tools.parity import command as parity_command
+from npusim.tools.size import command as size_command
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
@@ -74,6 +75,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     check_command.add_options(check)
     check.set_defaults(command=check_command.run, parser=check)
+
+    size = commands.add_parser(
+        "size",
+        help="run a job at full scale without its values, and report whether it fits",
+        description="Run a program as `check` does, but with no values in large tensors. Report whether it fits on "
+        "the card, what fills the card, and what the chip would refuse at these shapes.",
+        epilog="Exit status: 0 if clean, 1 if it does not fit or has other errors, 2 for bad usage or if the program "
+        "failed or could not go on.",
+        allow_abbrev=False,
+    )
+    size_command.add_options(size)
+    size.set_defaults(command=size_command.run, parser=size)
 
     explain = commands.add_parser(
         "explain",
