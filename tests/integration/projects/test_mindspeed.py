@@ -63,7 +63,7 @@ def test_matmul_add_does_not_round_the_product():
     add = function("npu_matmul_add_fp32")
     add(x.npu(), weight.npu(), found := total.npu())
     assert_close(found.cpu(), (total + x.double().T @ weight.double()).float())
-    refused("dtype of C", add, x.npu(), weight.npu(), found.bfloat16())
+    refused("C must be float32", add, x.npu(), weight.npu(), found.bfloat16())
 
 
 @pytest.mark.parametrize("transposed", [False, True])

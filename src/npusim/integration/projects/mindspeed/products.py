@@ -5,10 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.integration.adapters import adapter, host_function
-from npusim.numerics.dtypes import HALVES
-from npusim.numerics.preconditions import has_values, require_dtype
-from npusim.ops.matmul.experts import float_product
+from npusim.integration.adapters import host_function
 
 Gradients = tuple[list[Tensor], list[Tensor], list[Tensor]]  # of the inputs, the weights and the biases
 
@@ -71,14 +68,6 @@ def grouped_matmul_add(x: Tensor, weight: Tensor, group_list: Tensor, grad: Tens
     torch.ops.npu.npu_grouped_matmul_add_(grad, x, weight, group_list)
 
 
-@adapter(
-    "npu_matmul_add_fp32::npu_matmul_add_fp32(Tensor x, Tensor weight, Tensor(a!) C) -> ()",
-    shapes="x[K,M] weight[K,N] C[M,N]",
-)
+@host_function("npu_matmul_add_fp32::npu_matmul_add_fp32")
 def matmul_add(x: Tensor, weight: Tensor, C: Tensor) -> None:
-    """Add `x` transposed times `weight` to the float32 `C`, without rounding the product."""
-    require_dtype(HALVES, x=x)
-    require_dtype((x.dtype,), weight=weight)
-    require_dtype((torch.float32,), C=C)
-    if has_values(x):
-        C.add_(float_product(x.T, weight))
+    torch.ops.atb._npu_matmul_add_fp32(x, weight, C)
