@@ -5,7 +5,7 @@ VENV ?= .venv-torch$(TORCH)
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow sweep asan lint docs bench
+.PHONY: demo test test-slow sweep asan lint docs bench projects
 
 demo: $(READY)
 	$(BIN)/npusim run examples/llama.py
@@ -46,6 +46,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/triton_kernels.py
 	$(BIN)/python benchmarks/check_scaling.py
+
+# Each of these installs a released project from PyPI into an environment of its own. ARGS="ray trl" picks some.
+projects:
+	for name in $(or $(ARGS),$(notdir $(patsubst %/run.sh,%,$(wildcard projects/*/run.sh)))); do \
+	  TORCH=$(TORCH) PYTHON=$(PYTHON) bash projects/$$name/run.sh || exit; done
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
