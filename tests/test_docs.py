@@ -60,6 +60,7 @@ def test_both_readmes_link_to_every_page_and_give_the_same_commands():
 def test_python_examples_run(tmp_path):
     """In a process of their own, since they change settings and declare operators."""
     examples = {re.sub(r" *#.*", "", text): name_of(page) for page, text in blocks("python", runnable=True)}
+    examples = {text: name for text, name in examples.items() if name != "CONTRIBUTING.md"}  # parts of the source
     program = "".join(f"exec(compile({text!r}, {name!r}, 'exec'), {{}})\n" for text, name in examples.items())
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
