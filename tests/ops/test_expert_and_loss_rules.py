@@ -17,6 +17,7 @@ def lists(count):
 
 
 GMM = {"x": [f16(2, 4)], **groups(1), "split_item": 2, "group_type": 0}
+GMM16 = GMM | {"weight": [f16(1, 4, 16)]}
 GMM32 = GMM | {"x": [f32(2, 4)], "weight": [f32(1, 4, 2)]}
 GMM8 = GMM | {"x": [i8(2, 4)], "weight": [i8(1, 4, 2)], "scale": [f32(1, 2)], "output_dtype": torch.float16}
 ADD = {"input": f32(4, 2), "x": f16(2, 4), "weight": f16(2, 2), "group_list": i64(1)}
@@ -49,7 +50,7 @@ CASES = [
     ("npu_grouped_matmul.same_dtype", "910B", GMM, {"weight": [f32(1, 4, 2)]}),
     ("npu_grouped_matmul.bias_dtype", "910B", GMM | {"bias": [f16(1, 2)]}, {"bias": [f32(1, 2)]}),
     ("npu_grouped_matmul.scale_dtype", "910B", GMM8, {"scale": [bf16(1, 2)]}),
-    ("npu_grouped_matmul.float16", "310P", GMM, GMM32),
+    ("npu_grouped_matmul.float16", "310P", GMM16, GMM32),
     ("npu_grouped_matmul.activation", "910B", GMM8 | {"act_type": 2}, {"act_type": 3}),
     ("npu_grouped_matmul.activation", "910B", GMM, {"act_type": 1}),
     ("npu_grouped_matmul.transposed", "910B", GMM, {"x": [f16(4, 2).T]}),
@@ -159,7 +160,7 @@ def test_rule(use_chip, monkeypatch, rule, chip, accepted, change):
         ("npu_fused_matmul", FUSED, "950", "910B"),
         ("npu_quant_grouped_matmul_dequant", DEQUANT, "310P", "910B"),
         ("npu_moe_token_permute", PERMUTE, "910B", "310P"),
-        ("npu_grouped_matmul", GMM, "310P", "910A"),
+        ("npu_grouped_matmul", GMM16, "310P", "910A"),
     ],
 )
 def test_operators_that_only_some_chips_have(use_chip, name, arguments, home, other):

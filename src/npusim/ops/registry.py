@@ -16,6 +16,7 @@ from npusim.device.plans import Plan
 from npusim.numerics.dtypes import short_name
 from npusim.numerics.shapes import match_shapes
 from npusim.ops import cann, listings
+from npusim.ops.limits import check_bounds
 from npusim.rules.notices import warn_once
 from npusim.rules.rule import Rule, exchange_kernel, muted
 from npusim.target import machine
@@ -115,7 +116,8 @@ class Operator:
     @functools.cached_property
     def kernel(self) -> str:
         """The chip's kernel that its refusals name, if one is known. Host code leaves that to what it calls."""
-        return "" if self.on_device else next(iter(listings.of(self.qualified_name).kernels), "")
+        listing = listings.of(self.qualified_name.replace("npusim::", "npu::"))
+        return "" if self.on_device else next(iter(listing.kernels), "")
 
     @functools.cached_property
     def overload(self) -> torch._ops.OpOverload:
@@ -153,7 +155,7 @@ class Operator:
         outer = exchange_kernel(self.kernel)
         try:
             self._check(arguments)
-            return self._call(self.shape if self.shape and uses_shape else self.body, arguments)
+            return self._call(self.shape if self.shape and uses_shape else self.body, arguments, not self.on_device)
         finally:
             exchange_kernel(outer)
 
@@ -167,7 +169,7 @@ class Operator:
         kept = {id(tensor) for name in self.written for tensor in tensors_in(arguments[name])}
         return tree_map_only(torch.Tensor, lambda t: t if id(t) in kept else t.new_empty(t.shape), result)
 
-    def _call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
+    def _call(self, function: Callable[..., Any], arguments: Arguments, is_checked: bool = False) -> Any:
         if self.shapes:
             match_shapes(self.shapes, arguments)
         try:
@@ -177,6 +179,8 @@ class Operator:
                 if isinstance(argument.type, torch.TensorType):
                     require(arguments[name] is not None, f"{self.name} needs a tensor for {argument.name}, not None")
             raise
+        if is_checked:
+            check_bounds(self.name, arguments)
         return self._store(result, arguments) if self.destinations else result
 
     def _check(self, arguments: Arguments) -> None:

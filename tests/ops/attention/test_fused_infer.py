@@ -190,7 +190,10 @@ def test_tree_mask(layout):
 def test_int8_keys_and_values(mode, shape, as_bnsd):
     query, key, value = operands(queries=1)
     key, value, scales, offsets = bytes_like(key), bytes_like(value), torch.rand(2, *shape) / 64, torch.randn(2, *shape)
-    real = [(codes + offsets[at].view(as_bnsd)) * scales[at].view(as_bnsd) for at, codes in enumerate((key, value))]
+    scales, offsets = (factors if mode % 2 else factors.half() for factors in (scales, offsets))
+    real = [
+        (codes.float() + offsets[at].view(as_bnsd)) * scales[at].view(as_bnsd) for at, codes in enumerate((key, value))
+    ]
     options = {"key_quant_mode": mode, "dequant_scale_key": scales[0], "dequant_offset_key": offsets[0]}
     options |= {"value_quant_mode": mode, "dequant_scale_value": scales[1], "dequant_offset_value": offsets[1]}
     assert_rounds_to(score_v2(query, key, value, **options)[0], attention(query, *real))
@@ -214,7 +217,7 @@ def test_scales_in_pages(mode):
 
 
 def test_int4_keys_and_values():
-    query, key, _ = operands(queries=1)
+    query, key, _ = operands(queries=1, size=64)
     codes, scale = bytes_like(key, 8), torch.tensor([0.125]).half()
     words = ((codes.long() & 15).unflatten(3, (-1, 8)) << torch.arange(0, 32, 4)).sum(4).to(torch.int32)
     out = score(query, words, words, key_antiquant_scale=scale, value_antiquant_scale=scale)[0]

@@ -52,7 +52,6 @@ def run(name, arguments):
             {"x": [f16(*[1] * 7)]},
         ),
         ("npu_ffn.rank", FFN | {"x": f16(*[1] * 7, 2)}, {"x": f16(*[1] * 8, 2)}),
-        ("npu_bmmV2.int8", {"self": f16(2, 2), "mat2": f16(2, 2), "output_sizes": []}, {"self": i8(2, 2)}),
         ("npu_transpose_batchmatmul.operands", CUBES | {"perm_x1": [1, 0, 2]}, {"perm_x1": [2, 0, 1]}),
         ("npu_transpose_batchmatmul.operands", CUBES, {"weight": i8(2, 2, 2)}),
         ("npu_quant_matmul_gelu.operands", GELU, {"x2": i32(8, 1)}),

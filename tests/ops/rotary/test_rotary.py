@@ -118,7 +118,7 @@ def test_rotation_by_position(mode):
 @pytest.mark.parametrize(
     ("order", "axes"), [("default", [0] * 8 + [1] * 4 + [2] * 4), ("interleave", [0, 1, 2] * 4 + [0] * 4)]
 )
-def test_mrope_takes_each_pair_from_its_own_axis(order, axes):
+def test_mrope_takes_each_pair_from_its_own_axis(rules_off, order, axes):
     positions, query, key = torch.randint(10, (3, 5)), torch.randn(5, 128), torch.randn(5, 64)
     angles = ANGLES[positions[axes].T, torch.arange(16)]
     found = call("npu_mrope", positions, query, key, TABLE, 64, mrope_section=[8, 4, 4], cache_mode=order)

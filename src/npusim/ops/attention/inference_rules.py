@@ -1,9 +1,11 @@
 """What the chip asks of the inference operators' arguments."""
 
 from npusim.ops.attention.inference_arguments import InferenceArguments
-from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.limits import check_bounds, check_same_dtype, limit, page, same_dtype
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, BEFORE_950
+from npusim.target.errors import TILING_FAILED
+from npusim.target.releases import since
 
 _NAME = "npu_fused_infer_attention_score"
 _V2 = page(f"{_NAME}_v2")
@@ -77,6 +79,8 @@ TOKEN_TOTAL = limit(
     "Give the padding tokens a sequence of their own.",
     A2_A3,
     "vllm-project/vllm-ascend#6285",
+    releases=since("8.5.0"),
+    status=TILING_FAILED,
     proof="""
         x, ends = f16(4, 1, 128), <<[3]|[3, 4]>>
         torch_npu.npu_fused_infer_attention_score(x, x, x, actual_seq_lengths=ends, actual_seq_lengths_kv=ends,
@@ -107,6 +111,7 @@ def check(call: InferenceArguments, block_size: int | None) -> None:
         BLOCK_SIZE.check(
             block_size % (32 if call.key.itemsize == 1 else 16) == 0 and block_size <= 1024, f"block_size {block_size}"
         )
+    check_bounds("inference", vars(call) | {"call": call})
     if call.query_rope is not None:
         absorbed = size == 512 and call.key_heads == 1 and heads <= 128 and heads.bit_count() == 1
         LATENT.check(size == 128 or absorbed, f"{heads} query heads and {call.key_heads} key heads of {size}")

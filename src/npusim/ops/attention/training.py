@@ -17,7 +17,7 @@ from npusim.ops.attention import masks
 from npusim.ops.attention.arguments import Lengths, integers, is_traced
 from npusim.ops.attention.sequences import assemble
 from npusim.ops.attention.training_masks import DOC, TrainingMask
-from npusim.ops.limits import limit, warn_unread
+from npusim.ops.limits import check_bounds, limit, warn_unread
 from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3
@@ -162,6 +162,7 @@ class Training:
             if (tensor := getattr(self, name)) is not None and tensor.dtype != self.query.dtype:
                 SAME_DTYPE.broken(f"query is {self.query.dtype}, but {name} is {tensor.dtype}")
         self.spans = self._find_spans()
+        check_bounds("training", vars(self) | {"call": self})
 
     def _with_rope(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self.query_rope is None or self.key_rope is None:

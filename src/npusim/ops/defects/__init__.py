@@ -12,11 +12,10 @@ import torch
 
 from npusim.device.calls import Arguments, call_by_name
 from npusim.device.plans import Check
+from npusim.ops.limits import Condition
 from npusim.rules.rule import Rule
 from npusim.rules.sources import url_of
 from npusim.target.chips import A2_A3, Family
-
-Condition = Callable[..., object]
 
 _CHECKS: dict[str, list[tuple[Rule, Check]]] = defaultdict(list)
 

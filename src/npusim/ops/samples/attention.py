@@ -127,9 +127,9 @@ def _quantised_score() -> Calls:
     factors = {f"{name}_antiquant_{part}": scales(3, 32) for name in ("key", "value") for part in ("scale", "offset")}
     modes = {"key_antiquant_mode": 4, "value_antiquant_mode": 4, "actual_seq_lengths_kv": [40, 3], "num_heads": 4}
     yield call(floats(2, 1, 64), cache, cache, **paging, **factors, **modes)
-    query, key, value = _batch()
-    prefix = {"key_shared_prefix": int8s(1, 2, 4, 16), "value_shared_prefix": int8s(1, 2, 4, 16)}
-    factors = {"antiquant_scale": scales(2, 32), "antiquant_offset": scales(2, 32), "quant_scale2": scales(64)}
+    query, key, value = _batch(size=32)
+    prefix = {"key_shared_prefix": int8s(1, 2, 4, 32), "value_shared_prefix": int8s(1, 2, 4, 32)}
+    factors = {"antiquant_scale": floats(2, 64), "antiquant_offset": floats(2, 64), "quant_scale2": scales(128)}
     yield call(query, key.char(), value.char(), actual_shared_prefix_len=[3], **prefix, **factors, **_HEADS)
 
 

@@ -48,13 +48,13 @@ def _reshape_and_cache_keys() -> Calls:
 
 
 def _pages() -> tuple[Tensor, ...]:
-    return floats(3, 4, 2, 8), floats(3, 4, 2, 6), listed([[2, 0], [1, 2]])
+    return floats(3, 4, 2, 8), floats(3, 4, 2, 16), listed([[2, 0], [1, 2]])
 
 
 @samples("npu_gather_pa_kv_cache", "npu_gather_pa_kv_cache_functional")
 def _gather() -> Calls:
-    yield call(*_pages(), listed([5, 2]), floats(7, 2, 8), floats(7, 2, 6), seq_offset=listed([0, 4]))
-    yield call(*_pages(), listed([0, 5, 7]), floats(8, 2, 8), floats(8, 2, 6), is_seq_lens_cumsum=True)
+    yield call(*_pages(), listed([5, 2]), floats(7, 2, 8), floats(7, 2, 16), seq_offset=listed([0, 4]))
+    yield call(*_pages(), listed([0, 5, 7]), floats(8, 2, 8), floats(8, 2, 16), is_seq_lens_cumsum=True)
 
 
 @samples("atb::npu_paged_cache_load")
@@ -64,7 +64,7 @@ def _load() -> Calls:
 
 @samples("atb::npu_paged_cache_load.out")
 def _load_into() -> Calls:
-    yield call(*_pages(), listed([0, 5, 7]), cumsum=True, key=floats(7, 2, 8), value=floats(7, 2, 6))
+    yield call(*_pages(), listed([0, 5, 7]), cumsum=True, key=floats(7, 2, 8), value=floats(7, 2, 16))
 
 
 @samples("npu_kv_rmsnorm_rope_cache", "npu_kv_rmsnorm_rope_cache_v2", "npu_kv_rmsnorm_rope_cache_v2_functional")

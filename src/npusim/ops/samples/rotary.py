@@ -38,7 +38,7 @@ def _mrope() -> Calls:
     heads = floats(5, 128), floats(5, 64), floats(9, 64), 64
     yield call(integers(5, high=9), *heads, rotary_mode="interleave")
     for cache_mode in ("default", "interleave"):
-        yield call(integers(3, 5, high=9), *heads, mrope_section=[12, 10, 10], cache_mode=cache_mode)
+        yield call(integers(3, 5, high=9), *heads, mrope_section=[8, 12, 12], cache_mode=cache_mode)
 
 
 @samples("atb::_npu_rotary_embedding")
