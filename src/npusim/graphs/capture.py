@@ -19,6 +19,7 @@ from npusim.graphs.recorder import Recorder
 from npusim.graphs.replay import Home, Program
 from npusim.graphs.tasks import Group, Task
 from npusim.ops.aten import support
+from npusim.ops.aten.rules import detours
 from npusim.ops.registry import OPERATORS
 from npusim.target import machine
 from npusim.target.chips import Family
@@ -234,6 +235,8 @@ def _check_call(name: str, arguments: Arguments) -> None:
     if name == "aten::copy_":
         if arguments["non_blocking"] and any(tensor.is_cpu and not tensor.is_pinned() for tensor in given):
             rules.PAGEABLE_COPY.broken(f"a copy with host memory that is not pinned: {_CANNOT_WAIT}")
+    elif name in detours.OPERATORS:
+        return
     elif "fallback" in traits or not (name.startswith("aten::") or name in OPERATORS):
         rules.CPU_FALLBACK.broken(f"{name} falls back to the CPU: aclrtMemcpy, error code is 107030", name)
     elif "aclop-only" in traits or ("internal-by-aclop" in traits and _prefers_aclop(on_device)):

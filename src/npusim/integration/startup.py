@@ -31,6 +31,7 @@ from npusim.ops.aten import (
     zeros,
 )
 from npusim.ops.aten.rules import copies, fallbacks, float64, internal_formats, kernels, saturation, situations
+from npusim.ops.aten.wrappers import declaration as wrappers
 from npusim.ops.attention import arguments as attention_arguments
 from npusim.ops.attention.atb import rank as atb_rank
 from npusim.rules import switches
@@ -40,6 +41,7 @@ from npusim.target import errors, machine
 _CHECKS: tuple[plans.CheckSource, ...] = (
     # Does the chip take it?
     float64.checks,
+    wrappers.checks,
     atb_rank.checks,
     copies.checks,
     fallbacks.checks,
@@ -55,7 +57,7 @@ _CHECKS: tuple[plans.CheckSource, ...] = (
     runtime.checks,
 )
 
-# No two of these set the same field for one operator.
+# No two of these set the same field for one operator, but the last wraps what the others chose.
 _PLANNERS: tuple[plans.Planner, ...] = (
     # What comes out?
     dispatch.edit_plan,
@@ -72,6 +74,8 @@ _PLANNERS: tuple[plans.Planner, ...] = (
     rescue.edit_plan,
     saturation.edit_plan,
     zeros.edit_plan,
+    # Where does upstream's wrapper differ from all that?
+    wrappers.edit_plan,
 )
 
 # What the core asks of Python.
@@ -110,7 +114,14 @@ def _register_operators() -> None:
     for declared in registry.OPERATORS.values():
         registration.register(declared)
     registry.on_declared = registration.register
-    for module in (autocast, quantized, sparse, whole, dispatch):  # `dispatch` takes the overloads that are left
+    for module in (
+        autocast,
+        quantized,
+        sparse,
+        whole,
+        wrappers,
+        dispatch,
+    ):  # `dispatch` takes the overloads that are left
         module.register()
 
 

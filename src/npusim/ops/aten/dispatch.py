@@ -7,6 +7,7 @@ from npusim.device.core import native
 from npusim.device.plans import DeviceCheck, Plan
 from npusim.ops.aten import support
 from npusim.ops.aten.stand_ins import STAND_INS
+from npusim.rules import switches
 
 
 def _names(overloads: str) -> list[str]:
@@ -35,7 +36,10 @@ _HOST_ARGUMENTS = {
 _MAY_LEAVE_CARD = ("aten::_foreach_", "aten::index_put", "aten::_index_put_impl_")
 
 # Results of these keep the strides of an input on the chip too, or are read by strides in torch's own code.
-_KEEP_STRIDES = ("aten::linalg_", "aten::_linalg_", "aten::_scaled_dot_product", "aten::_fft_", "aten::_foreach_copy")
+_KEEP_STRIDES = ("aten::linalg_", "aten::_linalg_", "aten::_fft_", "aten::_foreach_copy")
+
+# It runs where the chip runs its fused attention.
+_FUSED_ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 
 
 def _is_boxable(name: str) -> bool:
@@ -59,6 +63,14 @@ def register() -> None:
     native.check_composites(support.having("whole"))
 
 
+def _has_contiguous_results(name: str) -> bool:
+    """Upstream's wrappers allocate their results so. Those of a structured operator, such as `gelu`, torch lays out."""
+    if name.startswith(_FUSED_ATTENTION):
+        return not switches.all_off()
+    traits = support.traits(name)
+    return "kernel" in traits and "structured" not in traits and not name.startswith(_KEEP_STRIDES)
+
+
 def edit_plan(name: str, plan: Plan) -> None:
     if not name.startswith("aten::"):
         return
@@ -69,5 +81,5 @@ def edit_plan(name: str, plan: Plan) -> None:
         plan.device_check = DeviceCheck.STRICT
     plan.host_arguments = tuple(argument for argument, names in _HOST_ARGUMENTS.items() if name in names)
     plan.may_leave_card = name.startswith(_MAY_LEAVE_CARD)
-    plan.contiguous_results = "kernel" in traits and not name.startswith(_KEEP_STRIDES)
+    plan.contiguous_results = _has_contiguous_results(name)
     plan.fresh_results = not find_schema(name).returns  # torch bumps no versions for these

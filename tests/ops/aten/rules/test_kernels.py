@@ -33,8 +33,10 @@ def on_cpu(kernel, dtype):
 
 
 @each_kernel
-def test_listed_dtypes_give_the_cpu_s_answer(kernel, monkeypatch):
-    monkeypatch.setenv("NPUSIM_DISABLE", "float64-bilinear")  # refused before the kernel, which would take it
+def test_listed_dtypes_give_the_cpu_s_answer(kernel, monkeypatch, request):
+    monkeypatch.setenv("NPUSIM_DISABLE", "float64-bilinear svd.float32 max_pool2d.indices")  # the wrappers' doing
+    plans.replan()
+    request.addfinalizer(plans.replan)
     answers = {dtype: on_cpu(kernel, dtype) for dtype in kernel.accepted(Family.A2)}
     answers = {dtype: answer for dtype, answer in answers.items() if answer is not None}
     assert answers
@@ -66,7 +68,7 @@ def test_operands_that_promote_to_a_listed_dtype_pass():
     with pytest.raises(RuntimeError, match=r"\[fmod.dtype\]"):
         narrow.fmod(2)
     assert narrow.fmod(2.0).tolist() == narrow.fmod(torch.tensor([2, 2]).npu()).tolist() == [1, 1]
-    assert torch.ones(2).npu().xlogy(torch.tensor(1.0, dtype=torch.float64)).tolist() == [0, 0]
+    assert torch.ones(2).npu().xlogy(torch.tensor(1.0, dtype=torch.float64).npu()).tolist() == [0, 0]
 
 
 def test_a_dtype_argument_casts_before_the_kernel():

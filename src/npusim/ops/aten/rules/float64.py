@@ -30,7 +30,8 @@ BILINEAR = Rule(
 _REFUSALS = {
     "aten::sort.stable": (STABLE_SORT, "Input data type should not be float64"),
     "aten::sort.values_stable": (STABLE_SORT, "Input data type should not be float64"),
-    "aten::upsample_bilinear2d": (BILINEAR, "upsample_bilinear2d does not support torch.fp64 dtypes"),
+    "aten::upsample_bilinear2d": (BILINEAR, "upsample_binlinear_2d not support torch.fp64 dtypes"),
+    "aten::upsample_bilinear2d.out": (BILINEAR, "upsample_binlinear_2d not support torch.fp64 dtypes"),
 }
 
 
