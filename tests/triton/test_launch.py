@@ -81,6 +81,11 @@ def test_the_profiler_sees_it():
     assert {"npusim::triton_launch", "scale"} <= {event.name for event in profile.events()}
 
 
+def test_one_backend_is_active():
+    """vLLM turns its kernels off otherwise."""
+    assert [name for name, backend in triton.backends.backends.items() if backend.driver.is_active()] == ["ascend"]
+
+
 def test_the_driver_counts_cores():
     properties = triton.runtime.driver.active.utils.get_device_properties(0)
     assert (properties["num_aicore"], properties["num_vectorcore"]) == (20, 40)

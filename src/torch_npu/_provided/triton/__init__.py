@@ -12,7 +12,7 @@ from npusim.triton.kernels import JITFunction, KernelInterface, constexpr_functi
 from npusim.triton.tuning import Config, autotune, heuristics
 from npusim.triton.values import LANGUAGE, tensor
 
-from ._driver import Driver, GPUTarget, do_bench
+from ._driver import Backend, Driver, GPUTarget, do_bench
 
 __version__ = "3.2.0"
 __all__ = [
@@ -77,8 +77,9 @@ for _name, _names in {
     "compiler": _ERRORS | {"CompiledKernel": kernels.CompiledKernel, "compile": compile},
     "compiler.errors": _ERRORS,
     "compiler.compiler": {"CompiledKernel": kernels.CompiledKernel, "triton_key": lambda: f"npusim-{__version__}"},
-    "backends": {"backends": {}},
+    "backends": {"backends": {"ascend": Backend(compile, Driver)}},
     "backends.compiler": {"GPUTarget": GPUTarget, "AttrsDescriptor": compile},  # Inductor imports it
+    "experimental": {},  # vllm-ascend puts its own `gluon` in it
     "testing": {"do_bench": do_bench},
 }.items():
     _module(_name, _names)

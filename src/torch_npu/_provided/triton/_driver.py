@@ -42,6 +42,7 @@ class Utils:
 
 class Driver:
     utils = Utils()
+    is_active = staticmethod(npu.is_available)
     get_current_device = staticmethod(npu.current_device)
     set_current_device = staticmethod(npu.set_device)
 
@@ -56,6 +57,12 @@ class Driver:
 
     def get_device_interface(self) -> Any:
         return npu
+
+
+@dataclass(frozen=True)
+class Backend:
+    compiler: Any
+    driver: type[Driver]
 
 
 def do_bench(
