@@ -85,3 +85,19 @@ def test_a_disabled_scaler_takes_every_call_and_steps_plainly():
     scaler.update()
     scaler.load_state_dict(scaler.state_dict())
     assert weight.tolist() == [0.5, 0.5] and scaler.get_scale() == 1
+
+
+def test_the_scaler_says_what_it_does(capsys):
+    train(torch.npu.amp.GradScaler(init_scale=1024, growth_interval=1), [1000, 1])
+    assert capsys.readouterr().out.splitlines() == [
+        "Gradient overflow. Skipping step",
+        "Loss scaler reducing loss scale to 512.0",
+        "Loss scaler increasing loss scale to 1024.0",
+    ]
+
+
+def test_float16_gradients_are_a_type_error():
+    weight, scaler = torch.ones(1, device="npu").half().requires_grad_(), torch.npu.amp.GradScaler()
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(TypeError, match="FP16 gradients"):
+        scaler.step(torch.optim.SGD([weight]))

@@ -1,7 +1,6 @@
 """The changes to tensors, modules, optimisers and the profiler."""
 
 import importlib
-import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -20,7 +19,9 @@ from npusim.device import compat, formats
 from npusim.device.core import native
 from npusim.hccl import between_cards
 from npusim.integration import sharing, weights
-from npusim.integration.patches import wrap
+from npusim.integration.patches import attention, wrap
+from npusim.ops.aten.rules.situations import CHANNELS_LAST
+from npusim.rules import scalers
 from npusim.target import machine
 from npusim.target.chips import FROM_A2
 
@@ -73,9 +74,16 @@ def _share_between_processes(original: Callable[..., Any], tensor: Tensor) -> An
     return sharing.reduce_npu_tensor(tensor) if is_dense_npu else original(tensor)
 
 
+def _ends_on_npu(module: nn.Module, device: torch.device | None) -> bool:
+    return device.type == "npu" if device else any(each.device.type == "npu" for each in module.parameters())
+
+
 def _cast_weights_on_to(original: Callable[..., nn.Module], module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     """Upstream gives weights their storage formats here, and a module has no hook for being moved."""
-    weights.cast_weight(module, torch._C._nn._parse_to(*args, **kwargs)[0])
+    device, _, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+    weights.cast_weight(module, device)
+    if layout == torch.channels_last_3d and CHANNELS_LAST.active and _ends_on_npu(module, device):
+        del kwargs["memory_format"]  # upstream's `to` gives a layout only to tensors of four dimensions
     return original(module, *args, **kwargs)
 
 
@@ -89,12 +97,22 @@ def _foreach_only_from_a2(original: Callable[[], list[str]]) -> list[str]:
     return [device for device in original() if device != "npu" or machine.chip().family in FROM_A2]
 
 
+def _is_sharded(scaler: Any) -> bool:
+    return any(kind.__name__ == "ShardedGradScaler" for kind in type(scaler).__mro__)
+
+
 def _shard_scaler_on_npu(
     original: Callable[..., None], scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any
 ) -> None:
     """FSDP's scaler defaults to `cuda`, and without it switches itself off. FSDP is too slow to import unasked."""
-    is_sharded = any(kind.__name__ == "ShardedGradScaler" for kind in type(scaler).__mro__)
-    original(scaler, "npu" if is_sharded and device == "cuda" else device, *args, **kwargs)
+    original(scaler, "npu" if _is_sharded(scaler) and device == "cuda" else device, *args, **kwargs)
+
+
+def _step_as_upstream(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Upstream replaces FSDP's scaler with a subclass of its own."""
+    if scaler._enabled and scaler._device == "npu" and _is_sharded(scaler):
+        scalers.check_step(optimizer)
+    return original(scaler, optimizer, *args, **kwargs)
 
 
 def _prepare_for_dtensors(original: Callable[..., None], mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> None:
@@ -120,17 +138,6 @@ def _replicas_on_npu(
     return between_cards.run_replicas(modules, inputs, kwargs_tup, devices or [None] * len(modules))
 
 
-def _fast_path_is_enabled() -> bool:
-    """The fast path of `nn.Transformer` builds nested tensors, which the chip lacks, and its switch knows no device."""
-    if not torch.jit.is_scripting():  # TorchScript compiles this function
-        if torch.compiler.is_compiling():
-            return torch.backends.mha._is_fastpath_enabled
-        forward = sys._getframe(1).f_locals
-        is_npu = getattr(forward.get("src", forward.get("query")), "is_npu", False)
-        return torch.backends.mha._is_fastpath_enabled and not is_npu
-    return True
-
-
 def apply(distributed: ModuleType) -> None:
     """`distributed` is `torch_npu.distributed`."""
     wrap(torch._tensor_str, "_tensor_str", _print_from_host)
@@ -146,12 +153,13 @@ def apply(distributed: ModuleType) -> None:
         _foreach_only_from_a2,
     )
     wrap(torch.amp.GradScaler, "__init__", _shard_scaler_on_npu)
+    wrap(torch.amp.GradScaler, "step", _step_as_upstream)
     wrap(DeviceMesh, "__init__", _prepare_for_dtensors)
     wrap(torch.autograd.profiler.profile, "__init__", _profile_on_host)
     if compat.PARALLEL_APPLY_NEEDS_CUDA:
         for owner in (nn.parallel, importlib.import_module("torch.nn.parallel.data_parallel")):
             wrap(owner, "parallel_apply", _replicas_on_npu)
-    torch.backends.mha.get_fastpath_enabled = _fast_path_is_enabled
+    attention.apply()
     for kind in (Tensor, nn.Parameter):  # the pickler holds the function from before its patch
         ForkingPickler.register(kind, reductions.reduce_tensor)
     vars(torch._C).update(between_cards.BINDINGS)  # nn.DataParallel calls these, and torch has them only for CUDA
@@ -161,6 +169,8 @@ def apply(distributed: ModuleType) -> None:
     torch.compiler.npugraph_mark_step_begin = torch.compiler.cudagraph_mark_step_begin  # type: ignore[attr-defined]
     vars(dist).update({name: getattr(distributed, name) for name in ("is_hccl_available", "reinit_process_group")})
 
+    # As upstream, so that a lazy module can move before its first call.
+    nn.parameter.UninitializedTensorMixin._allowed_methods.append(Tensor.npu)  # type: ignore[attr-defined]
     # As upstream. Otherwise a checkpointed function that moves CPU inputs to the card would draw other numbers again.
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
     # The engine makes its device threads at a process's first backward, which may have come before this import.

@@ -133,6 +133,8 @@ def edit_plan(name: str, plan: Plan) -> None:
     for difference in _of(name, "accepts"):  # the function gives None for a call that the chip refuses too
         accept = functools.partial(difference.function, find_overload(name))
         plan.rescue = functools.partial(_or_else, accept, plan.rescue or find_overload(name))
+        if plan.stand_in and not isinstance(plan.stand_in, torch._ops.OpOverload):  # it gets no rescue
+            plan.stand_in = functools.partial(_or_else, accept, plan.stand_in)
         plan.rescues_float32 = difference.options.get("float32", False)
 
 

@@ -123,13 +123,13 @@ def _random(usual: Kernel, self: Tensor, *, generator: torch.Generator | None = 
 
 
 @accepts("bmm bmm.out", float32=True)
-def _broadcast_batches(usual: Kernel, self: Tensor, mat2: Tensor, **out: Tensor) -> Tensor | None:
+def _broadcast_batches(usual: Kernel, self: Tensor, mat2: Tensor, out: Tensor | None = None) -> Tensor | None:
     """A batch of one broadcasts."""
     if not self.dim() == mat2.dim() == 3 or len(self) == len(mat2) or 1 not in (len(self), len(mat2)):
         return None
     dtype, batch = torch.promote_types(self.dtype, mat2.dtype), max(len(self), len(mat2))
     result = torch.bmm(*(each.to(dtype).expand(batch, -1, -1) for each in (self, mat2))).to(self.dtype)
-    return write_into(out["out"], result) if out else result
+    return result if out is None else write_into(out, result)
 
 
 @accepts("round.decimals round_.decimals")
