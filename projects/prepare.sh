@@ -9,8 +9,8 @@ prepare() {
   local torch="torch==${TORCH:-2.13.0}" venv=${PROJECT_VENV:-$PWD/.venv}
   [ -d "$venv" ] || "${PYTHON:-python3}" -m venv "$venv"
   PATH=$venv/bin:$PATH
-  pip install -q "$torch"
-  pip install -q "$torch" -e ../.. "$@"
+  python -m pip install -q "$torch"
+  python -m pip install -q "$torch" -e ../.. "$@"
   SCRATCH=$(mktemp -d)
   trap 'rm -rf "$SCRATCH"' EXIT
 }
