@@ -9,8 +9,8 @@ from npusim.device.core import native
 from npusim.device.plans import Check, replan
 
 # (action, device, stream, subject). The actions are record_event, wait_event, query_event, synchronize_event,
-# query_stream, synchronize_stream, synchronize_device, record_stream and erase_stream; the subject is an event or an
-# address.
+# query_stream, synchronize_stream, synchronize_device, record_stream, erase_stream and empty_cache, which waits for
+# every device; the subject is an event or an address.
 StreamWatcher = Callable[[str, int, int, int], None]
 # (cause, device). The cause is a synchronize action, or an operator whose result the host must wait for.
 SyncWatcher = Callable[[str, int], None]

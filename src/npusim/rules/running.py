@@ -40,6 +40,20 @@ STREAM_REUSE = Rule(
         watched=True,
     ),
 )
+HOST_RACE = Rule(
+    "host-race",
+    "A `non_blocking` copy uses its pinned memory until the host has waited for it",
+    "Wait first: torch.npu.synchronize(), or an event recorded after the copy. Or drop non_blocking=True.",
+    "verl-project/verl#3222",
+    proof=Proof(
+        """
+            y = f32(4).to("cpu", non_blocking=True)
+            <<|torch.npu.synchronize()>>
+            y.sum()
+        """,
+        watched=True,
+    ),
+)
 HOST_SYNC = Rule(
     "host-sync",
     "Reading a value or a blocking copy stops the host until the stream is empty, which in a loop starves the chip",

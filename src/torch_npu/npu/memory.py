@@ -14,6 +14,7 @@ import torch
 
 from npusim.device import memory, runtime
 from npusim.device.core import native
+from npusim.device.streams import stream_action
 from npusim.target import machine
 from npusim.target.errors import Code, suffix
 from torch_npu.npu import _device, streams
@@ -124,6 +125,7 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
+    stream_action("empty_cache", 0, 0, 0)
     native.empty_cache()
 
 

@@ -176,6 +176,14 @@ class Detector:
         """All that the stream has been given so far, and nothing that it is given later."""
         return self._clock(lane).copy()
 
+    def next_access(self, lane: Lane, written: bool, operator: str, origin: Any) -> Access:
+        """That of the kernel which the stream is about to be given."""
+        return Access(self._clock(lane)[lane] + 1, lane, written, operator, origin)
+
+    def is_before(self, access: Access, lane: Lane | None) -> bool:
+        """Whether it is over before the stream's next kernel, or with None before what the host does next."""
+        return _is_before(access, {} if lane is None else self._clock(lane), self._host)
+
     def wait(self, lane: Lane | None, mark: Clock) -> None:
         """None is the host."""
         clock = self._host if lane is None else self._clock(lane)
@@ -206,8 +214,8 @@ class Detector:
             self.wait(None, self._events.get(subject, {}))
         elif action in ("synchronize_stream", "query_stream"):
             self.host_waits(lane)
-        elif action == "synchronize_device":
-            for other in [other for other in self._clocks if other >> 8 == lane >> 8]:
+        elif action in ("synchronize_device", "empty_cache"):
+            for other in [other for other in self._clocks if other >> 8 == lane >> 8 or action == "empty_cache"]:
                 self.host_waits(other)
         elif action == "record_stream":
             self._recorded.setdefault(subject, set()).add(lane)

@@ -6,23 +6,25 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torch import Tensor
 
-from npusim.device import runtime, streams
+from npusim.device import plans, runtime, streams
+from npusim.device.calls import Arguments
 from npusim.device.core import bridge, native
 from npusim.hccl import dispatch
 from npusim.integration import adapters
 from npusim.ops.aten import support
 from npusim.rules import rule as rules
 from npusim.rules.places import Owner, owner_of
-from npusim.rules.running import HOST_SYNC, OUT_OF_MEMORY, STREAM_RACE, STREAM_REUSE
+from npusim.rules.running import HOST_RACE, HOST_SYNC, OUT_OF_MEMORY, STREAM_RACE, STREAM_REUSE
 from npusim.target import machine
 from npusim.tools.check import collectives, origins, races, timeline
 from npusim.tools.check.journals import Journal
 from npusim.tools.check.report import size_text
+from npusim.tools.check.transfers import Transfers
 
 HOT = 20  # waits from one line
 
@@ -59,6 +61,7 @@ class StreamWatch:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._detector = races.Detector()
+        self._transfers = Transfers(journal, self._detector)
         self._lock = threading.RLock()
         self._waiting: set[int] = set()  # the threads that wait for the kernel which they are about to run
         self._computed = 0  # kernels other than copies
@@ -94,6 +97,7 @@ class StreamWatch:
                 detector.meet(lane, other_lane)
             if waits:
                 detector.host_waits(lane)
+                self._transfers.settle()
         if found and touches:
             for race in {(race.earlier.origin[0], race.after_free): race for race in found}.values():
                 self._report(race)
@@ -115,6 +119,33 @@ class StreamWatch:
     def on_stream_action(self, action: str, device: int, stream: int, subject: int) -> None:
         with self._lock:
             self._detector.act(action, races.lane_of(device, stream), subject)
+            if action.startswith(("synchronize", "query", "empty")):
+                self._transfers.settle()
+
+    def _on_copy(self, arguments: Arguments) -> None:
+        target, source = arguments["self"], arguments["src"]
+        if not arguments["non_blocking"] or target.is_cpu == source.is_cpu or not target.numel():
+            return
+        host, on_device = (target, source) if target.is_cpu else (source, target)
+        stream = streams.current_stream(on_device.get_device())
+        if stream in streams.capturing or not host.is_pinned():
+            return
+        if not host.is_contiguous() or target.shape != source.shape:  # the chip goes through memory that is not pinned
+            self._waiting.add(threading.get_ident())
+        elif HOST_RACE.active:
+            with self._lock:
+                access = self._detector.next_access(
+                    races.lane_of(*stream), target.is_cpu, "aten::copy_", origins.here()
+                )
+                self._transfers.begin(host, access)
+
+    def checks(self, name: str) -> Iterator[plans.Check]:
+        if name == "aten::copy_":
+            yield plans.Check(self._on_copy, always=True)
+
+    def on_host_operator(self, name: str, overload: str, touches: tuple[tuple[int, ...], ...]) -> None:
+        with self._lock:
+            self._transfers.on_host_operator(name, overload, touches)
 
     def on_collective(self, name: str, reads: list[Tensor], writes: list[Tensor]) -> Callable[..., None]:
         """Returns a function that has the current stream, or the host, wait for it."""
@@ -132,6 +163,7 @@ class StreamWatch:
         def wait(host: bool = False) -> None:
             with self._lock:
                 self._detector.wait(None if host else races.lane_of(device, native.current_stream(device)), mark)
+                self._transfers.settle()
 
         return wait
 
@@ -188,10 +220,12 @@ def start(journal: Journal) -> None:
     dispatch.observers.append(collectives.observe)
     bridge.callbacks.update(
         kernel=stream_watch.on_kernel,
+        host_operator=stream_watch.on_host_operator,
         memory_sample=memory_watch.on_sample,
         memory_full=memory_watch.on_full,
         memory_refused=memory_watch.on_refusal,
     )
+    plans.check_sources.append(stream_watch.checks)
     streams.watch_streams(stream_watch.on_stream_action)
     streams.watch_host_syncs(stream_watch.on_host_wait)
     native.observe_kernels()
