@@ -70,7 +70,7 @@ class Sparing(Communicator):
     def exchange(
         self, collective: str, sends: Sequence[Tensor], receives: Sequence[Tensor], like: Tensor | None = None
     ) -> None:
-        counts = ([tensor.numel() for tensor in side] for side in (sends, receives))
+        counts = [tensor.numel() for tensor in sends], [tensor.numel() for tensor in receives]
         call = Call(collective, dtype_text(*sends, *receives), "" if like is None else shape_text(like), *counts)
         if (level := self._agree_on_absence(call, sends, receives)) >= Absence.ABSENT:
             return _leave_out(receives)

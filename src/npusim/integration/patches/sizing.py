@@ -39,9 +39,27 @@ def _load_without_reading(original: Callable[..., Any], f: Any, *args: Any, **kw
     return original(f, *args, **kwargs)
 
 
+def _map_safetensors(module: Any) -> None:
+    original = module.safe_open
+
+    class safe_open:  # a class, as the original is
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs | ({"backend": "mmap"} if kwargs.get("backend") == "pread" else {}))
+
+    module.safe_open = safe_open
+
+
+def local_parts(tensor: Any) -> list[Tensor]:
+    """The memory behind a tensor, which may be a DTensor or one that DeepSpeed has partitioned."""
+    if not isinstance(tensor, Tensor):
+        return []
+    parts = getattr(tensor, "_local_tensor", tensor), getattr(tensor, "ds_tensor", None)
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
 def lacks_values(saved: Any) -> bool:
     leaves = tree_leaves(saved.state_dict() if isinstance(saved, torch.nn.Module) else saved)
-    tensors = [getattr(leaf, "_local_tensor", leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    tensors = [part for leaf in leaves for part in local_parts(leaf)]
     if lacking := absence.of(tensors) >= Absence.ABSENT:
         absence.on_assumption(NOT_SAVED)
     return lacking
@@ -66,6 +84,7 @@ def apply(*, has_stand_ins: bool) -> None:
         wrap(Tensor, name, _read_directly)
     wrap(torch, "load", _load_without_reading)
     wrap(torch, "save", _save_only_values)
+    when_imported("safetensors", _map_safetensors)
     when_imported("safetensors.torch", lambda module: wrap(module, "save_file", _save_only_values))
     when_imported("torch.distributed.checkpoint", lambda module: wrap(module, "save", _save_only_values))
     if has_stand_ins:

@@ -101,7 +101,7 @@ def _shaping(packet: str, arguments: Arguments) -> list[Tensor]:
         return [index for index in arguments["indices"] if _is_mask(index)]
     if packet == "aten::repeat_interleave" and arguments.get("output_size") is None:
         return tensors_in(arguments.get("repeats"))
-    return [arguments.get("mask", arguments.get("self"))] if packet in _SHAPED_BY_VALUES else []
+    return tensors_in(arguments.get("mask", arguments.get("self"))) if packet in _SHAPED_BY_VALUES else []
 
 
 def _compute(name: str, args: Sequence[Any], kwargs: Arguments) -> Any:

@@ -1,7 +1,7 @@
 """Remembers what comes out of a call. Meta kernels are mostly Python, and every layer of a model asks the same."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -12,10 +12,10 @@ from npusim.device.calls import mapped
 
 _MOST = 20_000
 
-_known: dict[Hashable, Any] = {}
+_known: dict[Any, Any] = {}
 
 
-def _key(value: Any, given: list[Tensor]) -> Hashable:
+def _key(value: Any, given: list[Tensor]) -> Any:
     if isinstance(value, Tensor):
         given.append(value)
         return value.shape, value.stride(), value.dtype, value.is_meta
@@ -30,7 +30,8 @@ def _recipe(result: Tensor, given: list[Tensor]) -> Callable[[list[Tensor]], Ten
             return lambda given: given[position]
     if not result.is_meta or result.layout != torch.strided or result.is_conj():
         raise LookupError
-    if result.untyped_storage().nbytes() != result.nbytes or any(torch._C._is_alias_of(result, each) for each in given):
+    storage = result.untyped_storage()
+    if storage.nbytes() != result.nbytes or any(storage is each.untyped_storage() for each in given):
         raise LookupError
     shape, strides, dtype = result.shape, result.stride(), result.dtype
     return lambda given: torch.empty_strided(shape, strides, dtype=dtype, device="meta")

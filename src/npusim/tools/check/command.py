@@ -107,5 +107,5 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         with supervised(command, chip, environment) as (ran, directory):
             return ran, read_findings(directory)
 
-    forms = {"json": Report.to_json, "html": page.render}
+    forms: dict[str, Callable[[Report], str]] = {"json": Report.to_json, "html": page.render}
     return run_and_report(parser, arguments, Report, run_on, forms, terminal.show)

@@ -4,10 +4,12 @@ import argparse
 import dataclasses
 import functools
 import json
+import os
 import re
 import sys
 
 from npusim.target import machine
+from npusim.target.chips import find_chip
 from npusim.tools import launch, size
 from npusim.tools.check import command as check_command
 from npusim.tools.check.journals import read_findings
@@ -65,17 +67,19 @@ def _first_played(parser: argparse.ArgumentParser, arguments: argparse.Namespace
     return played or list(range(ranks if ranks <= ALL_PLAYED_UP_TO else 1))
 
 
-def _assumptions(ran: report.SizedRun, records: list[report.Record], steps: int | None) -> list[str]:
+def _assumptions(ran: report.SizedRun, records: list[report.Record], arguments: argparse.Namespace) -> list[str]:
     found = list(dict.fromkeys(text for record in records for text in record.assumptions))
     if ran.ranks and len(ran.played) < ran.ranks:
         found.append(
             f"Of {ran.ranks} ranks, only {report.ranks_text(ran.played)} ran. The others are taken to do the same."
         )
+    if not (find_chip(ran.chip).memory or arguments.memory or os.environ.get("NPUSIM_MEMORY")):
+        found.append(f"No public source gives the memory of {ran.chip}, so the default chip's is used. Give --memory.")
     if ran.steps == 1 and not ran.failed:
         found.append(
             "Only one optimiser step ran. The second often needs more, as the optimiser's state exists by then."
         )
-    if steps and not ran.steps and not ran.failed:
+    if arguments.steps and not ran.steps and not ran.failed:
         found.append("No torch.optim.Optimizer took a step on the card, so --steps had nothing to count.")
     return found
 
@@ -91,7 +95,7 @@ def _sized(
     sized = report.SizedRun(**vars(ran), ranks=arguments.ranks, played=played, stop=stop)
     sized.steps = max((record.steps for record in records), default=0)
     sized.cards, sized.reads = report.cards_of(sized.memory, records), report.merged_reads(records)
-    sized.assumptions = _assumptions(sized, records, arguments.steps)
+    sized.assumptions = _assumptions(sized, records, arguments)
     return sized
 
 

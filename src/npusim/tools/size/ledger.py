@@ -15,11 +15,12 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from npusim.device import runtime
 from npusim.device.core import native
+from npusim.integration.patches.sizing import local_parts
 from npusim.rules.places import Owner, Place, owner_of
 from npusim.tools.check import origins
 from npusim.tools.check.report import Site
@@ -51,12 +52,6 @@ def _hint(code: CodeType) -> tuple[str | None, bool]:
     if is_own and (_CACHE.search(code.co_name) or _CACHE.search(os.path.basename(file).removesuffix(".py"))):
         return report.CACHES, True
     return next((kind for pattern, kind in _KINDS_BY_CODE if pattern.search(f"{file}:{code.co_name}")), None), is_own
-
-
-def _local(tensor: Any) -> list[Tensor]:
-    """The memory behind a tensor, which may be a DTensor or one that DeepSpeed has partitioned."""
-    parts = getattr(tensor, "_local_tensor", tensor), getattr(tensor, "ds_tensor", None)
-    return [part for part in parts if isinstance(part, Tensor)]
 
 
 class Ledger:
@@ -125,7 +120,7 @@ class Ledger:
         self.find_weights()
 
     def _relabel(self, tensors: Iterable[Any], kind: str, module: str = "", only: Iterable[str] = report.KINDS) -> None:
-        for tensor in (part for each in tensors for part in _local(each)):
+        for tensor in (part for each in tensors for part in local_parts(each)):
             if (number := native.exchange_label(tensor, -1)) >= 0 and (old := self._labels[number]).kind in only:
                 native.exchange_label(tensor, self._number(old._replace(kind=kind, module=module or old.module)))
 

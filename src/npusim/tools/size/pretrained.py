@@ -57,6 +57,11 @@ def _save_only_values(original: Callable[..., Any], model: Any, *args: Any, **kw
     return None if sizing.lacks_values(list(model.parameters())) else original(model, *args, **kwargs)
 
 
+def _checkpoint_only_values(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """It deletes older checkpoints, and a later run would resume from the new one."""
+    return None if sizing.lacks_values(list(trainer.model.parameters())) else original(trainer, *args, **kwargs)
+
+
 def _adapt(module: Any) -> None:
     model = module.PreTrainedModel
     model.from_pretrained = model.from_pretrained.__func__
@@ -67,3 +72,6 @@ def _adapt(module: Any) -> None:
 
 def apply() -> None:
     when_imported("transformers.modeling_utils", _adapt)
+    when_imported(
+        "transformers.trainer", lambda module: wrap(module.Trainer, "_save_checkpoint", _checkpoint_only_values)
+    )

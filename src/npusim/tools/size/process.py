@@ -23,6 +23,7 @@ from npusim.tools.check.journals import Journal
 from npusim.tools.check.report import Site, current_rank
 from npusim.tools.size import Settings, pretrained, report
 from npusim.tools.size.ledger import Ledger
+from npusim.tools.size.overhead import HcclBuffers
 from npusim.tools.size.reads import Reads
 from npusim.tools.size.steps import Steps
 
@@ -34,7 +35,7 @@ _UNCAPPED = 1 << 50
 class Process:
     def __init__(self, journal: Journal, settings: Settings) -> None:
         self._journal, self._settings = journal, settings
-        self.steps = Steps()
+        self.steps, self.buffers = Steps(), HcclBuffers()
         self.ledger, self.reads = Ledger(self.steps), Reads(self.need_value)
         self._assumptions: dict[str, None] = {}
         self._stop: report.Stop | None = None
@@ -52,7 +53,7 @@ class Process:
             path = os.path.join(self._journal.directory, str(os.getpid()))
             if os.path.isdir(self._journal.directory):
                 with open(path, "w", encoding="utf-8") as file:
-                    json.dump(dataclasses.asdict(report.Record(*fields)), file)
+                    json.dump(dataclasses.asdict(report.Record(*fields, self.buffers.total)), file)
                 os.replace(path, path + report.SUFFIX)
 
     def _keep_saving(self) -> None:
@@ -139,7 +140,7 @@ def start(journal: Journal, settings: Settings) -> None:
     absence.on_read, absence.on_assumption, absence.on_need = process.on_read, process.assume, process.need_value
     sparing.played, sparing.on_missing = settings.played, process.on_missing
     bridge.callbacks["allocation_label"] = process.label_allocation
-    dispatch.observers.append(process.ledger.on_collective)
+    dispatch.observers.extend((process.ledger.on_collective, process.buffers.on_collective))
     torch.nn.modules.module.register_module_parameter_registration_hook(process.ledger.meet)
     register_optimizer_step_pre_hook(bridge.hidden_from_dynamo(process.before_optimiser))
     register_optimizer_step_post_hook(bridge.hidden_from_dynamo(process.after_optimiser))

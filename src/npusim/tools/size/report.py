@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from npusim.tools.check.report import MemoryUse, Report, Run, Site, size_text
+from npusim.tools.size.overhead import WORKSPACE
 
 SUFFIX = ".size"
 
@@ -28,7 +29,10 @@ PEERS = "peers"
 LIMIT = "limit"
 
 KEEP_HINT = "The program may have failed because it read a placeholder. Raise --keep to keep more values."
-NOT_COUNTED = "Not counted: kernels' workspace, HCCL's own buffers, and what CANN and the driver keep on the card."
+NOT_COUNTED = (
+    "Not counted: workspace that grows with a kernel's shapes, and what CANN and the driver keep on the card. "
+    "Leave a margin for them."
+)
 
 
 @dataclass
@@ -72,7 +76,7 @@ class Read:
 
     @property
     def summary(self) -> str:
-        return f"{self.given}, {'once' if self.count == 1 else f'{self.count:,} times'}"
+        return f"Got {self.given}, {'once' if self.count == 1 else f'{self.count:,} times'}"
 
 
 @dataclass
@@ -94,6 +98,7 @@ class Record:
     reads: list[Read]
     assumptions: list[str]
     stop: Stop | None
+    hccl_buffers: int
 
 
 def _with_sites(fields: dict[str, Any]) -> dict[str, Any]:
@@ -134,6 +139,7 @@ class Card:
     fits: bool | None  # None if the program was cut short before the card was full
     spare: int  # negative if it does not fit
     at_peak: Contents | None
+    beside: dict[str, int]  # the least that the card also needs, which is in none of the figures above
 
     @property
     def label(self) -> str:
@@ -143,6 +149,8 @@ class Card:
     def verdict(self) -> str:
         if self.fits is None:
             return f"had {size_text(self.spare)} to spare when the program ended early"
+        if 0 <= self.spare < sum(self.beside.values()):
+            return f"may not fit: only {size_text(self.spare)} is left for {' and '.join(self.beside)}"
         return (
             f"fits, with {size_text(self.spare)} to spare"
             if self.fits
@@ -152,7 +160,8 @@ class Card:
     @property
     def summary(self) -> str:
         allocated, reserved, capacity = map(size_text, (self.peak_allocated, self.peak_reserved, self.capacity))
-        return f"At most {allocated} allocated and {reserved} reserved, of {capacity}."
+        beside = " and ".join(f"{size_text(size)} for {name}" for name, size in self.beside.items())
+        return f"At most {allocated} allocated and {reserved} reserved, of {capacity}. Add at least {beside}."
 
 
 def cards_of(uses: list[MemoryUse], records: list[Record]) -> list[Card]:
@@ -161,9 +170,11 @@ def cards_of(uses: list[MemoryUse], records: list[Record]) -> list[Card]:
     for use in sorted(fullest.values(), key=lambda use: (use.rank or 0, use.device)):
         found = [each for record in records for each in record.contents if each.device == use.device]
         contents = min(found, key=lambda each: abs(each.allocated - use.peak_allocated), default=None)
+        buffers = max((record.hccl_buffers for record in records if record.rank == use.rank), default=0)
+        beside = {"workspace": WORKSPACE} | ({"HCCL's buffers": buffers} if buffers else {})
         spare = use.capacity - use.peak_reserved
         fits = False if spare < 0 else None if use.peak_is_lower_bound else True
-        card = Card([], use.device, use.capacity, use.peak_allocated, use.peak_reserved, fits, spare, contents)
+        card = Card([], use.device, use.capacity, use.peak_allocated, use.peak_reserved, fits, spare, contents, beside)
         key = use.peak_allocated, use.peak_reserved, fits, use.device if use.rank is None else None
         card = cards.setdefault(key, card)
         card.ranks += [use.rank] if use.rank is not None and use.rank not in card.ranks else []

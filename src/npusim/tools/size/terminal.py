@@ -20,7 +20,7 @@ def _heading(console: Console, title: str) -> None:
 def _print_place(console: Console, site: Site, via: Site | None, label: str, indent: int = 2) -> None:
     print_site(console, site, label, indent)
     if via:
-        print_site(console, via, "inside ", indent + len(label) if len(label) < 20 else indent + 2)
+        print_site(console, via, "inside ", indent)
 
 
 def _print_contents(console: Console, contents: Contents, with_details: bool) -> None:
@@ -34,8 +34,8 @@ def _print_contents(console: Console, contents: Contents, with_details: bool) ->
         return
     _heading(console, "  Lines that hold the most")
     for line in contents.lines[:_LISTED]:
-        console.print(Text(f"{size_text(line.bytes):>{_FIGURE}}  {line.kind}"))
-        _print_place(console, line.site, line.via, "at ", _FIGURE + 2)
+        label = f"{size_text(line.bytes):>{_FIGURE}}  {line.kind} at "
+        print_site(console, line.via or line.site, label)
     if contents.modules:
         _heading(console, "  Modules that hold the most")
     for name, size in list(contents.modules.items())[:_LISTED]:
@@ -55,7 +55,8 @@ def _print_run(console: Console, run: SizedRun) -> None:
     if run.reads:
         _heading(console, "Lines that read a value which was not there")
         for read in run.reads:
-            _print_place(console, read.site, read.via, f"{read.summary} at ")
+            print_indented(console, plain(read.summary), 2)
+            _print_place(console, read.site, read.via, "at ", 4)
         console.print()
     fullest = max(run.cards, key=lambda card: card.peak_reserved, default=None)
     for card in run.cards:
