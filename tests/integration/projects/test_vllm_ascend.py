@@ -272,3 +272,41 @@ def test_sparse_attention(quantised):
     keys = torch.cat((values, rope), 2).float()
     expected = attend_to(query.float(), keys, values.float(), listed(picks, ranges), 0.2)[0]
     assert_close(found[0].float(), expected.float(), atol=4e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("mode", ["krope_ctkv", "nzcache"])
+def test_the_prologue_of_latent_attention(mode):
+    x, wuk, gamma1, beta1, gamma2 = torch.randn(3, 64), torch.randn(2, 4, 16), *torch.randn(2, 32), torch.randn(16)
+    down, up, angles, slots = codes(16 + 8 + 32, 64), codes(2 * 12, 32), torch.randn(3, 4), ints(5, -1, 0)
+    step, offset = torch.tensor([0.05]), ints(3, dtype=torch.int8)
+    (descale0, bias0), (descale1, bias1) = ((torch.rand(n) / 100, codes(n).int()) for n in (56, 24))
+
+    def linear(x, weight, descale, bias):
+        return F.linear((x / step + 3).round().clamp(-128, 127), weight.float(), bias.float()) * descale
+
+    def turned(x):
+        pairs = torch.complex(*x.chunk(2, -1)) * (1j * angles[:, None]).exp()
+        return torch.cat((pairs.real, pairs.imag), -1)
+
+    merged = linear(x, down, descale0, bias0)
+    narrow = F.rms_norm(merged[:, 24:], [32], gamma1, 1e-6) + beta1
+    query = linear(narrow, up, descale1, bias1).view(3, 2, 12)
+    expected = [torch.zeros(2, 4, 1, 16), torch.zeros(2, 4, 1, 8)]
+    for cache, tokens in zip(
+        expected, (F.rms_norm(merged[:, :16], [16], gamma2, 1e-6), turned(merged[:, None, 16:24]))
+    ):
+        cache[1, 1], cache[0, 0] = tokens[0], tokens[2]
+
+    down, up = (torch.stack(weight.split(32, 1))[None] for weight in (down, up))
+    caches, tables = (
+        [torch.zeros_like(each) for each in expected],
+        (angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)),
+    )
+    operands = x, down, descale0, gamma1, beta1, up, descale1, gamma2, *tables, wuk, *caches, slots
+    options = step, offset, bias0, step, offset, bias1, None, None, mode, "per_tensor_quant_asymm", True
+    outputs = torch.empty(3, 2, 16), caches[0], torch.empty(3, 2, 8), caches[1], torch.empty(3, 32)
+    *_, absorbed, latents, rope, keys, inner = run("mla_preprocess", *operands, *options, *outputs)[1]
+    if mode == "nzcache":  # strips of 32 bytes
+        expected = [torch.stack(cache.split(8, 3), 1).view_as(cache) for cache in expected]
+    assert_close((absorbed, rope, inner), ((query[:, :, None, :4] @ wuk)[:, :, 0], turned(query[..., 4:]), narrow))
+    assert_close([latents, keys], expected)

@@ -13,6 +13,7 @@ from npusim.integration.projects.vllm_ascend import (  # noqa: F401
     layers,
     linear_attention,
     lora,
+    prologue,
 )
 
 extensions.explain_missing("_C_ascend")
