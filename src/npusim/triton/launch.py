@@ -103,25 +103,46 @@ def _at(line: Line) -> str:
     return f"\n{line[0]}:{line[1]}  {linecache.getline(*line).strip()}"
 
 
+def _largest_block(form: Form, survey: Survey) -> tuple[int, Line]:
+    """Of those in the unified buffer."""
+    if form.options.get("force_simt_only") or form.options.get("compile_mode") == "simt_only":
+        return 0, survey.line
+    if "dot" in survey.uses:  # its operands and sums lie in other buffers, and two vector cores share the rest
+        return survey.largest_computed[0] // SUB_CORES, survey.largest_computed[1]
+    return max(survey.largest_moved, survey.largest_computed)
+
+
+def _unified_buffer() -> int:
+    return (256 if machine.chip().family is Family.A5 else 192) << 10
+
+
+def _overflow(size: int, line: Line) -> str:
+    return f"ub overflow, requires {8 * size} bits while {8 * _unified_buffer()} bits available{_at(line)}"
+
+
 def refusals(form: Form, survey: Survey) -> Iterator[tuple[rule.Rule, str]]:
     """Those of the chip's compiler."""
     name = form.source.function.__name__
     if survey.float64_line:
         yield rules.FLOAT64, f"Kernel {name}: 'hivm.hir' op failed to verify for float64{_at(survey.float64_line)}"
-    size, line = max(survey.largest_moved, survey.largest_computed)
-    if "dot" in survey.uses:  # its operands and sums lie in other buffers, and two vector cores share the rest
-        size, line = survey.largest_computed[0] // SUB_CORES, survey.largest_computed[1]
-    room = (256 if machine.chip().family is Family.A5 else 192) << 10
-    if size > room and not (form.options.get("force_simt_only") or form.options.get("compile_mode") == "simt_only"):
-        yield (
-            rules.UNIFIED_BUFFER,
-            f"Kernel {name}: ub overflow, requires {8 * size} bits while {8 * room} bits available{_at(line)}",
-        )
+    size, line = _largest_block(form, survey)
+    if size > _unified_buffer():
+        yield rules.UNIFIED_BUFFER, f"Kernel {name}: {_overflow(size, line)}"
+
+
+def _doubts(form: Form, survey: Survey) -> Iterator[tuple[rule.Rule, str]]:
+    """What the compiler often refuses. An autotuner keeps such a configuration."""
+    name = form.source.function.__name__
+    if survey.float8_line:
+        yield rules.FLOAT8, f"Kernel {name}: bishengir-compile fails on float8{_at(survey.float8_line)}"
+    size, line = _largest_block(form, survey)
+    if size <= _unified_buffer() < 2 * size and form.options.get("multibuffer") is not False:
+        yield rules.DOUBLE_BUFFER, f"Kernel {name}: with two copies of this block, {_overflow(2 * size, line)}"
 
 
 def _check(form: Form, survey: Survey, tensors: list[Tensor], grid: list[int]) -> None:
     name, programs = form.source.function.__name__, math.prod(grid)
-    for broken, message in refusals(form, survey):
+    for broken, message in (*refusals(form, survey), *_doubts(form, survey)):
         broken.broken(message, name)
     for position, given in enumerate(tensors):
         if given.is_cpu and given.numel():

@@ -55,6 +55,36 @@ UNIFIED_BUFFER = Rule(
         double[(1,)](f32(131072), <<131072|4096>>)
     """,
 )
+DOUBLE_BUFFER = Rule(
+    "triton.double_buffer",
+    "The compiler keeps two copies of many blocks, so one that fills over half of the unified buffer may not fit",
+    "Halve the block, or launch with multibuffer=False.",
+    "triton-lang/triton-ascend#302",
+    FROM_A2,
+    severity="warning",
+    report_only=True,
+    proof="""
+        @triton.jit
+        def double(x, BLOCK: tl.constexpr):
+            at = x + tl.arange(0, BLOCK)
+            tl.store(at, 2 * tl.load(at))
+        double[(1,)](f32(32768), <<32768|16384>>)
+    """,
+)
+FLOAT8 = Rule(
+    "triton.float8",
+    "Before the 950, the compiler fails on kernels that load or store float8",
+    "Pass the tensor as uint8 and convert with bit operations, or use float16.",
+    "flagos-ai/FlagTree#987",
+    A2_A3,
+    severity="warning",
+    proof="""
+        @triton.jit
+        def fill(out):
+            tl.store(out + tl.arange(0, 8), 1.0)
+        fill[(1,)](<<e4m3|f16>>(8))
+    """,
+)
 FLOAT64 = Rule(
     "triton.float64",
     "A kernel cannot compute in float64",

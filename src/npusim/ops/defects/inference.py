@@ -1,0 +1,51 @@
+"""Defects in the kernels behind the inference attention operators."""
+
+from torch import Tensor
+
+from npusim.ops.defects import defect
+
+_SCORE = "npu::npu_fused_infer_attention_score npu::npu_fused_infer_attention_score.out"
+
+
+def _decodes_from_pages(query: Tensor, input_layout: str, block_table: Tensor | None) -> bool:
+    layout = input_layout.partition("_")[0]
+    return block_table is not None and layout.startswith("B") and query.shape[layout.index("S")] == 1
+
+
+@defect(
+    "npu_fused_infer_attention_score.long_mask",
+    "paged decoding with a mask of [1, 1, 1, S] gives wrong results, in silence, once more than 512 keys are seen",
+    "Give the lengths in actual_seq_lengths_kv, or the mask as a pse_shift of [1, N, 1, S].",
+    "vllm-project/vllm-ascend#15503",
+    operators=_SCORE,
+    proof="""
+        cache, table = bf16(8, 128, 128), i32([list(range(8))])
+        torch_npu.npu_fused_infer_attention_score(
+            bf16(1, 1, 128), cache, cache, <<atten_mask=bools(1, 1, 1, 1024)|pse_shift=bf16(1, 2, 1, 1024)>>,
+            actual_seq_lengths_kv=[1024], block_table=table, block_size=128, num_heads=2)
+    """,
+)
+def _masks_many_keys(
+    query: Tensor, input_layout: str, block_table: Tensor | None, atten_mask: Tensor | None, sparse_mode: int
+) -> bool:
+    is_one_row = atten_mask is not None and atten_mask.shape[:-1] == (1, 1, 1) and atten_mask.shape[-1] > 512
+    return is_one_row and not sparse_mode and _decodes_from_pages(query, input_layout, block_table)
+
+
+@defect(
+    "npu_fused_infer_attention_score.shared_bias",
+    "paged decoding gives wrong results, in silence, if several heads share one head of `pse_shift`",
+    "Pass pse_shift.expand(-1, num_heads, -1, -1).contiguous().",
+    "vllm-project/vllm-ascend#15503",
+    operators=_SCORE,
+    proof="""
+        torch_npu.npu_fused_infer_attention_score(
+            bf16(1, 1, 128), bf16(1, 128, 128), bf16(1, 128, 128), pse_shift=bf16(1, <<1|2>>, 1, 128),
+            actual_seq_lengths_kv=[128], block_table=i32(1, 1), block_size=128, num_heads=2)
+    """,
+)
+def _shares_a_bias(
+    query: Tensor, input_layout: str, block_table: Tensor | None, pse_shift: Tensor | None, num_heads: int
+) -> bool:
+    is_shared = pse_shift is not None and pse_shift.shape[1:2] == (1,) and num_heads > 1
+    return is_shared and _decodes_from_pages(query, input_layout, block_table)
