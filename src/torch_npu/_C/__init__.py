@@ -8,6 +8,7 @@ import torch
 from npusim.device import formats, options
 from npusim.device.core import native
 from npusim.graphs.tasks import Group
+from npusim.target import machine
 from torch_npu import npu
 
 _NPUTaskGroupHandle = Group
@@ -17,7 +18,6 @@ _get_cann_version = npu.utils.get_cann_version
 _is_gte_cann_version = npu.utils._is_gte_cann_version
 _npu_canDeviceAccessPeer = npu.can_device_access_peer
 _npu_emptyCache = npu.empty_cache
-_npu_get_soc_version = npu.get_soc_version
 _npu_get_sync_debug_mode = npu.get_sync_debug_mode
 _npu_getAllocatorBackend = npu.get_allocator_backend
 _npu_getDevice = npu.current_device
@@ -86,3 +86,8 @@ def _npu_releasePool(device: int, mempool_id: tuple[int, int]) -> None:
 def _npu_getOption(name: str) -> bytes:
     """What `torch.npu.set_option` stored under this name, which is empty until it is set."""
     return options.values.get(name, "").encode()
+
+
+def _npu_get_soc_version() -> int:
+    """Unlike `get_soc_version`, this does not start the device."""
+    return machine.chip().soc_version

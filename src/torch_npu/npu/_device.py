@@ -149,7 +149,7 @@ def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
 
 
 def get_device_name(device_name: Device = None) -> str:
-    _existing_index(device_name)
+    _existing_index(current_device() if device_name is None else device_name)  # so only an index leaves it unstarted
     return machine.chip().name
 
 
@@ -168,9 +168,11 @@ def can_device_access_peer(device_id: Device, peer_device_id: Device) -> bool:
 
 
 def get_soc_version() -> int:
+    runtime.start()
     return machine.chip().soc_version
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
     """No chip emulates bfloat16, so the argument changes nothing."""
+    runtime.start()
     return machine.chip().has_bfloat16

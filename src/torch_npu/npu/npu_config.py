@@ -4,7 +4,7 @@ import warnings
 from enum import IntEnum
 from typing import Any
 
-from npusim.device import options
+from npusim.device import options, runtime
 from npusim.target.errors import Code, suffix
 from torch_npu.npu._core_limits import *  # noqa: F403
 
@@ -61,6 +61,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def is_jit_compile_false() -> bool:
+    runtime.start()
     return not options.compiles_just_in_time()
 
 

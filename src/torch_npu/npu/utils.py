@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from npusim.device import options
+from npusim.device import options, runtime
 from npusim.device.core import native
 from npusim.target import machine, releases
 from npusim.target.errors import Code, suffix
@@ -45,6 +45,7 @@ def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
 
 
 def is_support_inf_nan() -> bool:
+    runtime.start()
     return not options.saturates()
 
 

@@ -66,7 +66,7 @@ def test_another_package_s_cpu_operator_runs_and_warns_once():
 
 
 def test_a_child_forked_after_the_device_was_used_cannot_use_it(run_python):
-    """The report had get_device_name, which has since stopped starting the device."""
+    """Asking for the chip starts the device, unless it is by a card's index."""
     done = run_python("""
         import multiprocessing, torch, torch_npu
 
@@ -76,7 +76,7 @@ def test_a_child_forked_after_the_device_was_used_cannot_use_it(run_python):
             except RuntimeError as error:
                 print(error, flush=True)
 
-        for step in (torch.npu.get_device_name, torch.npu.get_device_properties):
+        for step in (lambda: torch.npu.get_device_name(0), torch.npu.get_soc_version):
             step()
             process = multiprocessing.get_context("fork").Process(target=child)
             process.start()
