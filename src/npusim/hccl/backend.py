@@ -240,7 +240,7 @@ def backend_of(group: dist.ProcessGroup, device_type: str = "npu") -> ProcessGro
     return backend if isinstance(backend, ProcessGroupHCCL) else None
 
 
-def communicator_named(name: str) -> Communicator:
+def backend_named(name: str) -> ProcessGroupHCCL:
     named = [backend for backend in _open if backend.get_hccl_comm_name(0, init_comm=False) == name != ""]
     require(
         named,
@@ -248,7 +248,11 @@ def communicator_named(name: str) -> Communicator:
         "hcom and group_ep come from group._get_backend(torch.device('npu')).get_hccl_comm_name(rank).",
         Code.NOT_FOUND,
     )
-    return named[-1].communicator
+    return named[-1]
+
+
+def communicator_named(name: str) -> Communicator:
+    return backend_named(name).communicator
 
 
 def create_backend(group: Any, options: object) -> ProcessGroupHCCL:

@@ -133,8 +133,9 @@ def refusals(form: Form, survey: Survey) -> Iterator[tuple[rule.Rule, str]]:
 def _doubts(form: Form, survey: Survey) -> Iterator[tuple[rule.Rule, str]]:
     """What the compiler often refuses. An autotuner keeps such a configuration."""
     name = form.source.function.__name__
-    if survey.float8_line:
-        yield rules.FLOAT8, f"Kernel {name}: bishengir-compile fails on float8{_at(survey.float8_line)}"
+    for feature, line in survey.doubts.items():
+        doubted, phrase = rules.DOUBTS[feature]
+        yield doubted, f"Kernel {name}: {phrase}{_at(line)}"
     size, line = _largest_block(form, survey)
     if size <= _unified_buffer() < 2 * size and form.options.get("multibuffer") is not False:
         yield rules.DOUBLE_BUFFER, f"Kernel {name}: with two copies of this block, {_overflow(2 * size, line)}"
@@ -142,6 +143,7 @@ def _doubts(form: Form, survey: Survey) -> Iterator[tuple[rule.Rule, str]]:
 
 def _check(form: Form, survey: Survey, tensors: list[Tensor], grid: list[int]) -> None:
     name, programs = form.source.function.__name__, math.prod(grid)
+    rules.CHIP.broken(f"bishengir-compile: for the --target option: Cannot find option named '{machine.chip().name}'!")
     for broken, message in (*refusals(form, survey), *_doubts(form, survey)):
         broken.broken(message, name)
     for position, given in enumerate(tensors):

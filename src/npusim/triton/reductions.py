@@ -89,6 +89,8 @@ def _scanned(function: np.ufunc, input: tensor, axis: int, reverse: bool) -> ten
 @language(method=True)
 def cumsum(input: tensor, axis: int = 0, reverse: bool = False, dtype: dtype | None = None) -> tensor:
     input = without_bfloat16(input)
+    if state.survey and dtype is None and input.dtype.is_bool():
+        state.survey.doubt("boolean sum")
     if dtype is None and input.dtype.is_int() and input.dtype.itemsize < 4:
         dtype = int32 if input.dtype.is_int_signed() else uint32
     return _scanned(np.add, cast(input, dtype or input.dtype), axis, reverse)

@@ -1,8 +1,25 @@
 """What the chip refuses of a Triton kernel, and what it lets pass in silence."""
 
+from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
-from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.chips import A2_A3, FROM_A2, Family
 
+CHIP = Rule(
+    "triton.chip",
+    "Triton-Ascend has no compiler for the 310P",
+    "Use PyTorch's operators on this chip.",
+    "vllm-project/vllm-ascend#7421",
+    (Family.P310,),
+    proof=Proof(
+        """
+            @triton.jit
+            def fill(out):
+                tl.store(out, 1.0)
+            fill[(1,)](f32(1))
+        """,
+        chip="<<310P|910B>>",
+    ),
+)
 HOST_TENSOR = Rule(
     "triton.host_tensor",
     "A kernel takes no CPU tensor",
@@ -85,6 +102,41 @@ FLOAT8 = Rule(
         fill[(1,)](<<e4m3|f16>>(8))
     """,
 )
+CHAIN = Rule(
+    "triton.chained_booleans",
+    "Triton-Ascend 3.2 takes only two operands for `and` and `or`",
+    "Add parentheses: (a or b) or c.",
+    "triton-lang/triton-ascend#2333",
+    severity="warning",
+    proof="""
+        @triton.jit
+        def fill(out):
+            x = tl.load(out)
+            if <<x > 1 or x < -1|(x > 1 or x < -1)>> or x == 0:
+                tl.store(out, 1.0)
+        fill[(1,)](f32(1))
+    """,
+)
+BOOLEAN_SUM = Rule(
+    "triton.boolean_cumsum",
+    "The compiler fails on `tl.cumsum` of booleans",
+    "Cast first: tl.cumsum(mask.to(tl.int32)).",
+    "triton-lang/triton-ascend#2334",
+    severity="warning",
+    proof="""
+        @triton.jit
+        def count(x):
+            at = x + tl.arange(0, 8)
+            tl.store(at, tl.cumsum((tl.load(at) > 0)<<|.to(tl.int32)>>))
+        count[(1,)](i32(8))
+    """,
+)
+# By the feature that the survey found: the rule, and the compiler's words.
+DOUBTS = {
+    "float8": (FLOAT8, "bishengir-compile fails on float8"),
+    "chain": (CHAIN, "chained boolean operators (A or B or C) are not supported"),
+    "boolean sum": (BOOLEAN_SUM, "'hfusion.cumsum' op refuses an operand of i1"),
+}
 FLOAT64 = Rule(
     "triton.float64",
     "A kernel cannot compute in float64",

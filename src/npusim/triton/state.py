@@ -22,8 +22,11 @@ class Survey:
     largest_moved: tuple[int, Line] = (0, line)  # in bytes, of the blocks that are loaded or stored
     largest_computed: tuple[int, Line] = (0, line)
     float64_line: Line | None = None
-    float8_line: Line | None = None  # of a load or a store
+    doubts: dict[str, Line] = field(default_factory=dict)  # where it first does what the compiler often refuses
     uses: set[str] = field(default_factory=set)  # of "dot", "atomics" and "sub_vec_id"
+
+    def doubt(self, feature: str) -> None:
+        self.doubts.setdefault(feature, self.line)
 
     def see(self, data: Any, *, moved: bool = False, is_float: bool = False) -> None:
         if data.size > MOST_ELEMENTS:
@@ -31,7 +34,7 @@ class Survey:
         if moved:
             self.largest_moved = max(self.largest_moved, (data.nbytes, self.line))
             if data.dtype.itemsize == 1 and data.dtype.name.startswith("float8"):
-                self.float8_line = self.float8_line or self.line
+                self.doubt("float8")
         elif is_float:  # blocks of integers may be addresses, which the compiler never makes
             self.largest_computed = max(self.largest_computed, (data.nbytes, self.line))
             if data.dtype == np.float64:

@@ -28,6 +28,8 @@ def _assigned(value: Any) -> Any:
 
 def _boolean(name: str, *operands: Callable[[], Any]) -> Any:
     """`and` and `or` stop early only at a constant."""
+    if len(operands) > 2 and state.survey:
+        state.survey.doubt("chain")
     blocks = []
     for operand in operands:
         value = operand()

@@ -289,3 +289,16 @@ def _modes_agree(call: Call, key_antiquant_mode: int, value_antiquant_mode: int)
 def _sink_is_served(call: Call, learnable_sink: Tensor | None, input_layout: str, value: Tensor) -> bool:
     is_plain = call.kinds["value"] is None and call.quant_scale2 is None
     return learnable_sink is None or (call.packed and call.value_size <= 128 and is_plain)
+
+
+@_bound(
+    f"{_NAME}.first_packed_heads",
+    "in layout TND says that queryD and keyD must be 192 before CANN 8.2.RC1",
+    "Use layout BSND, or a later release of CANN.",
+    source="vllm-project/vllm-ascend#8045",
+    releases=before("8.2.RC1"),
+    status=TILING_FAILED,
+    proof=f"x = f16(4, 1, <<128|192>>); {_CALL}(x, x, x, {_TND}, actual_seq_lengths_kv=[4])",
+)
+def _has_heads_of_192(call: Call, query: Tensor) -> bool:
+    return not call.packed or call.paged or call.query_rope is not None or query.shape[-1] == 192

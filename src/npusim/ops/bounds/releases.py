@@ -72,6 +72,22 @@ def _has_256_experts(x: Tensor) -> bool:
 
 
 @bound(
+    "npu_apply_rotary_pos_emb.release",
+    "rotates only whole heads of 128 before CANN 8.3.RC1",
+    "Use npu_rotary_mul on the part that turns.",
+    A2_A3,
+    "vllm-project/vllm-ascend#2847",
+    releases=before("8.3.RC1"),
+    proof="""
+        table = f16(1, 3, 1, <<64|128>>)
+        torch_npu.npu_apply_rotary_pos_emb(f16(1, 3, 2, 128), f16(1, 3, 2, 128), table, table)
+    """,
+)
+def _turns_whole_heads(query: Tensor, cos: Tensor) -> bool:
+    return query.shape[-1] == cos.shape[-1] == 128
+
+
+@bound(
     "npu_top_k_top_p.release",
     "takes `k` or `p` alone only from CANN 8.3.RC1",
     "Pass both, or use CANN 8.3.RC1 or later.",

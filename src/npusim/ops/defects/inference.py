@@ -3,6 +3,9 @@
 from torch import Tensor
 
 from npusim.ops.defects import defect
+from npusim.rules.proof import Proof
+from npusim.target.chips import FROM_A2
+from npusim.target.releases import since
 
 _SCORE = "npu::npu_fused_infer_attention_score npu::npu_fused_infer_attention_score.out"
 
@@ -49,3 +52,23 @@ def _shares_a_bias(
 ) -> bool:
     is_shared = pse_shift is not None and pse_shift.shape[1:2] == (1,) and num_heads > 1
     return is_shared and _decodes_from_pages(query, input_layout, block_table)
+
+
+@defect(
+    "npu_fused_infer_attention_score.strided_keys",
+    "newer kernels refuse a `key`, `value` or `key_rope` without pages that is not contiguous",
+    "Call .contiguous() on them.",
+    "sgl-project/sglang#34936",
+    FROM_A2,
+    operators=_SCORE,
+    releases=since("9.1.0"),
+    proof=Proof(
+        """
+            keys = f16(1, 1, 4, 256)[..., :128]<<|.contiguous()>>
+            torch_npu.npu_fused_infer_attention_score(f16(1, 1, 4, 128), keys, keys, input_layout="BNSD")
+        """,
+        cann="9.1.0",
+    ),
+)
+def _has_strided_keys(key: Tensor, value: Tensor, key_rope: Tensor | None, block_table: Tensor | None) -> bool:
+    return block_table is None and not all(each is None or each.is_contiguous() for each in (key, value, key_rope))
