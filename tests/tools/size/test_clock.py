@@ -57,7 +57,7 @@ def test_the_last_step_is_timed_and_its_bound_named(tmp_path):
     counts = timing_of(tmp_path, rates_of(find_chip("310P")))
     (card,) = counts.ranks
     assert (counts.seconds, card.kernels, card.operations) == (None, 21, 2 * SIDE**3)
-    assert card.memory_bytes == 21 * 3 * x.nbytes and "no published rates" in page.render("310P", counts)
+    assert card.memory_bytes == 21 * 3 * x.nbytes and "no published rates" in page.render(counts)
 
 
 @pytest.mark.parametrize(

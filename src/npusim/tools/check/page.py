@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import npusim
@@ -67,7 +68,13 @@ def _findings(report: Report) -> list[Markup]:
     return [tag("h2", "Findings"), tag("div", tag("table", *rows), class_="card wide"), *cards]
 
 
-def _chart(use: MemoryUse) -> Markup:
+def ticks(duration: float) -> list[float]:
+    decade = 10 ** math.floor(math.log10(duration / 7))
+    step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor * 7 >= duration)
+    return [tick * step for tick in range(int(duration / step) + 1)]
+
+
+def chart(use: MemoryUse) -> Markup:
     """The capacity is drawn only if it leaves the curve room to be seen."""
     shows_capacity = use.capacity <= 4 * use.peak_reserved
     highest = max(use.peak_reserved, use.capacity * shows_capacity, 1)
@@ -75,8 +82,6 @@ def _chart(use: MemoryUse) -> Markup:
     ceiling = math.ceil(highest / size_step) * size_step
     slot = use.timeline[1][0] if len(use.timeline) > 1 else 0.001
     duration = slot * len(use.timeline)
-    decade = 10 ** math.floor(math.log10(duration / 7))
-    time_step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor * 7 >= duration)
 
     def x(seconds: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * seconds / duration, 1)
@@ -90,8 +95,7 @@ def _chart(use: MemoryUse) -> Markup:
     parts = []
     for size in range(0, ceiling + 1, size_step):
         parts += [across(size, "grid"), tag("text", size_text(size), x=_LEFT - 8, y=y(size) + 4, text_anchor="end")]
-    for tick in range(int(duration / time_step) + 1):
-        parts.append(tag("text", f"{tick * time_step:g} s", x=x(tick * time_step), y=_HEIGHT - 8, text_anchor="middle"))
+    parts += (tag("text", f"{tick:g} s", x=x(tick), y=_HEIGHT - 8, text_anchor="middle") for tick in ticks(duration))
     for column, kind, label, left in ((2, "reserved", "reserved", 110), (1, "allocated", "in tensors", 0)):
         steps = "".join(f"V{y(point[column])}H{x(point[0] + slot)}" for point in use.timeline)
         parts.append(tag("path", d=f"M{_LEFT} {_BOTTOM}{steps}V{_BOTTOM}Z", class_=kind))
@@ -112,14 +116,14 @@ def _memory(chip: str, use: MemoryUse) -> Markup:
         "section",
         tag("h3", f"{chip}, {use.label}"),
         tag("p", f"Peak: {use.summary}", class_="error" if use.peak_reserved > use.capacity else ""),
-        tag("div", _chart(use), class_="wide"),
+        tag("div", chart(use), class_="wide"),
         _related("reached at", use.peak_site) if use.peak_allocated else "",
         class_="card",
     )
 
 
-def render(report: Report, sections: list[Markup] | None = None) -> str:
-    """`sections` replace the charts of memory."""
+def render(report: Report, sections: list[Markup] | None = None, answers: Sequence[Markup] = ()) -> str:
+    """`sections` replace the charts of memory, and `answers` come before the findings."""
     command = report.title
     mood = "error" if report.exit_status("error") else "warning" if report.findings else "good"
     charts = [_memory(run.chip, use) for run in report.runs for use in run.fullest]
@@ -130,10 +134,11 @@ def render(report: Report, sections: list[Markup] | None = None) -> str:
         tag("p", tag("code", command), class_="soft"),
         tag("h1", report.verdict().capitalize(), class_=mood),
         *(tag("p", tag("b", f"{run.chip}: "), report.verdict(run.chip)) for run in report.runs),
+        *answers,
         *(tag("p", caveat, class_="card warning") for caveat in report.caveats),
         *(_findings(report) if report.findings else ()),
         *sections,
-        tag("footer", f"Simulated on the CPU by npusim {npusim.__version__}. Times are the host's, not the chip's."),
+        tag("footer", f"Simulated on the CPU by npusim {npusim.__version__}. Memory is charted in the host's time."),
     )
     style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     return (

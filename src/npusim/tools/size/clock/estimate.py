@@ -195,7 +195,7 @@ def whole_window(processes: Sequence[Process], step: int | None) -> tuple[float,
     return min(starts), max(ends)
 
 
-def summarise(played: Sequence[Process], rates: Rates | None) -> Timing | None:
+def summarise(played: Sequence[Process], rates: Rates | None, is_complete: bool = True) -> Timing | None:
     """None if nothing ran on a card."""
     if not (processes := taking_part(played)):
         return None
@@ -210,5 +210,5 @@ def summarise(played: Sequence[Process], rates: Rates | None) -> Timing | None:
         source=rates and SOURCE,
         ranks=ranks,
         uncounted=sorted({name.partition(".")[0] for process in processes for name in process.uncounted}),
-        cut_short=any(process.is_cut_short for process in processes),
+        cut_short=not is_complete or any(process.is_cut_short for process in processes),
     )

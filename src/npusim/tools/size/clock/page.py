@@ -1,24 +1,15 @@
 """The estimate on the HTML page: what each card does through one step, and what costs most."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from npusim.tools.check.markup import Markup, soft, tag
+from npusim.tools.check.page import ticks
 from npusim.tools.check.report import size_text
 from npusim.tools.size.clock.estimate import STATES, RankTime, Share, Timing, count_text, time_text
+from npusim.tools.size.figures import colour, legend, table
 
 _WIDTH, _LEFT, _RIGHT = 900, 76, 880
 _ROW, _BAR, _STRIP = 36, 20, 5
-
-
-def _colour(state: str) -> str:
-    return f"is-{state.split()[0]}"
-
-
-def _ticks(duration: float) -> list[float]:
-    decade = 10 ** math.floor(math.log10(duration / 7))
-    step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor * 7 >= duration)
-    return [tick * step for tick in range(int(duration / step) + 1)]
 
 
 def _picture(ranks: Sequence[RankTime]) -> Markup:
@@ -29,7 +20,7 @@ def _picture(ranks: Sequence[RankTime]) -> Markup:
         return round(_LEFT + (_RIGHT - _LEFT) * seconds / duration, 1)
 
     def parts() -> Iterator[Markup]:
-        for tick in _ticks(duration):
+        for tick in ticks(duration):
             yield tag("line", x1=x(tick), x2=x(tick), y1=0, y2=bottom, class_="grid")
             yield tag("text", time_text(tick) if tick else "0", x=x(tick), y=bottom + 16, text_anchor="middle")
         for row, rank in enumerate(ranks):
@@ -39,7 +30,7 @@ def _picture(ranks: Sequence[RankTime]) -> Markup:
                 for start, end, state in stretches:
                     tip = tag("title", f"{state}, from {time_text(start)} to {time_text(end)}")
                     width = round(x(end) - x(start), 1)
-                    yield tag("rect", tip, x=x(start), y=y, width=width, height=height, class_=_colour(state))
+                    yield tag("rect", tip, x=x(start), y=y, width=width, height=height, class_=colour(state))
 
     size = {"viewBox": f"0 0 {_WIDTH} {bottom + 22}", "shape_rendering": "crispEdges"}
     return tag("svg", *parts(), **size, role="img", aria_label="What each rank does through the step")
@@ -47,22 +38,9 @@ def _picture(ranks: Sequence[RankTime]) -> Markup:
 
 def _legend(ranks: Sequence[RankTime]) -> Markup:
     totals = {state: sum(rank.states[state] for rank in ranks) for state in STATES}
-    keys = (
-        tag("span", tag("i", class_=_colour(state)), f"{state} {seconds / sum(totals.values()):.0%}")
-        for state, seconds in totals.items()
-        if seconds
-    )
+    shares = {state: f"{seconds / sum(totals.values()):.0%}" for state, seconds in totals.items() if seconds}
     strip = soft("The thin strip shows collectives in flight.") if any(rank.transfers for rank in ranks) else ""
-    return tag("p", *keys, strip, class_="legend")
-
-
-def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> Markup:
-    """Without the columns that hold nothing."""
-    shown = [at for at in range(len(titles)) if any(row[at] for row in rows)]
-    lines = (
-        tag("tr", *(tag(cell, row[at]) for at in shown)) for cell, row in (("th", titles), *(("td", r) for r in rows))
-    )
-    return tag("div", tag("table", *lines, class_="figures"), class_="wide")
+    return legend(shares, strip)
 
 
 def _cells(operations: int, size: int, seconds: float | None) -> tuple[str, ...]:
@@ -74,7 +52,7 @@ def _costliest(shares: Sequence[Share]) -> Markup:
         (tag("code", share.name), f"{share.calls:,}", *_cells(share.operations, share.bytes, share.seconds))
         for share in shares
     ]
-    return _table(("Operator or collective", "Calls", "Operations", "Bytes", "Time"), rows)
+    return table(("Operator or collective", "Calls", "Operations", "Bytes", "Time"), rows)
 
 
 def _ranks(ranks: Sequence[RankTime]) -> Markup:
@@ -88,15 +66,15 @@ def _ranks(ranks: Sequence[RankTime]) -> Markup:
         )
         for rank in ranks
     ]
-    return _table(("", "Kernels", "Operations", "Memory moved", "Traffic", "Hidden communication"), rows)
+    return table(("", "Kernels", "Operations", "Memory moved", "Traffic", "Hidden communication"), rows)
 
 
-def render(chip: str, timing: Timing) -> Markup:
+def render(timing: Timing) -> Markup:
     busiest = timing.busiest
     picture = (_legend(timing.ranks), tag("div", _picture(timing.ranks), class_="wide")) if timing.seconds else ()
     return tag(
         "section",
-        tag("h3", f"{chip}. {timing.headline}"),
+        tag("h3", timing.headline),
         *picture,
         _ranks(timing.ranks),
         tag("p", tag("b", f"What costs most on {busiest.label}"), class_="caption"),
