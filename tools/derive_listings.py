@@ -1,4 +1,4 @@
-"""Print src/npusim/ops/listings.tsv from upstream: python tools/derive_listings.py OP_PLUGIN_DIR PYTORCH_DIR"""
+"""Print src/npusim/ops/listings.tsv from upstream: python tools/derive_listings.py OP_PLUGIN PYTORCH VLLM_ASCEND"""
 
 import re
 import sys
@@ -14,7 +14,8 @@ from npusim.target.chips import Family
 HEADER = """\
 # What upstream says of each operator. Written by tools/derive_listings.py.
 # kernels: those that its wrapper calls, the usual one first. not listed: the chips that upstream's page, docstring or
-# API tables leave out or mark as unsupported. The API tables cover only the 910B, the 910_93 and the 950.
+# API tables leave out or mark as unsupported, unless upstream's code or vLLM Ascend uses the operator there. The API
+# tables cover only the 910B, the 910_93 and the 950.
 # operator\tkernels\tnot listed\tsource"""
 
 PRODUCTS = {
@@ -104,13 +105,23 @@ def aten_rows(pytorch: Path) -> Iterator[tuple[str, list[str], set[Family], str]
             yield name, [], missing, sources[_key(name)]
 
 
-def main(op_plugin: Path, pytorch: Path) -> None:
+def calls_in(folder: Path) -> set[str]:
+    return {name for path in folder.rglob("*.py") for name in re.findall(r"torch_npu\.(\w+)\(", path.read_text())}
+
+
+def main(op_plugin: Path, pytorch: Path, vllm_ascend: Path) -> None:
+    # vLLM Ascend runs one body of code on the 910B and its successors, and another on the 310P.
+    from_910b, on_310p = calls_in(vllm_ascend / "vllm_ascend"), calls_in(vllm_ascend / "vllm_ascend/_310p")
     # Code written for the 950 counts for more than a table's silence.
-    on_950 = {name for name, _, file in wrappers(op_plugin) if re.search("Ascend950|IsAclnnOnly", file)}
+    on_950 = {name for name, _, file in wrappers(op_plugin) if re.search("Ascend950|IsAclnnOnly|FLOAT8|Float8", file)}
     print(HEADER)
     for name, kernels, missing, source in (*aten_rows(pytorch), *custom_rows(op_plugin)):
-        if name.partition("::")[2] in on_950:
+        if (short := name.partition("::")[2]) in on_950:
             missing.discard(Family.A5)
+        if short in from_910b and Family.A2 not in missing:
+            missing -= {Family.A3, Family.A5}
+        if short in on_310p:
+            missing.discard(Family.P310)
         chips = " ".join(family.value for family in Family if family in missing)
         if kernels or chips:
             print(name, " ".join(kernels) or "-", chips or "-", source if chips else "-", sep="\t")

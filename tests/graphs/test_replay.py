@@ -408,7 +408,8 @@ def test_another_threads_work_on_the_capturing_stream_is_captured(captured):
     assert x.tolist() == [2, 2]
 
 
-def test_a_format_cast_is_replayed(captured, internal_formats):
+def test_a_format_cast_is_replayed(captured, use_cann):
+    use_cann("9.1.0")
     x = torch.zeros(20, 20, device="npu").half()
     graph, y = captured(lambda: x @ torch_npu.npu_format_cast(x, torch_npu.Format.FRACTAL_NZ))
     x.fill_(1)

@@ -10,10 +10,14 @@ import torch
 
 from npusim.device import options
 from npusim.device.core import native
+from npusim.device.plans import replan
 from npusim.rules.notices import warn_once
 from npusim.rules.rule import Rule
+from npusim.target import machine
+from npusim.target.chips import A2_A3, Family
 from npusim.target.dtype_numbers import DTYPE_NAMES
 from npusim.target.errors import Code, require
+from npusim.target.releases import since
 
 
 class Format(IntEnum):
@@ -64,6 +68,8 @@ _SAME_FAMILY = Rule(
         torch_npu.npu_format_cast(image, 3)
     """,
 )
+
+internal_in_use = False  # until a tensor has an internal format, no operator looks for one to keep
 
 
 class Tag(NamedTuple):
@@ -185,6 +191,10 @@ def permitted(format: Format) -> Format:
 
 def _allocate(tag: Tag, device: torch.device) -> torch.Tensor:
     """A flat byte tensor over a new storage with this tag."""
+    global internal_in_use
+    if not internal_in_use and is_internal(tag.format):
+        internal_in_use = True
+        replan()
     flat = torch.empty(tag.padded_count * tag.item_size, dtype=torch.uint8, device=device)
     raw_bytes(flat)[tag.logical_bytes :].zero_()
     native.set_format_tag(flat, *tag)
@@ -217,6 +227,12 @@ def cast(tensor: torch.Tensor, format: Format) -> torch.Tensor:
     if is_internal(tag.format) and is_internal(format) and _FAMILIES[tag.format] != _FAMILIES[format]:
         _SAME_FAMILY.broken(f"unsupported cast from {tag.format} to {format}, the acl_format asked for")
     return _converted(tensor, permitted(format))
+
+
+def casts_by_aclnn() -> bool:
+    """Whether the chip has CANN's newer kernel for casts between ND and FRACTAL_NZ."""
+    family = machine.chip().family
+    return family == Family.A5 or (family in A2_A3 and machine.cann() in since("9.1.0"))
 
 
 def cast_by_aclnn(tensor: torch.Tensor, format: Format, partner_bits: int | None) -> torch.Tensor:

@@ -22,7 +22,7 @@ def store(name: str, value: str) -> None:
         value = "disable"
     changed = values.get(name) != value
     values[name] = value
-    if changed and name == JIT_COMPILE:
+    if changed and name in (JIT_COMPILE, INTERNAL_FORMAT):
         replan()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from npusim.device.calls import Arguments
+from npusim.device.calls import Arguments, call_by_name, tensors_in
 from npusim.device.core import native
 from npusim.device.plans import Check, replan
 
@@ -65,9 +65,31 @@ def is_capturing(device: int, stream: int) -> bool:
     return (device, stream) in capturing
 
 
+def _is_masked(indices: list[torch.Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
+def _puts_by_mask(indices: list[torch.Tensor | None], values: torch.Tensor, accumulate: bool) -> bool:
+    """Upstream counts a mask's elements, or else reads the one value that it fills them with."""
+    is_fill = values.is_cpu and values.numel() == 1 and not accumulate and len(tensors_in(indices)) == 1
+    return _is_masked(indices) and not is_fill
+
+
+# Operators whose wrappers wait in some calls.
+_WAITS_IF: dict[str, Callable[..., object]] = {
+    "aten::index.Tensor": _is_masked,
+    **dict.fromkeys(("aten::index_put", "aten::index_put_", "aten::_index_put_impl_"), _puts_by_mask),
+    **dict.fromkeys(("aten::index_fill.int_Tensor", "aten::index_fill_.int_Tensor"), lambda value: not value.is_cpu),
+    **dict.fromkeys(("aten::histc", "aten::histc.out"), lambda min, max: min == max),
+    **dict.fromkeys(("aten::normal.Tensor_Tensor", "aten::normal.float_Tensor"), lambda std: std.numel()),
+    "aten::repeat_interleave.Tensor": lambda output_size: output_size is None,
+}
+
+
 def checks(name: str) -> Iterator[Check]:
-    def always(arguments: Arguments) -> None:
-        _host_waits(name, arguments["self"].get_device())
+    def inspect(arguments: Arguments) -> None:
+        if name not in _WAITS_IF or call_by_name(_WAITS_IF[name], arguments):
+            _host_waits(name, max(tensor.get_device() for value in arguments.values() for tensor in tensors_in(value)))
 
     def if_blocking_transfer(arguments: Arguments) -> None:
         target, source = arguments["self"], arguments["src"]
@@ -75,10 +97,7 @@ def checks(name: str) -> Iterator[Check]:
             direction = "to the host" if target.is_cpu else "to the device"
             _host_waits(f"a copy {direction}", max(target.get_device(), source.get_device()))
 
-    def if_masked(arguments: Arguments) -> None:
-        if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in arguments["indices"]):
-            always(arguments)
-
-    conditional = {"aten::copy_": if_blocking_transfer, "aten::index.Tensor": if_masked}
-    if _sync_watchers and (inspect := always if name in _WAITING_OPERATORS else conditional.get(name)):
+    if _sync_watchers and name == "aten::copy_":
+        yield Check(if_blocking_transfer, always=True)
+    elif _sync_watchers and (name in _WAITING_OPERATORS or name in _WAITS_IF):
         yield Check(inspect, always=True)

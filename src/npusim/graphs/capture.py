@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from npusim.device import formats, memory, options, streams
+from npusim.device import memory, streams
 from npusim.device.calls import Arguments, tensors
 from npusim.device.core import native
 from npusim.device.plans import Check
@@ -18,7 +18,7 @@ from npusim.graphs import rules
 from npusim.graphs.recorder import Recorder
 from npusim.graphs.replay import Home, Program
 from npusim.graphs.tasks import Group, Task
-from npusim.ops.aten import support
+from npusim.ops.aten import older_kernels, support
 from npusim.ops.aten.rules import detours
 from npusim.ops.registry import OPERATORS
 from npusim.target import machine
@@ -213,10 +213,6 @@ def _forbids_copies(capture: Capture) -> bool:
     return capture.error_mode == "global" or (capture.error_mode == "thread_local" and is_own_thread)
 
 
-def _prefers_aclop(given: list[torch.Tensor]) -> bool:
-    return options.compiles_just_in_time() or any(formats.is_internal(formats.format_of(tensor)) for tensor in given)
-
-
 def _seeds_on_host(name: str, arguments: Arguments) -> bool:
     if name == "npu::npu_fusion_attention":
         return 0 < arguments["keep_prob"] < 1 and arguments["dropout_mask"] is None
@@ -239,8 +235,9 @@ def _check_call(name: str, arguments: Arguments) -> None:
         return
     elif "fallback" in traits or not (name.startswith("aten::") or name in OPERATORS):
         rules.CPU_FALLBACK.broken(f"{name} falls back to the CPU: aclrtMemcpy, error code is 107030", name)
-    elif "aclop-only" in traits or ("internal-by-aclop" in traits and _prefers_aclop(on_device)):
-        rules.ACLOP.broken(f"Cannot run aclop operators during NPU graph capture. This one is {name}.", name)
+    if older_kernels.serve(name, arguments):
+        working = "a cast between formats" if name in ("aten::copy_", "npusim::copy_bytes") else name
+        rules.ACLOP.broken(f"Cannot run aclop operators during NPU graph capture. This one is {working}.", name)
 
 
 def checks(name: str) -> Iterator[Check]:

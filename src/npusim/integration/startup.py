@@ -22,6 +22,7 @@ from npusim.ops.aten import (
     autocast,
     dispatch,
     half_precision,
+    older_kernels,
     outlines,
     quantized,
     rescue,
@@ -66,6 +67,7 @@ _PLANNERS: tuple[plans.Planner, ...] = (
     outlines.edit_plan,
     # What does it cost?
     flops.edit_plan,
+    older_kernels.edit_plan,
     # What are the values?
     stand_ins.edit_plan,
     whole.edit_plan,

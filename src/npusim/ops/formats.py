@@ -19,19 +19,18 @@ from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import A2_A3, ONLY_950, Family
 from npusim.target.errors import Code, require
+from npusim.target.releases import before
 
 _CAST_SOURCE = "pytorch:torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp"
 _NEWER_CANN = Rule(
     "npu_format_cast.customize_dtype",
-    "`npu_format_cast` takes `customize_dtype` on this chip only from CANN 9.1.0, and raises under older releases",
-    "Leave it out, or require CANN 9.1.0.",
+    "`npu_format_cast` takes `customize_dtype` on this chip only from CANN 9.1.0",
+    "Leave it out, or use CANN 9.1.0 or later (--cann 9.1.0).",
     _CAST_SOURCE,
     A2_A3,
-    "warning",
-    proof="""
-        torch.npu.config.allow_internal_format = True
-        torch_npu.npu_format_cast(i8(32, 32), 29<<, customize_dtype=torch.int8|>>)
-    """,
+    "warning",  # the chip raises, but upstream's own tests use it without asking for that release
+    releases=before("9.1.0"),
+    proof=Proof("torch_npu.npu_format_cast(f16(16, 16), 29, customize_dtype=torch.float16)", cann="<<9.0.0|9.1.0>>"),
 )
 _NO_DTYPES = Rule(
     "npu_format_cast.dtype_arguments",
@@ -89,6 +88,9 @@ def _cast(
         if target != present and formats.is_internal(present) and not self.is_contiguous():
             _CONTIGUOUS.broken(f"npu_format_cast does not support non-contiguous tensor with internal format {present}")
         return formats.cast_by_aclnn(self, target, 2 * bits if bits and input_bits == 4 else bits)  # two values a byte
+    is_whole_matrix = self.dim() in (2, 3) and self.shape == formats.tag_of(self).sizes and not input_bits
+    if formats.casts_by_aclnn() and target == formats.Format.FRACTAL_NZ and is_whole_matrix:
+        return formats.cast_by_aclnn(self, target, 8 * self.element_size())  # whatever `allow_internal_format` says
     if (bits or input_bits) and target != present and (formats.is_internal(target) or formats.is_internal(present)):
         if family in A2_A3 and target == formats.Format.FRACTAL_NZ and self.dim() in (2, 3) and not input_bits:
             _NEWER_CANN.broken(f"customize_dtype is not supported on {machine.chip().name} before CANN 9.1.0")

@@ -10,6 +10,7 @@ from npusim.device import formats
 from npusim.device.formats import Format
 from npusim.numerics.preconditions import has_values
 from npusim.ops.registry import Body, Operator
+from npusim.rules.rule import muted
 
 _PACKED_FORMATS = {
     Format.FRACTAL_NZ: Format.FRACTAL_NZ,
@@ -38,7 +39,10 @@ def finished_on_device(finish: Callable[..., Any], schema: str, **options: Any) 
 def keep_tiles(result: Tensor, source: Tensor, *_: Any) -> Tensor:
     """Quantising or packing a tiled weight gives a tiled one."""
     format = _PACKED_FORMATS.get(formats.format_of(source)) if has_values(source) else None
-    return result if format is None else formats.empty(result.shape, result.dtype, result.device, format).copy_(result)
+    if format is None:
+        return result
+    with muted():  # the chip's kernel writes the tiles itself
+        return formats.empty(result.shape, result.dtype, result.device, format).copy_(result)
 
 
 def statistic_if_training(results: tuple[Tensor, ...], x: Tensor, *_: Any) -> tuple[Tensor, ...]:
