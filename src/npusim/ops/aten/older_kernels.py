@@ -49,7 +49,7 @@ _KEEPING = _names(
 )
 
 
-def _is_internal(tensor: Tensor) -> bool:
+def is_internal(tensor: Tensor) -> bool:
     return not tensor.is_cpu and formats.is_internal(formats.format_of(tensor))
 
 
@@ -57,7 +57,7 @@ def takes_tiled_weight(packet: str, operands: Sequence[Tensor]) -> bool:
     """Whether a product goes to the kernel for a FRACTAL_NZ weight, such as aclnnMatmulWeightNz."""
     *others, left, weight = operands
     family = machine.chip().family
-    if formats.format_of(weight) != Format.FRACTAL_NZ or any(map(_is_internal, (*others, left))):
+    if formats.format_of(weight) != Format.FRACTAL_NZ or any(map(is_internal, (*others, left))):
         return False
     if family == Family.A5:
         return left.dim() == weight.dim() in (2, 3)
@@ -67,8 +67,8 @@ def takes_tiled_weight(packet: str, operands: Sequence[Tensor]) -> bool:
 
 
 def _copy_converts(target: Tensor, source: Tensor) -> bool:
-    if target.is_cpu or not _is_internal(target):
-        return _is_internal(source) and not formats.casts_by_aclnn()
+    if target.is_cpu or not is_internal(target):
+        return is_internal(source) and not formats.casts_by_aclnn()
     return source.is_cpu or formats.format_of(source) != formats.format_of(target)
 
 
@@ -100,7 +100,7 @@ def serve(name: str, arguments: Arguments) -> bool:
     if options.compiles_just_in_time():
         return True
     is_tiled = packet in PRODUCTS and takes_tiled_weight(packet, [arguments[key] for key in PRODUCTS[packet]])
-    return not is_tiled and any(map(_is_internal, tensors(arguments)))
+    return not is_tiled and any(map(is_internal, tensors(arguments)))
 
 
 def _format_kept(name: str, arguments: Arguments, result: Tensor) -> Format | None:
@@ -108,7 +108,7 @@ def _format_kept(name: str, arguments: Arguments, result: Tensor) -> Format | No
         is_half_image = result.dim() == 4 and result.dtype == torch.float16
         return Format.NC1HWC0 if is_half_image and _convolves_by_aclop(arguments["weight"]) else None
     source = arguments["self"]
-    is_like = _is_internal(source) and source.shape == result.shape and source.is_contiguous()
+    is_like = is_internal(source) and source.shape == result.shape and source.is_contiguous()
     return formats.format_of(source) if is_like and result.dtype != torch.float64 else None
 
 

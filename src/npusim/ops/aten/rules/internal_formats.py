@@ -68,6 +68,8 @@ COPY_INTO = Rule(
 
 def _check_product(packet: str, arguments: Arguments) -> None:
     operands = [arguments[key] for key in older_kernels.PRODUCTS[packet]]
+    if not any(map(older_kernels.is_internal, operands)):
+        return
     if not older_kernels.takes_tiled_weight(packet, operands):
         found = ", ".join(str(int(formats.format_of(operand))) for operand in operands)
         PRODUCT_FORMATS.broken(f"matmul got not support format in current device: ({found})")
@@ -90,7 +92,8 @@ def _refuse(rule: Rule, message: str, name: str, arguments: Arguments) -> None:
 def checks(name: str) -> Iterator[Check]:
     traits, packet = support.traits(name), name.partition(".")[0]
     if packet in older_kernels.PRODUCTS:
-        yield Check(functools.partial(_check_product, packet), internal_formats=True)
+        is_unsurveyed = "whole" in traits and formats.internal_in_use  # the core reads no format of a composite's
+        yield Check(functools.partial(_check_product, packet), always=is_unsurveyed, internal_formats=True)
     if name == "aten::copy_" and COPY_INTO.active:
         yield Check(_check_copy, internal_formats=True)
     if "refuses-internal" in traits:
