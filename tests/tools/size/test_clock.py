@@ -117,3 +117,20 @@ def test_logs_that_end_early_or_cross_do_not_hang(tmp_path):
         crossed = [["transfer", 0, "receive", rank, 0, 8], ["await", 0, 0], ["transfer", 0, "send", rank, 1, 8]]
         (tmp_path / f"{rank}.clock").write_text("\n".join(map(json.dumps, pairs + crossed)) + '\n["kern')
     assert [rank.traffic for rank in timing_of(tmp_path).ranks] == [16, 16]
+
+
+def test_the_command_reports_the_estimate_and_writes_a_trace(run_size):
+    program = f"""
+        import torch, torch_npu
+        layer = torch.nn.Linear({SIDE}, {SIDE}, bias=False, dtype=torch.bfloat16, device="npu")
+        optimiser = torch.optim.SGD(layer.parameters())
+        while True:
+            layer(layer.weight.detach()).sum().backward()
+            optimiser.step()
+    """
+    done = run_size(program, "--steps", "2", "--trace", "step.json")
+    time, events = done.run["time"], json.loads((done.folder / "step.json").read_text())["traceEvents"]
+    assert (time["step"], time["bound"], time["ranks"][0]["operations"]) == (2, "compute", 4 * SIDE**3)
+    assert sum(event.get("dur", 0) for event in events) == pytest.approx(time["seconds"] * 1e6, abs=0.1)
+    assert "Estimate for step 2" in done.text and 'class="is-compute"' in done.page
+    assert 'class="is-parameters"' in done.page

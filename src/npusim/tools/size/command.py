@@ -10,11 +10,13 @@ import sys
 
 from npusim.target import machine
 from npusim.target.chips import find_chip
+from npusim.target.rates import rates_of
 from npusim.tools import launch, size
 from npusim.tools.check import command as check_command
 from npusim.tools.check.journals import read_findings
 from npusim.tools.check.report import Finding, Run
 from npusim.tools.size import MOST_PROCESSES, MOST_RANKS, Settings, report
+from npusim.tools.size.clock import estimate, schedule, trace
 from npusim.tools.size.watcher import Watcher, host_memory
 
 ALL_PLAYED_UP_TO = 8
@@ -41,6 +43,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--keep", type=_count, default=size.KEPT_ELEMENTS, metavar="ELEMENTS", help=keep)
     most = "stop if the program takes more of the host's memory (default: half)"
     add("--host-memory", type=launch.checked(machine.parse_size), metavar="SIZE", help=most)
+    add("--trace", type=check_command.output_file, metavar="FILE", help="also write the estimated step, for Perfetto")
     check_command.add_options(parser)
 
 
@@ -100,7 +103,12 @@ def _sized(
 
 
 def _run_on(
-    arguments: argparse.Namespace, program: list[str], played: list[int], chip: str, environment: dict[str, str]
+    arguments: argparse.Namespace,
+    program: list[str],
+    played: list[int],
+    timed: dict[str, list[schedule.Process]],
+    chip: str,
+    environment: dict[str, str],
 ) -> tuple[report.SizedRun, list[Finding]]:
     """Starts again, with more ranks, whenever one needs data that only another has."""
     most_memory = machine.parse_size(arguments.host_memory) if arguments.host_memory else host_memory() // 2
@@ -123,7 +131,10 @@ def _run_on(
                     ),
                 )
             if not stop or stop.reason != report.PEERS or ran.interrupted:
-                return _sized(arguments, ran, directory, played, stop), read_findings(directory)
+                sized, rates = _sized(arguments, ran, directory, played, stop), rates_of(find_chip(chip))
+                timed[chip] = schedule.play(directory, rates)
+                sized.time = estimate.summarise(timed[chip], rates, is_complete=not sized.failed)
+                return sized, read_findings(directory)
         played = more
         print(f"npusim: the ranks differ, so the job starts again with {report.ranks_text(played)}", file=sys.stderr)
 
@@ -132,6 +143,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     from npusim.tools.size import page, terminal
 
     played = _first_played(parser, arguments)
-    run_on = functools.partial(_run_on, arguments, launch.program(parser, arguments), played)
-    forms = {"json": report.SizeReport.to_json, "html": page.render}
+    timed: dict[str, list[schedule.Process]] = {}  # by chip
+    run_on = functools.partial(_run_on, arguments, launch.program(parser, arguments), played, timed)
+    forms = {"json": report.SizeReport.to_json, "html": page.render, "trace": lambda _: trace.render(timed)}
     return check_command.run_and_report(parser, arguments, report.SizeReport, run_on, forms, terminal.show)

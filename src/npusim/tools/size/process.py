@@ -22,6 +22,7 @@ from npusim.tools.check import origins
 from npusim.tools.check.journals import Journal
 from npusim.tools.check.report import Site, current_rank
 from npusim.tools.size import Settings, pretrained, report
+from npusim.tools.size.clock.recorder import Recorder
 from npusim.tools.size.ledger import Ledger
 from npusim.tools.size.overhead import HcclBuffers
 from npusim.tools.size.reads import Reads
@@ -141,6 +142,9 @@ def start(journal: Journal, settings: Settings) -> None:
     sparing.played, sparing.on_missing = settings.played, process.on_missing
     bridge.callbacks["allocation_label"] = process.label_allocation
     dispatch.observers.extend((process.ledger.on_collective, process.buffers.on_collective))
+    recorder = Recorder(journal.create)
+    recorder.listen()
+    process.steps.on_end.insert(0, recorder.end_step)  # before the job can be stopped
     torch.nn.modules.module.register_module_parameter_registration_hook(process.ledger.meet)
     register_optimizer_step_pre_hook(bridge.hidden_from_dynamo(process.before_optimiser))
     register_optimizer_step_post_hook(bridge.hidden_from_dynamo(process.after_optimiser))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from npusim.tools.check.report import MemoryUse, Report, Run, Site, size_text
+from npusim.tools.size.clock.estimate import Timing
 from npusim.tools.size.overhead import WORKSPACE
 
 SUFFIX = ".size"
@@ -197,6 +198,7 @@ class SizedRun(Run):
     reads: list[Read] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     stop: Stop | None = None
+    time: Timing | None = None
 
     @property
     def may_lack_a_value(self) -> bool:

@@ -6,6 +6,7 @@ from rich.text import Text
 from npusim.tools.check import terminal
 from npusim.tools.check.report import Site, size_text
 from npusim.tools.check.terminal import plain, print_indented, print_site
+from npusim.tools.size.clock import terminal as clock_terminal
 from npusim.tools.size.report import KEEP_HINT, NOT_COUNTED, STEPS, Card, Contents, SizedRun, SizeReport
 
 _BAR = 30
@@ -61,6 +62,8 @@ def _print_run(console: Console, run: SizedRun) -> None:
     fullest = max(run.cards, key=lambda card: card.peak_reserved, default=None)
     for card in run.cards:
         _print_card(console, card, f"{run.chip}, ", card is fullest)
+    if run.time:
+        clock_terminal.show(console, run.time)
     for note in [NOT_COUNTED] * bool(run.cards) + run.assumptions:
         print_indented(console, plain(note, "dim"), 0)
     if run.stop and run.stop.reason == STEPS:

@@ -204,10 +204,10 @@ def summarise(played: Sequence[Process], rates: Rates | None, is_complete: bool 
     ranks = [_rank_time(process, step, whole, bool(rates)) for process in processes]
     return Timing(
         step,
-        seconds=rates and max(rank.seconds or 0 for rank in ranks),
-        bound=rates and max(STATES, key=lambda state: sum(rank.states[state] for rank in ranks)),
-        card=rates and rates.card,
-        source=rates and SOURCE,
+        seconds=max(rank.seconds or 0 for rank in ranks) if rates else None,
+        bound=max(STATES, key=lambda state: sum(rank.states[state] for rank in ranks)) if rates else None,
+        card=rates.card if rates else None,
+        source=SOURCE if rates else None,
         ranks=ranks,
         uncounted=sorted({name.partition(".")[0] for process in processes for name in process.uncounted}),
         cut_short=not is_complete or any(process.is_cut_short for process in processes),
