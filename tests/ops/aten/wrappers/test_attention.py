@@ -83,3 +83,17 @@ def test_past_a_refusal_the_result_is_the_formulas(monkeypatch):
 def test_without_rules_it_is_the_cpus(rules_off):
     query = torch.randn(2, 3, 4, 8).transpose(1, 2)
     assert F.scaled_dot_product_attention(*[query.npu()] * 3).stride() == query.stride()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_compiler_expects_the_right_strides(mode):
+    def heads(x):
+        query = (x / 2).view(2, 3, 2, 4).transpose(1, 2)
+        return F.scaled_dot_product_attention(query, query, query).transpose(1, 2).reshape(2, 3, 8)
+
+    x = torch.randn(2, 3, 8, device="npu", requires_grad=True)
+    with mode():
+        found, expected = torch.compile(heads, backend="aot_eager", fullgraph=True)(x), heads(x)
+    torch.testing.assert_close(found, expected)
+    if found.requires_grad:
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (found, expected)))

@@ -99,6 +99,8 @@ def test_calls_that_only_the_chip_takes():
     assert torch.isin(x > 1, x[:1] == 0).tolist() == [False, False, True, True]
     assert x.scatter_reduce(0, x.long() * 0, x, "add").tolist() == [6, 1, 2, 3]
     assert torch.stft(x, 4, window=x, center=False).shape == (3, 1, 2)
+    assert (x - (x > 1)).tolist() == [0, 1, 1, 2] and (x > 1).abs().tolist() == [False, False, True, True]
+    assert (x.int().mean().item(), (x.to(torch.uint16) > 1).sum().item()) == (1, 2)
     with pytest.raises(RuntimeError, match="Expected size"):
         torch.bmm(x.view(2, 1, 2), x.new_ones(3, 2, 1))
 

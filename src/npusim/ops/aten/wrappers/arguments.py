@@ -59,7 +59,9 @@ _OUT_DTYPES: dict[str, Callable[[Arguments], torch.dtype]] = {
 
 def _wrong_out(expected: Callable[[Arguments], torch.dtype], arguments: Arguments) -> str | None:
     wanted, found = expected(arguments), arguments["out"].dtype
-    return None if wanted == found else f"expected dtype {scalar_type(wanted)} but got dtype {scalar_type(found)}"
+    if wanted == found or not torch.can_cast(wanted, found):  # the CPU refuses that too
+        return None
+    return f"expected dtype {scalar_type(wanted)} but got dtype {scalar_type(found)}"
 
 
 for _operators, _expected in _OUT_DTYPES.items():

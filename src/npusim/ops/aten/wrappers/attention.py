@@ -136,11 +136,12 @@ def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, p: float, is_causal: bool, scale: Any) -> Tensor:
-    """The CPU's own fused kernel is quicker than our `npu_fusion_attention`, but takes fewer calls."""
+    """The CPU's own fused kernel is quicker than our `npu_fusion_attention`, but takes fewer calls, and a compiler
+    would expect the CPU's strides of it."""
     scores = (*query.shape[:3], key.shape[2])
     if mask is not None:
         mask.expand(scores)  # which raises if it does not fit
-    if not p and value.shape[3] == key.shape[3]:
+    if not p and value.shape[3] == key.shape[3] and (type(query) is Tensor or not is_fake(query)):
         dense = (tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (query, key, value))
         mask = _additive(mask[None] if mask is not None and mask.dim() == 3 else mask, query.dtype)
         return aten._scaled_dot_product_flash_attention_for_cpu(*dense, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
@@ -204,4 +205,4 @@ def _attention(
 @gives(None, "_fused_sdp_choice")
 def _backend(usual: Kernel, *args: Any, **kwargs: Any) -> int:
     """Always the backend `OVERRIDEABLE`."""
-    return int(torch._C._SDPBackend.OVERRIDEABLE)
+    return torch._C._SDPBackend.OVERRIDEABLE.value

@@ -81,6 +81,6 @@ def _dropout(usual: Kernel, input: Tensor, p: float, train: bool | None) -> tupl
 
 @gives(BIT_MASK, "native_dropout_backward", dtypes=(torch.uint8,))
 def _backward(usual: Kernel, grad: Tensor, mask: Tensor, scale: float) -> Tensor:
-    if mask.dtype != torch.uint8 or mask.shape == grad.shape:
+    if mask.dtype != torch.uint8 or mask.shape == grad.shape or not mask.numel():
         return usual(grad, mask, scale)
     return npu_dropout_backward(grad, mask, 0) * scale

@@ -1,5 +1,6 @@
 """Results whose dtype, shape or strides are not the CPU's, and calls that only the chip takes."""
 
+import functools
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ KEEPDIM = Rule(
 )
 STATISTICS = Rule(
     "norm.statistics",
-    "the mean and deviation that `native_layer_norm` and `native_batch_norm` save are float32 for half inputs",
+    "the statistics that `native_layer_norm` and `native_batch_norm` save are float32 for half inputs, and a batch "
+    "norm has them in eval too",
     "Cast them.",
     wrapper("LayerNorm"),
     severity="warning",
@@ -80,7 +82,7 @@ def _svd(usual: Kernel, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 @gives(ROW_MAJOR, "stft")
 def _stft(usual: Kernel, self: Tensor, *args: Any) -> Tensor:
     """The wrapper also takes a real input without `return_complex`."""
-    *settings, return_complex, align = (*args, *(0, None, None, None, False, None, None, None)[len(args) :])
+    *settings, return_complex, align = [*args, *[0, None, None, None, False, None, None, None][len(args) :]]
     if return_complex is None and not any(each.is_complex() for each in (self, settings[3]) if each is not None):
         return torch.view_as_real(usual(self, *settings, True, align).contiguous())
     result = usual(self, *args)
@@ -106,10 +108,13 @@ def _layer_norm(usual: Kernel, input: Tensor, shape: list[int], weight: Any, bia
     return usual(input, shape, weight, bias, eps)
 
 
-@gives(STATISTICS, "native_batch_norm", dtypes=HALVES)
+@gives(STATISTICS, "native_batch_norm")
 def _batch_norm(usual: Kernel, *args: Any) -> tuple[Tensor, ...]:
-    result, *statistics = usual(*args)
-    return result, *(widen(each) if args[5] else each.new_empty(0) for each in statistics)
+    """Outside training the CPU gives none, and the chip leaves them unwritten."""
+    result, mean, deviation = usual(*args)
+    if args[5]:
+        return result, widen(mean), widen(deviation)
+    return result, result.new_zeros(result.shape[1]), result.new_zeros(result.shape[1])
 
 
 @gives(SHIFTED_DTYPE, "__rshift__.Tensor")
@@ -139,6 +144,38 @@ def _round_integers(usual: Kernel, self: Tensor, *, decimals: int) -> Tensor | N
         return None
     result = self.clone() if decimals >= 0 else self.double().round(decimals=decimals).to(self.dtype)
     return self.copy_(result) if usual is torch.ops.aten.round_.decimals else result
+
+
+_UNSIGNED = (torch.uint16, torch.uint32)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, *INDICES)
+# The dtypes in kernels.tsv that the CPU lacks, and one that stands in for them.
+_THROUGH = {
+    "abs reflection_pad1d reflection_pad2d reflection_pad3d trace": ((torch.bool,), torch.uint8),
+    "ge.Tensor ge.Scalar gt.Tensor gt.Scalar le.Tensor le.Scalar lt.Tensor lt.Scalar": (_UNSIGNED, torch.int64),
+    "gather take tril triu": ((*_UNSIGNED, torch.uint64), torch.int64),
+    "mean mean.dim frac": (_INTEGERS, torch.float64),
+}
+
+
+def _through(lacking: tuple[torch.dtype, ...], wide: torch.dtype, usual: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """The kernel has dtypes that the CPU's lacks. The mean of integers is cut to an integer."""
+    if (dtype := args[0].dtype) not in lacking or kwargs.get("dtype"):
+        return None
+    result = usual(*mapped(lambda each: each.to(wide) if each.dtype in lacking else each, Tensor, args), **kwargs)
+    return result.to(dtype) if result.dtype == wide else result
+
+
+for _operators, _dtypes in _THROUGH.items():
+    accepts(_operators)(functools.wraps(_through)(functools.partial(_through, *_dtypes)))
+
+
+@accepts("sub.Tensor")
+def _subtract_bools(usual: Kernel, self: Tensor, other: Any, **alpha: Any) -> Tensor | None:
+    """One operand may be a tensor of bools."""
+    if not isinstance(other, Tensor) or (self.dtype == torch.bool) == (other.dtype == torch.bool):
+        return None
+    dtype = torch.result_type(self, other)
+    return usual(self.to(dtype), other.to(dtype), **alpha)
 
 
 @accepts("isin.Tensor_Tensor")
