@@ -43,7 +43,8 @@ def locate(frame: FrameType | None) -> tuple[Place, Place | None]:
     while frame:
         file = frame.f_code.co_filename
         owner = owner_of(file)
-        if owner is Owner.USER:
+        # What `exec` runs has the file name of `python -c`, but no line that anyone could open.
+        if owner is Owner.USER and (file != "<string>" or frame.f_globals.get("__name__") == "__main__"):
             return (file, frame.f_lineno), library
         if owner is Owner.LIBRARY and not library:
             library = (file, frame.f_lineno)
