@@ -7,6 +7,7 @@ from npusim.device.core import native
 
 def kernel_generator(generator: torch.Generator | None = None) -> torch.Generator:
     """Advance a device generator (the running kernel's default one if None) and return a CPU generator for one use."""
+    native.spoil_recipe()
     return native.kernel_generator(generator)
 
 

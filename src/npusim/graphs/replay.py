@@ -13,7 +13,8 @@ from npusim.device.calls import Arguments, tensors
 from npusim.device.core import native
 from npusim.device.plans import Check
 from npusim.device.streams import Stream, current_stream
-from npusim.graphs.tasks import Run, Signal, Slot, Task
+from npusim.graphs import segments
+from npusim.graphs.tasks import Run, Signal, Task
 from npusim.target.errors import Code, suffix
 
 
@@ -34,13 +35,17 @@ _guarded = False
 class Program:
     def __init__(self, tasks: Sequence[Task], home: Home | None = None) -> None:
         self.tasks, self.home = tasks, home
-        self._released: list[list[Slot]] = [[] for _ in tasks]
+        self._launches = 0
+        self._schedule: list[segments.Step] = [(task, []) for task in tasks]
         for slot, last in {slot: place for place, task in enumerate(tasks) for slot in task.slots}.items():
-            self._released[last].append(slot)
+            self._schedule[last][1].append(slot)
 
     def _steps(self) -> Iterator[Signal]:
+        self._launches += 1
+        if self._launches == 2:  # many programs run only once
+            self._schedule = list(segments.joined(self._schedule))
         run = Run()
-        for task, released in zip(self.tasks, self._released):
+        for task, released in self._schedule:
             yield from task.run(run) or ()
             for slot in released:
                 run.temporaries.pop(slot, None)

@@ -22,16 +22,16 @@ class Slot:
         self.captured, self.device, self.nbytes = captured, tensor.device, storage.nbytes()
         self.description = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         self.tag = formats.storage_tag(tensor) if formats.is_internal(formats.format_of(tensor)) else None
-        self._serial = native.allocation_of(tensor)[0]
+        self.serial = native.allocation_of(tensor)[0]
         self._storage = weakref.ref(storage) if captured else lambda: storage
 
     def held(self) -> torch.UntypedStorage | None:
         """The program's own storage, while it still has this memory."""
         storage = self._storage()
-        is_same = storage is not None and storage.nbytes() >= self.nbytes and native.serial_of(storage) == self._serial
+        is_same = storage is not None and storage.nbytes() >= self.nbytes and native.serial_of(storage) == self.serial
         return storage if is_same else None
 
-    def allocate(self) -> torch.UntypedStorage:
+    def allocate(self) -> torch.Tensor:
         """Memory for one replay, in place of what the capture allocated and the program has let go."""
         require(
             self.captured,
@@ -43,7 +43,7 @@ class Slot:
         flat = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         if self.tag:
             native.set_format_tag(flat, *self.tag)
-        return flat.untyped_storage()
+        return flat
 
 
 class View:
@@ -51,6 +51,15 @@ class View:
         self.slot, self.dtype = slot, tensor.dtype
         self.geometry = (tensor.storage_offset(), tensor.size(), tensor.stride())
         self.is_conj, self.is_neg = tensor.is_conj(), tensor.is_neg()
+
+
+def copy_result(target: torch.Tensor, result: torch.Tensor) -> None:
+    if result.shape != target.shape:
+        shapes = f"{list(result.shape)} at this replay, but had {list(target.shape)} in the capture"
+        require(False, f"A result whose shape depends on values has {shapes}. Compute it outside the graph.")
+    if target.dtype == result.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 cannot copy it
+        target, result = target.view(torch.uint8), result.view(torch.uint8)
+    target.copy_(result, non_blocking=True)
 
 
 class Run:
@@ -67,22 +76,17 @@ class Run:
         slot = view.slot
         storage = self.held(slot)
         if storage is None and (storage := self.temporaries.get(slot)) is None:
-            storage = self.temporaries[slot] = slot.allocate()
+            storage = self.temporaries[slot] = slot.allocate().untyped_storage()
         tensor = torch.empty(0, dtype=view.dtype, device=slot.device).set_(storage, *view.geometry)
         tensor = tensor.conj() if view.is_conj else tensor
         return tensor._neg_view() if view.is_neg else tensor
 
     def store(self, view: View, result: torch.Tensor) -> None:
-        if result.size() != view.geometry[1]:
-            shapes = f"{list(result.shape)} at this replay, but had {list(view.geometry[1])} in the capture"
-            require(False, f"A result whose shape depends on values has {shapes}. Compute it outside the graph.")
         is_as_captured = (result.storage_offset(), result.size(), result.stride()) == view.geometry
         if self.held(view.slot) is None and is_as_captured and result.dtype == view.dtype:
             self.temporaries[view.slot] = result.untyped_storage()
-        elif view.dtype == result.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 cannot copy it
-            self.tensor(view).view(torch.uint8).copy_(result.view(torch.uint8), non_blocking=True)
         else:
-            self.tensor(view).copy_(result, non_blocking=True)
+            copy_result(self.tensor(view), result)
 
     def finish_transfers(self) -> None:
         while self.transfers:
@@ -117,14 +121,15 @@ class Call(Task):
         self.name, self.operator, self.results = operator.name(), operator, results
         self.args, self.kwargs = args, kwargs
         self.written: frozenset[Slot] = frozenset()
-        self.slots = frozenset(view.slot for view in tree_leaves((args, kwargs, results)) if isinstance(view, View))
+        self.views = [view for view in tree_leaves((args, kwargs, results)) if isinstance(view, View)]
+        self.slots = frozenset(view.slot for view in self.views)
+        self.communicates = operator.namespace == "c10d"
 
     def run(self, run: Run) -> None:
-        communicates = self.operator.namespace == "c10d"
-        if not communicates:  # sends and receives in a row are in flight together
+        if not self.communicates:  # sends and receives in a row are in flight together
             run.finish_transfers()
         returned = self.operator(*mapped(run.tensor, View, self.args), **mapped(run.tensor, View, self.kwargs))
-        if communicates:
+        if self.communicates:
             run.transfers.append(dist.Work.unbox(tree_leaves(returned)[-1]))
         for view, result in zip(self.results, tensors(returned)):
             if view:

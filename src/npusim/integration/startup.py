@@ -10,13 +10,13 @@ import torch
 
 from npusim.device import dry_runs, formats, memory, plans, runtime, streams
 from npusim.device.core import bridge
-from npusim.graphs import capture, replay
+from npusim.graphs import capture, replay, segments, tasks
 from npusim.hccl import backend as hccl_backend
 from npusim.hccl import dispatch as hccl_dispatch
 from npusim.integration import adapters, catalogue
 from npusim.integration.imports import when_imported
 from npusim.integration.patches import compiler, eager, extensions, groups
-from npusim.ops import availability, defects, flops, registration, registry
+from npusim.ops import availability, defects, flops, registration, registry, repeats
 from npusim.ops.aten import (
     accumulation,
     autocast,
@@ -58,7 +58,7 @@ _CHECKS: tuple[plans.CheckSource, ...] = (
     runtime.checks,
 )
 
-# No two of these set the same field for one operator, but the last wraps what the others chose.
+# No two of these set the same field for one operator, but `repeats` and the last wrap what others chose.
 _PLANNERS: tuple[plans.Planner, ...] = (
     # What comes out?
     dispatch.edit_plan,
@@ -69,6 +69,7 @@ _PLANNERS: tuple[plans.Planner, ...] = (
     flops.edit_plan,
     older_kernels.edit_plan,
     # What are the values?
+    repeats.edit_plan,
     stand_ins.edit_plan,
     whole.edit_plan,
     accumulation.edit_plan,
@@ -96,6 +97,8 @@ _CALLBACKS: dict[str, Callable[..., object]] = {
     "view_source": formats.view_source,
     "format_metadata": formats.saved_metadata,
     "restore_format": formats.restore,
+    "allocate_slot": segments.allocate_slot,
+    "copy_result": tasks.copy_result,
 }
 
 

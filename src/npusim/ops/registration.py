@@ -7,6 +7,7 @@ import torch
 
 from npusim.device import compat
 from npusim.device.calls import library
+from npusim.device.core import native
 from npusim.ops import gradients
 from npusim.ops.registry import OPERATORS, Operator
 
@@ -47,6 +48,8 @@ def register(declared: Operator) -> None:
     elif declared.gradient:
         is_composite = declared.gradient == "composite"
         target.impl(name, declared.run if is_composite else functools.partial(_differentiate, declared), "Autograd")
+        if not is_composite:
+            native.skip_idle_autograd(declared.qualified_name)
     if name.endswith("_") and schema.endswith("-> Tensor(a!)") and schema.count("!") == 2:
         target.impl(name, functools.partial(_functionalize, declared), "Functionalize")
     if declared.has_side_effect:

@@ -23,7 +23,8 @@ class BuildError(ImportError):
 def _flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     extra = shlex.split(os.environ.get("NPUSIM_CXXFLAGS", ""))
-    return ["-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-w", abi, *extra]
+    code = ["-std=c++20", "-O2", "-fopenmp-simd", "-DNDEBUG", "-w", abi]  # that flag needs no library
+    return [*code, "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden", *extra]
 
 
 def library_path() -> Path:

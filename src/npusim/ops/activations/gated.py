@@ -10,6 +10,7 @@ from npusim.device.calls import Arguments
 from npusim.numerics.blocks import blocks, blockwise
 from npusim.numerics.dtypes import FLOATS, widen
 from npusim.numerics.preconditions import require_choice, require_shape, require_within
+from npusim.ops import row_kernels
 from npusim.ops.activations.pointwise import gelu_form, swish
 from npusim.ops.limits import DOCSTRINGS, page
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
@@ -51,7 +52,10 @@ def npu_swiglu(self: Tensor, dim: int) -> Tensor:
         gate, linear = wide.chunk(2, dim)
         return functional.silu(gate, inplace=wide is not block).mul_(linear)
 
-    return blockwise(swiglu, _halved(self, dim), dim, self)
+    shape = _halved(self, dim)
+    if row_kernels.take(self) and dim in (-1, self.dim() - 1):
+        return row_kernels.swiglu(self)
+    return blockwise(swiglu, shape, dim, self)
 
 
 @operator("npu::npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor")

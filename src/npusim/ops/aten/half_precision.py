@@ -13,6 +13,7 @@ from torch import Tensor
 from npusim.device import compat
 from npusim.device.calls import find_overload
 from npusim.device.plans import Plan
+from npusim.device.recipes import Repeatable
 from npusim.numerics.dtypes import HALVES
 from npusim.ops.aten.mixed_products import promoted_product
 
@@ -132,5 +133,6 @@ def emulated_dtypes() -> tuple[torch.dtype, ...]:
 
 def edit_plan(name: str, plan: Plan) -> None:
     if name in _WIDENED:
-        plan.stand_in, plan.stand_in_min_extent = _WIDENED[name]
+        widened, plan.stand_in_min_extent = _WIDENED[name]
+        plan.stand_in = Repeatable(widened)
         plan.stand_in_dtypes = emulated_dtypes()

@@ -8,6 +8,7 @@ from torch import Tensor
 from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, HALVES, widen
 from npusim.numerics.preconditions import has_values, require_shape
+from npusim.ops import row_kernels
 from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, page, same_dtype
 from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import BEFORE_950, FROM_A2
@@ -43,6 +44,13 @@ def rms_normalise(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Ten
     return scaled.mul_(widen(gamma)), rstd
 
 
+def _rounded(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    if row_kernels.take(x, gamma) and gamma.shape == x.shape[-1:]:
+        return row_kernels.rms_norm(x, gamma, epsilon)
+    result, rstd = rms_normalise(x, gamma, epsilon)
+    return result.to(x.dtype), rstd
+
+
 def statistic(name: str, saved: Tensor, x: Tensor, leading: int) -> Tensor:
     """What forward kept for each position in the leading dimensions of `x`, shaped to broadcast to it."""
     if saved.numel() != math.prod(rows := x.shape[:leading]):
@@ -66,8 +74,7 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, T
     """The input over its root mean square, times gamma, and the reciprocal of that root."""
     if gamma.dtype != self.dtype:
         _GAMMA_DTYPE.check(gamma.dtype == torch.float32, f"{gamma.dtype} for {self.dtype}")
-    result, rstd = rms_normalise(self, gamma, epsilon)
-    return result.to(self.dtype), rstd
+    return _rounded(self, gamma, epsilon)
 
 
 @operator("npu::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)")
@@ -96,8 +103,7 @@ def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor)
 def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """RMS normalisation that scales by `1 + gamma`."""
     check_same_dtype(_GEMMA_DTYPES, self, gamma)
-    result, rstd = rms_normalise(self, widen(gamma) + 1, epsilon)
-    return result.to(self.dtype), rstd
+    return _rounded(self, widen(gamma) + 1, epsilon)
 
 
 @operator(
@@ -110,8 +116,7 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
     check_same_dtype(_ADD_DTYPES, x1, x2, gamma)
     require_shape("x2", x2, *x1.shape)
     total = (x1 + x2).to(x1.dtype)
-    result, rstd = rms_normalise(total, gamma, epsilon)
-    return result.to(x1.dtype), rstd, total
+    return *_rounded(total, gamma, epsilon), total
 
 
 @operator(

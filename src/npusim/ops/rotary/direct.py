@@ -12,6 +12,7 @@ from npusim.numerics.blocks import blockwise
 from npusim.numerics.dtypes import FLOATS, HALVES, widen
 from npusim.numerics.preconditions import has_values, require_broadcast, require_choice, require_rank
 from npusim.numerics.shapes import require_shapes
+from npusim.ops import row_kernels
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
@@ -85,6 +86,14 @@ def _turn_by(matrix: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (wide @ matrix).mul_(sin).addcmul_(wide, cos) if has_values(x) else torch.empty_like(wide)
 
 
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    """In the dtype of `x`."""
+    if mode == "half" and row_kernels.take(x, cos, sin):
+        core.check(x, cos, sin, mode)
+        return row_kernels.rotate_halves(x, cos, sin)
+    return core.rotate_into(x.new_empty(x.shape), x, cos, sin, mode)
+
+
 def _gradient(grads: tuple[Tensor], self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Arguments:
     if r1.requires_grad or r2.requires_grad:
         found = torch.ops.npu.npu_rotary_mul_backward(grads[0], self, r1, r2, rotary_mode)
@@ -103,7 +112,7 @@ def npu_rotary_mul(self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str, rotat
     _check_mode("npu_rotary_mul", rotary_mode)
     cos, sin = r1.to(self.dtype), r2.to(self.dtype)
     if rotate is None:
-        result = core.rotate_into(self.new_empty(self.shape), self, cos, sin, rotary_mode)
+        result = rotated(self, cos, sin, rotary_mode)
     else:
         require_shapes("input[...,D] rotate[D,D]", input=self, rotate=rotate)
         require_broadcast("r1", r1, self.shape)
@@ -159,9 +168,9 @@ def npu_apply_rotary_pos_emb(
     per_token = cos.shape[:-1] == (*query.shape[:-2], 1)
     _APPLY_SHAPE.check(per_token and all(x.shape[-1] in (64, 128) for x in (query, cos)), (query.shape, cos.shape))
     queries, keys = (x[..., : cos.shape[-1]] for x in (query, key))
-    rotated = core.rotate_into(keys.new_empty(keys.shape), keys, cos, sin, rotary_mode)  # key may overlap query
-    core.rotate_into(queries, queries, cos, sin, rotary_mode)
-    keys.copy_(rotated)
+    new_keys = rotated(keys, cos, sin, rotary_mode)  # first, as key may overlap query
+    queries.copy_(rotated(queries, cos, sin, rotary_mode))
+    keys.copy_(new_keys)
     return (query.detach(), key.detach()) if is_fake(query) else (query, key)  # the schema declares no alias
 
 

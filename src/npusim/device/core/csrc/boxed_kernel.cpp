@@ -3,6 +3,7 @@
 
 #include "absence.h"
 #include "call.h"
+#include "recipe.h"
 
 namespace npusim {
 namespace {
@@ -114,6 +115,8 @@ void run_unmetered(const c10::OperatorHandle& op, const Plan& plan, c10::Stack& 
   }
   if (!with_values) {
     call_proxy(plan, "outline", stack);
+  } else if (stands_in && plan.repeatable) {
+    run_repeatable(plan, stack);
   } else if (stands_in) {
     plan.stand_in->redispatchBoxed(kEngineKeys, &stack);
   } else if (may_need_rescue(plan, found)) {

@@ -74,6 +74,7 @@ const Plan& PlanSlot::remake(const c10::OperatorHandle& op) {
     plan->stand_in = find_operator(stand_in.toStringRef());
   }
   plan->stand_in_routes = answer.at("stand_in_routes").toBool();
+  plan->repeatable = answer.at("repeatable").toBool();
   plan->stand_in_dtypes = answer.at("stand_in_dtypes").toInt();
   plan->stand_in_min_extent = answer.at("stand_in_min_extent").toInt();
 

@@ -30,6 +30,7 @@ struct Plan {
   int64_t check_above_rank;
 
   std::optional<c10::OperatorHandle> stand_in;
+  bool repeatable;
   uint64_t stand_in_dtypes;
   int64_t stand_in_min_extent;
   bool stand_in_routes, rescues_float32;
