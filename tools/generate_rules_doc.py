@@ -14,7 +14,7 @@ from npusim.ops.aten import support
 from npusim.ops.aten.rules import detours, kernels
 from npusim.ops.registry import OPERATORS
 from npusim.rules.rule import Rule
-from npusim.rules.sources import Evidence, evidence_of, url_of
+from npusim.rules.sources import Evidence, citation_of, evidence_of
 from npusim.target import releases
 from npusim.target.chips import Family
 from npusim.tools.explain import messages
@@ -59,7 +59,11 @@ def page_of(rule: Rule, families: dict[str, str]) -> str:
 
 
 def evidence(rule: Rule) -> str:
-    return f"[{evidence_of(rule.source).value}]({url_of(rule.source)})"
+    def cited(source: str) -> str:
+        kind, place = evidence_of(source).value, citation_of(source)
+        return f"{kind}: `{place}`" if place == source else f"[{kind}]({place})"
+
+    return "; for other chips, ".join(map(cited, (rule.source, *rule.further_sources)))
 
 
 def rule_table(rules: Iterable[Rule]) -> str:

@@ -89,7 +89,8 @@ NAMES: dict[str, dict[str, str]] = {
     "graphs.recorder": {_RELEASED: "Key"},
     "ops": {_RELEASED: "register_all=start_up"},
     "ops.bodies": {"numerics.blocks": "blocks blockwise has_values"},
-    "ops.collective.groups": {_RELEASED: "GroupSizes"},
+    "ops.collective.deployment": {_RELEASED: "CANN_PAGE"},
+    "ops.collective.groups": {_RELEASED: "GroupSizes mc2_page"},
     "ops.collective.products": {_RELEASED: "Matrix require_two_matrices"},
     "ops.matmul.experts": {
         _RELEASED: """Expert grouped_columns grouped_rows is_mx=is_one_byte splits_bytes stored_format token_scales
@@ -100,6 +101,7 @@ NAMES: dict[str, dict[str, str]] = {
         "rules.rule": "Limit=Rule",
         _RELEASED: "SameDtype",
     },
+    "ops.quant.arguments": {_RELEASED: "cann_page"},
     "ops.quant.number_formats": {"numerics.quant.number_formats": _NUMBER_FORMATS},
     "ops.quant.operands": {_RELEASED: "Operand is_mx operand scaled_product"},
     "ops.registry": {"device.calls": "library"},

@@ -5,12 +5,20 @@ from generate_rules_doc import render
 from pages import cell
 
 from npusim.integration.catalogue import every_rule
-from npusim.rules.sources import url_of
+from npusim.rules.sources import Evidence, citation_of, evidence_of, url_of
 
 
 def test_every_rule_has_chips_a_cure_and_a_source():
     for rule in every_rule().values():
         assert rule.chips and rule.cure and url_of(rule.source).startswith("https://github.com/"), rule.id
+
+
+def test_links_are_pinned():
+    """A file of CANN's own whose commit is not known is named, and not linked."""
+    unpinned = [rule for rule in every_rule().values() if citation_of(rule.source) != url_of(rule.source)]
+    assert [rule.id for rule in unpinned if evidence_of(rule.source) is not Evidence.CANN] == []
+    assert citation_of("owner/repo:a.md") == "owner/repo:a.md"
+    assert citation_of("owner/repo@1a2b:a.md") == "https://github.com/owner/repo/blob/1a2b/a.md"
 
 
 def test_sources_become_links():

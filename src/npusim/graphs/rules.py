@@ -6,7 +6,6 @@ from npusim.target.errors import Code
 
 _GRAPH = "pytorch:torch_npu/csrc/core/npu/NPUGraph.cpp"
 _GENERATOR = "pytorch:torch_npu/csrc/aten/NPUGeneratorImpl.cpp"
-_RESTRICTIONS = "hicann/runtime:docs/zh/FAQ/ACLGraph_restrictions.md"
 _ACL = (Code.ACL, "PTA")
 _UNSUPPORTED = (Code.NOT_SUPPORT, "PTA")
 
@@ -55,7 +54,7 @@ SYNCHRONIZE = Rule(
     "capture-synchronize",
     "synchronising a capturing device or a captured event, or querying a captured stream or event",
     "Synchronise before the capture or after the replay.",
-    _RESTRICTIONS,
+    "pytorch:torch_npu/csrc/core/npu/NPUCachingAllocator.cpp",
     code=_ACL,
     proof="""
         x = f32(4)

@@ -167,3 +167,14 @@ def grouped_rows(x: Tensor, kind: Any, x_scale: Tensor | None, experts: Any, gro
 
 def grouped_columns(x: Tensor, x_scale: Tensor | None, whole: Expert, groups: Any, count: int) -> Tensor:
     return axis_products(_factor("x", x, None, x_scale), whole, groups, count)
+
+
+def cann_page(folder: str, name: str) -> str:
+    return f"hicann/ops-nn:{folder}/docs/aclnn{name}.md"
+
+
+def mc2_page(kernel: str) -> str:
+    return f"hicann/ops-transformer:mc2/{kernel}/README.md"
+
+
+CANN_PAGE = mc2_page("moe_distribute_dispatch_v2")

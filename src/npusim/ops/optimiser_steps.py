@@ -13,18 +13,11 @@ from npusim.numerics.dtypes import FLOATS, widen
 from npusim.numerics.preconditions import has_values, require_choice
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import naming
-from npusim.ops.limits import check_same_dtype, limit, page, warn_unread
+from npusim.ops.limits import page, warn_unread
 from npusim.ops.registry import Tensors, operator
 from npusim.target.errors import require
 
-_ADAM_W_PAGE = "hicann/ops-nn:optim/apply_adam_w/README.md"
-_ONE_DTYPE = limit(
-    "npu_apply_adam_w.same_dtype",
-    "and the other Adam steps need one dtype for `var`, `m`, `v` and `grad`",
-    "Cast the gradient to the dtype of the parameter.",
-    source=_ADAM_W_PAGE,
-)
-_STEP: dict[str, Any] = {"shapes": "var[*S] m[*S] v[*S] grad[*S]", "dtypes": {"var": FLOATS}}
+_SHAPES = "var[*S] m[*S] v[*S] grad[*S]"
 _SETTINGS = """beta1_power beta2_power lr weight_decay beta1 beta2 epsilon grad max_grad_norm global_grad_norm amsgrad
     maximize use_locking use_nesterov step_size adam_mode"""
 
@@ -73,9 +66,8 @@ def updating(var: Tensor, m: Tensor, v: Tensor, grad: Tensor, beta1: float, beta
     """npu::npu_apply_adam_w.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar weight_decay, Scalar beta1,
     Scalar beta2, Scalar epsilon, Tensor grad, Tensor? max_grad_norm, bool? amsgrad, bool? maximize, *, Tensor(a!) var,
     Tensor(b!) m, Tensor(c!) v) -> (Tensor(a!), Tensor(b!), Tensor(c!))""",
-    source=_ADAM_W_PAGE,
     limits="`max_grad_norm` is read only with `amsgrad`.",
-    **_STEP,
+    shapes=_SHAPES,
 )
 def npu_apply_adam_w(
     beta1_power: float,
@@ -98,7 +90,6 @@ def npu_apply_adam_w(
     floor, unread = (max_grad_norm, None) if amsgrad else (None, max_grad_norm)
     require_shapes("var[*S] max_grad_norm[*S]", var=var, max_grad_norm=floor)
     warn_unread("without amsgrad", max_grad_norm=unread)
-    check_same_dtype(_ONE_DTYPE, var, m, v, grad)
     if not has_values(var):
         return var, m, v
     beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon = _as_stored(
@@ -115,10 +106,9 @@ def npu_apply_adam_w(
     """npu::npu_apply_adam.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2,
     Scalar epsilon, Tensor grad, bool? use_locking, bool? use_nesterov, *, Tensor(a!) var, Tensor(b!) m, Tensor(c!) v)
     -> (Tensor(a!), Tensor(b!), Tensor(c!))""",
-    source="hicann/ops-nn:optim/apply_adam/README.md",
     hints=("use_locking",),
     deprecated=True,
-    **_STEP,
+    shapes=_SHAPES,
 )
 def npu_apply_adam(
     beta1_power: float,
@@ -135,7 +125,6 @@ def npu_apply_adam(
 ) -> Tensors:
     """TensorFlow's Adam: the powers are those of this step, and `epsilon` joins the uncorrected root."""
     require(beta2_power <= 1, f"beta2_power must be at most 1, but is {beta2_power}")
-    check_same_dtype(_ONE_DTYPE, var, m, v, grad)
     if not has_values(var):
         return var, m, v
     beta1_power, beta2_power, lr, beta1, beta2, epsilon = _as_stored(
@@ -155,7 +144,8 @@ def npu_apply_adam(
     source=page("npu_bert_apply_adam", beta=True),
     limits="Mode 0 does not read `step_size`, nor mode 1 the two norms.",
     deprecated=True,
-    **_STEP,
+    dtypes={"var": FLOATS},
+    shapes=_SHAPES,
 )
 def npu_bert_apply_adam(
     lr: float,
@@ -176,7 +166,6 @@ def npu_bert_apply_adam(
     require_choice("adam_mode", adam_mode, 0, 1)
     require(adam_mode == 0 or step_size is not None, "adam_mode 1 needs step_size")
     warn_unread("with adam_mode 0", step_size=adam_mode == 0 and step_size is not None)
-    check_same_dtype(_ONE_DTYPE, var, m, v, grad)
     if not has_values(var):
         return var, m, v
     lr, rate, beta1, beta2, epsilon, norm, weight_decay = _as_stored(

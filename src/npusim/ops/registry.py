@@ -27,6 +27,7 @@ Body = TypeVar("Body", bound=Callable[..., Any])
 Tensors = tuple[torch.Tensor, ...]
 
 OPERATORS: dict[str, "Operator"] = {}
+_amendments: dict[str, list[Callable[["Operator"], None]]] = {}
 
 # Start-up registers what has been declared with PyTorch, then fills this slot for whatever is declared later.
 on_declared: Callable[["Operator"], None] | None = None
@@ -80,25 +81,30 @@ class Operator:
         self.name = self.overload_name.partition(".")[0]
         if self.qualified_name in OPERATORS:
             raise ValueError(f"{self.qualified_name} is declared twice")
-        if self.dtypes or self.chips != ALL_CHIPS:
-            self._declare_rules()
+        self.checks: list[Callable[..., None]] = []  # each takes the arguments that it names, as a body does
+        source = self.source or f"op-plugin:docs/zh/custom_APIs/torch_npu/torch_npu-{self.name}.md"
+        if self.dtypes:
+            self.restrict_dtypes(self.dtypes, source)
+        if self.chips != ALL_CHIPS:
+            self.restrict_chips(self.chips, source)
+        for change in _amendments.get(f"{self.namespace}::{self.name}", ()):
+            change(self)
         OPERATORS[self.qualified_name] = self
         if on_declared:
             on_declared(self)
 
-    def _declare_rules(self) -> None:
-        source = self.source or f"op-plugin:docs/zh/custom_APIs/torch_npu/torch_npu-{self.name}.md"
-        if self.dtypes:
-            lists = (f"`{name}` in {', '.join(map(short_name, kinds))}" for name, kinds in self.dtypes.items())
-            summary = f"`{self.name}` takes only {'; '.join(lists)}"
-            self._dtype_rule = Rule(
-                f"{self.name}.dtype", summary, "Cast the argument to a listed dtype.", source, code=cann.CALL_FAILED
-            )
-        if self.chips != ALL_CHIPS:
-            homes = ", ".join(family.value for family in self.chips)
-            others = tuple(family for family in Family if family not in self.chips)
-            cure = f"Use plain PyTorch operators on this chip, or target {homes}."
-            self._chip_rule = Rule(f"{self.name}.chip", f"`{self.name}` exists only on {homes}", cure, source, others)
+    def restrict_dtypes(self, dtypes: Mapping[str, Sequence[torch.dtype]], source: str) -> None:
+        self.dtypes = dtypes
+        lists = (f"`{name}` in {', '.join(map(short_name, kinds))}" for name, kinds in dtypes.items())
+        summary, cure = f"`{self.name}` takes only {'; '.join(lists)}", "Cast the argument to a listed dtype."
+        self._dtype_rule = Rule(f"{self.name}.dtype", summary, cure, source, code=cann.CALL_FAILED)
+
+    def restrict_chips(self, chips: tuple[Family, ...], source: str) -> None:
+        self.chips = chips
+        homes = ", ".join(family.value for family in chips)
+        others = tuple(family for family in Family if family not in chips)
+        cure = f"Use plain PyTorch operators on this chip, or target {homes}."
+        self._chip_rule = Rule(f"{self.name}.chip", f"`{self.name}` exists only on {homes}", cure, source, others)
 
     def published(self, text: str) -> str:
         """Upstream's code generator renames `self` to `input` in `torch.ops.npu`, so that it can be a keyword."""
@@ -198,6 +204,8 @@ class Operator:
             for tensor in tensors_in(arguments.get(name)):
                 if tensor.dtype not in allowed:
                     self._dtype_rule.broken(cann.wrong_dtype(self.kernel or self.name, name, tensor.dtype, allowed))
+        for check in self.checks:
+            call_by_name(check, arguments)
 
     def _store(self, result: Any, arguments: Arguments) -> Any:
         targets = [(name, tensor) for name in self.destinations for tensor in tensors_in(arguments[name])]
@@ -251,6 +259,14 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
         return body
 
     return declare
+
+
+def amend(name: str, change: Callable[[Operator], None]) -> None:
+    """Restrict every overload of `npu::name` from outside its module, whichever of the two is loaded first."""
+    _amendments.setdefault(name, []).append(change)
+    for declared in OPERATORS.values():
+        if declared.qualified_name.partition(".")[0] == name:
+            change(declared)
 
 
 def edit_plan(name: str, plan: Plan) -> None:

@@ -19,7 +19,7 @@ class Proof:
 
     program: Python without its imports. `tools/proofs/programs.py` lists the names that it may use, such as `f16(4, 8)`
         for a tensor on the device, and `sample(npu_x, dim=1)` for an operator's sample call with other arguments.
-    chip: by default the first of 910B, 950, 910_93 and 310P that has the rule and its operator.
+    chip: by default the first of 910B, 950, 910_93 and 310P that has the rule, and takes its operator's samples.
     cann: the release. By default the usual one if the rule applies there, or else the rule's last.
     env: environment variables, as `NAME=value NAME=value`.
     ranks: the size of the process group. The program then has `rank`, and the communicator's name in `hcom`.

@@ -65,6 +65,7 @@ class Rule:
     report_only: bool = False  # a warning that the chip does not give, and that is only worth a line in a report
     proof: Proof | str | None = None  # if it does not follow from a table or an operator's declaration
     status: int = 0  # the kernel's error code, where a source shows it
+    further_sources: tuple[str, ...] = ()  # for the chips that `source` says nothing about
 
     def __post_init__(self) -> None:
         if RULES.setdefault(self.id, self) != self:

@@ -37,6 +37,11 @@ def url_of(source: str) -> str:
     return f"https://github.com/{repository}/blob/{commit or revision}/{quote(path)}"
 
 
+def citation_of(source: str) -> str:
+    """The link, unless it would move: nobody noted the commit at which some of CANN's own files were read."""
+    return source if "/blob/HEAD/" in url_of(source) else url_of(source)
+
+
 def evidence_of(source: str) -> Evidence:
     name, _, path = source.partition(":")
     if _REPORT.fullmatch(source):

@@ -17,23 +17,9 @@ from npusim.ops.bodies import naming, takes
 from npusim.ops.dropout import seeded_bit_mask
 from npusim.ops.limits import warn_unread
 from npusim.ops.registry import operator, write_into
-from npusim.rules.rule import Rule
 from npusim.target import machine
 from npusim.target.chips import A2_A3, FROM_A2, Family
 from npusim.target.errors import require
-
-_NO_PSE_GRADIENT = Rule(
-    "npu_fusion_attention.pse_gradient",
-    "The chip reserves the gradient of `pse` but does not compute it, so a learned `pse` does not train there",
-    "Detach pse, or compute attention with plain operators where the bias must learn.",
-    "ChunnX/ops-transformer:attention/flash_attention_score_grad/docs/aclnnFlashAttentionScoreGrad.md",
-    severity="warning",
-    proof="""
-        x, pse = f16(1, 2, 4, 16).requires_grad_(), f16(1, 2, 4, 4)<<.requires_grad_()|>>
-        torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", pse=pse)[0].sum().backward()
-    """,
-)
-
 
 _takes = takes(Training, scale_value="scale", pre_tockens="pre_tokens", next_tockens="next_tokens")
 _OPTIONS: dict[str, Any] = {
@@ -97,8 +83,6 @@ def _gradient(backward: str, *ropes: str) -> Any:
     results = "query", "key", "value", "pse", *ropes, "sink"
 
     def formula(arguments: Arguments, grads: tuple[Tensor, ...], outputs: tuple[Any, ...]) -> Arguments:
-        if arguments["pse"] is not None and arguments["pse"].requires_grad:
-            _NO_PSE_GRADIENT.broken("pse requires a gradient, which the chip leaves unwritten")
         saved = ("attention_in", "softmax_max", "softmax_sum", "softmax_in", "seed", "offset", "numels")
         passed = {name: value for name, value in arguments.items() if name not in ("scale", "dropout_mask")}
         passed |= dict(zip(saved, outputs), dy=grads[0], scale_value=arguments["scale"])

@@ -21,11 +21,7 @@ from npusim.target.errors import require
 
 _BLOCKS = {"query": 128, "key": 256, "value": 512}
 _BACKWARD_BLOCK = 512
-_OPTIONS: dict[str, Any] = {
-    "chips": ONLY_950,
-    "source": "ChunnX/ops-transformer:attention/flash_attention_score/docs/aclnnQuantFlashAttentionScore.md",
-    "limits": "Any shape is taken; CANN documents two, in layout BSND.",
-}
+_OPTIONS: dict[str, Any] = {"limits": "Any shape is taken; CANN documents two, in layout BSND."}
 _HIFLOAT8_ONLY = limit(
     "npu_quant_fusion_attention.hifloat8",
     "needs `query_dtype`, and takes only hifloat8",

@@ -14,7 +14,7 @@ from npusim.numerics.quant.products import dequantize
 from npusim.numerics.rotary import rotate, rotate_leading
 from npusim.ops.bodies import on_copies, takes
 from npusim.ops.caches.pages import as_strips, block_slots, for_cache, from_strips, row_slots, write_slots
-from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
+from npusim.ops.limits import limit, page
 from npusim.ops.norms.rms import rms_normalise
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
@@ -22,9 +22,7 @@ from npusim.target import machine
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
-_CANN_PAGE = "ChunnX/ops-transformer:posembedding/kv_rms_norm_rope_cache/README.md"
 _QKV_SHAPES = "cos[T,D+] sin[T,D] q_gamma[D] k_gamma[D]"
-_DTYPES = same_dtype("npu_kv_rmsnorm_rope_cache", "kv", "gamma", "cos", "sin", "v", source=_CANN_PAGE)
 _SIZES = limit(
     "npu_kv_rmsnorm_rope_cache.sizes",
     "needs `kv` with one head of 512 normalised and 64 rotated features",
@@ -38,9 +36,9 @@ _SIZES = limit(
 )
 _OFFSETS = Rule(
     "npu_kv_rmsnorm_rope_cache.offset",
-    "`npu_kv_rmsnorm_rope_cache` without `v` ignores its quantisation offsets",
+    "`npu_kv_rmsnorm_rope_cache` without `v` does not support, and ignores, its quantisation offsets",
     "Quantise symmetrically on this chip.",
-    _CANN_PAGE,
+    page("npu_kv_rmsnorm_rope_cache"),
     A2_A3,
     "warning",
     proof="sample(npu_kv_rmsnorm_rope_cache[1], c_kv_offset=<<f32(512)|None>>)",
@@ -94,7 +92,6 @@ class _Latent:
 def _write_latent(call: _Latent) -> tuple[Tensor, Tensor]:
     """Normalise the latent and rotate the key, write both into their caches, and return them."""
     require_choice("cache_mode", call.cache_mode, "Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ")
-    check_same_dtype(_DTYPES, call.kv, call.gamma, call.cos, call.sin, call.v)
     keys, values = call.keys_and_values()
     for name, tokens, prefix in (("k_cache", keys, "k_rope"), ("ckv_cache", values, "c_kv")):
         cache, code, scale, offset = attrgetter(name, f"{name}_dtype", f"{prefix}_scale", f"{prefix}_offset")(call)
@@ -214,11 +211,9 @@ def _shaped(name: str, tensor: Tensor | None, *shape: int) -> Any:
         return tensor.reshape(shape)
 
 
-_ROPE_QUANT_DTYPES = {"cos": HALVES, "k_cache": (torch.int8,), "v_cache": (torch.int8,), "indices": (torch.int32,)}
 _ROPE_QUANT_OPTIONS: dict[str, Any] = {
     "shapes": "x[B,_]|[B,_,_] v_cache[P,S,N,D+] k_cache[P,S,N,D] cos[*C] sin[*C] size_splits[3]",
     "writes": ("k_cache", "v_cache"),
-    "source": "hicann/ops-transformer:posembedding/dequant_rope_quant_kvcache/README.md",
 }
 
 
@@ -228,7 +223,6 @@ _ROPE_QUANT_OPTIONS: dict[str, Any] = {
     Tensor? offset_v=None, Tensor? weight_scale=None, Tensor? activation_scale=None, Tensor? bias=None,
     int quant_mode=0, str input_layout="BSND", bool kv_output=False, str cache_mode="contiguous")
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    dtypes={"x": (torch.int32,), **_ROPE_QUANT_DTYPES},
     **_ROPE_QUANT_OPTIONS,
 )
 @operator(
@@ -236,7 +230,6 @@ _ROPE_QUANT_OPTIONS: dict[str, Any] = {
     Tensor scale_k, Tensor scale_v, int[3] size_splits, *, Tensor? offset_k=None, Tensor? offset_v=None,
     int quant_mode=0, str input_layout="BSND", bool kv_output=False, str cache_mode="contiguous")
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
-    dtypes={"x": HALVES, **_ROPE_QUANT_DTYPES},
     summary="Split `x`, rotate query and key, and cache key and value as int8.",
     **_ROPE_QUANT_OPTIONS,
 )

@@ -10,7 +10,7 @@ from npusim.numerics.quant.number_formats import named_type
 from npusim.numerics.quant.quantiser import quantize
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.collective import groups
-from npusim.ops.collective.groups import check_group_size, find_group, kernel_file, mc2_page
+from npusim.ops.collective.groups import check_group_size, find_group, kernel_file
 from npusim.ops.collective.products import multiply
 from npusim.ops.limits import limit, page, warn_unread
 from npusim.ops.quant.arguments import as_rows, plain_dtype, plus
@@ -35,7 +35,6 @@ _ABSENT = limit(
     "does not exist on the 910_93",
     "Call torch.matmul and then all_reduce.",
     (Family.A3,),
-    mc2_page("matmul_all_reduce"),
 )
 _DTYPE = limit(
     f"{_NAME}.dtype",

@@ -10,7 +10,7 @@ from npusim.numerics.quant.number_formats import E5M2, FLOAT8, INT8
 from npusim.numerics.quant.quantiser import quantize_dynamic
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.collective import groups
-from npusim.ops.collective.groups import check_group_size, find_group, kernel_file, mc2_page
+from npusim.ops.collective.groups import check_group_size, find_group, kernel_file
 from npusim.ops.collective.products import multiply
 from npusim.ops.quant.arguments import plain_dtype, times, vector
 from npusim.ops.quant.chip_formats import find_format, number_format
@@ -34,7 +34,6 @@ _SIZES = groups.group_sizes(
         ranks="<<3|2>>",
     ),
 )
-_BEFORE, _AFTER = mc2_page("allto_all_matmul"), mc2_page("matmul_allto_all")
 _QUANT_CHIPS = (Family.A2, Family.A5)
 _PER_CHANNEL, _PER_TOKEN, _MX, _DYNAMIC = 2, 3, 6, 7
 _UNDEFINED = -1
@@ -84,7 +83,6 @@ def _require_modes(x2: Factor, x1_mode: int, x2_mode: int | None, *x1_modes: int
     dtypes={"x1": HALVES},
     shapes=_MATRICES,
     chips=FROM_A2,
-    source=_BEFORE,
 )
 def npu_all_to_all_matmul(
     x1: Tensor,
@@ -108,7 +106,6 @@ def npu_all_to_all_matmul(
     dtypes={"x1": HALVES},
     shapes=_MATRICES,
     chips=FROM_A2,
-    source=_AFTER,
 )
 def npu_matmul_all_to_all(
     x1: Tensor,
@@ -135,8 +132,6 @@ def npu_matmul_all_to_all(
     int? output_scale_dtype=None, int? comm_scale_dtype=None, int? y_dtype=None,
     str? comm_mode=None) -> (Tensor, Tensor)""",
     shapes=_MATRICES,
-    chips=_QUANT_CHIPS,
-    source=_BEFORE,
     limits="`x1_quant_mode` must be 6 (MX) or 7 (dynamic), and in mode 7 the weight has eight bits. "
     "Only mode 7 reads `x1_quant_dtype`.",
 )
@@ -193,8 +188,6 @@ def npu_all_to_all_quant_matmul(
     int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None, int? output_scale_dtype=None,
     int? comm_scale_dtype=None, int? y_dtype=None, str? comm_mode=None) -> Tensor""",
     shapes=_MATRICES,
-    chips=_QUANT_CHIPS,
-    source=_AFTER,
 )
 def npu_quant_matmul_all_to_all(
     x1: Tensor,

@@ -21,7 +21,7 @@ from npusim.numerics.quant.number_formats import INT8, encode
 from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import divide_by_scale
 from npusim.ops.bodies import takes
-from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs
+from npusim.ops.collective.deployment import Deployment, transposed_runs
 from npusim.ops.limits import page, warn_unread
 from npusim.ops.norms.rms import rms_normalise
 from npusim.ops.registry import operator
@@ -177,9 +177,8 @@ class _Combine(Deployment):
 _OPTIONS: dict[str, Any] = {
     "dtypes": {"expand_x": HALVES, "expert_scales": (torch.float32,)},
     "chips": FROM_A2,
-    "source": CANN_PAGE,
     "shapes": "expand_scales[_]",
-    "hints": ("expand_scales",),  # the same weights, for summing part of the way on the experts' server
+    "hints": ("expand_scales",),
     "limits": "`comm_quant_mode=2` rounds each run of 8 values to int8, as the 910_93 does, on every chip.",
 }
 

@@ -15,14 +15,14 @@ from npusim.numerics.preconditions import (
 )
 from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
-from npusim.ops.collective.groups import find_group, mc2_page
+from npusim.ops.collective.groups import find_group
 from npusim.ops.limits import page, warn_unread
 from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target.chips import Family
 from npusim.target.errors import require
 
-_PAGE, CANN_PAGE = page("npu_moe_distribute_dispatch_v2"), mc2_page("moe_distribute_dispatch_v2")
+_PAGE = page("npu_moe_distribute_dispatch_v2")
 _ON_A2, _AFTER_A2 = (Family.A2,), (Family.A3, Family.A5)
 _SPLIT = "Split the batch, or use all_to_all_single."
 
@@ -30,7 +30,7 @@ _HIDDEN_A2 = Rule(
     "moe_distribute.hidden_size_910b",
     "On the 910B, MoE dispatch and combine need a hidden size that is a multiple of 32, up to 10240",
     "Pad the hidden size.",
-    CANN_PAGE,
+    _PAGE,
     _ON_A2,
     proof=Proof("sample(npu_moe_distribute_dispatch_v2, x=f16(2, <<48|64>>), scales=None)", ranks=2),
 )
@@ -38,7 +38,7 @@ _HIDDEN = Rule(
     "moe_distribute.hidden_size",
     "On the 910_93 and the 950, MoE dispatch and combine need a hidden size from 1024 to 8192",
     "Pad the hidden size, or use all_to_all_single.",
-    CANN_PAGE,
+    _PAGE,
     _AFTER_A2,
     proof=Proof("sample(npu_moe_distribute_dispatch_v2[1], x=f16(2, <<512|1024>>))", ranks=2),
 )
@@ -88,7 +88,7 @@ _KINDS_A2 = Rule(
     "moe_distribute.expert_kinds",
     "On the 910B, MoE dispatch and combine have no shared-expert ranks, constant experts or tensor-parallel group",
     "Compute those experts outside the operators.",
-    CANN_PAGE,
+    _PAGE,
     _ON_A2,
     proof=Proof(
         """

@@ -23,7 +23,7 @@ from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import divide_by_scale, quantize_dynamic
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import takes
-from npusim.ops.collective.deployment import CANN_PAGE, Deployment, transposed_runs
+from npusim.ops.collective.deployment import Deployment, transposed_runs
 from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import times, vector
 from npusim.ops.quant.chip_formats import find_format, number_format
@@ -189,7 +189,7 @@ def _dispatch(layout: _Dispatch, assist_width: int = 0) -> tuple[Tensor, ...]:
     )
 
 
-_OPTIONS: dict[str, Any] = {"chips": FROM_A2, "source": CANN_PAGE, "limits": LIMITS}
+_OPTIONS: dict[str, Any] = {"chips": FROM_A2, "limits": LIMITS}
 
 
 @operator(

@@ -21,7 +21,7 @@ from npusim.numerics.quant.number_formats import FLOAT4, FLOAT8, HIFLOAT8
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import naming
 from npusim.ops.collective import groups
-from npusim.ops.collective.groups import check_group_size, find_group, kernel_file, mc2_page
+from npusim.ops.collective.groups import check_group_size, find_group, kernel_file
 from npusim.ops.collective.products import multiply
 from npusim.ops.limits import page
 from npusim.ops.quant.arguments import plain_dtype
@@ -73,11 +73,7 @@ _EXPERTS = Rule(
         ranks=2,
     ),
 )
-_OPTIONS: dict[str, Any] = {
-    "dtypes": {"gmm_x": HALVES, "mm_x": HALVES},
-    "chips": (Family.A3, Family.A5),
-    "source": mc2_page("allto_allv_grouped_mat_mul"),
-}
+_OPTIONS: dict[str, Any] = {"dtypes": {"gmm_x": HALVES, "mm_x": HALVES}, "chips": (Family.A3, Family.A5)}
 _PER_TENSOR, _MX = 1, 6
 _QUANTISED = "Operands are hifloat8 with one scale, or in an MX format."
 _MATRICES = ("gmm_x", "gmm_weight", "mm_x", "mm_weight")

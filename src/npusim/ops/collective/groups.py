@@ -22,10 +22,6 @@ def kernel_file(name: str) -> str:
     return f"op-plugin:op_plugin/ops/opapi/{name}.cpp"
 
 
-def mc2_page(kernel: str) -> str:
-    return f"hicann/ops-transformer:mc2/{kernel}/README.md"
-
-
 def group_sizes(
     rule_id: str,
     subject: str,

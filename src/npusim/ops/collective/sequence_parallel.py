@@ -8,7 +8,7 @@ from npusim.numerics.dtypes import FLOATS
 from npusim.numerics.preconditions import has_values, require_choice
 from npusim.numerics.quant.packing import PACKED_SCALES
 from npusim.ops.collective import groups
-from npusim.ops.collective.groups import check_group_size, find_group, kernel_file, mc2_page
+from npusim.ops.collective.groups import check_group_size, find_group, kernel_file
 from npusim.ops.collective.products import multiply
 from npusim.ops.limits import page, warn_unread
 from npusim.ops.quant.arguments import plain_dtype
@@ -22,7 +22,7 @@ from npusim.target.errors import require
 _SUBJECT = "the all-gather and reduce-scatter products"
 _SHAPES = "self[_,_] x2[_,_] x1_scale[_,...]"
 _OUTPUT_DTYPE = "`output_dtype` is read only with a floating `x2_scale`, and otherwise warns."
-_PAGE, _V2_PAGE = page("npu_all_gather_base_mm"), mc2_page("all_gather_matmul_v2")
+_PAGE = page("npu_all_gather_base_mm")
 _SIZES = (
     groups.group_sizes(
         "sequence_mm.world_size_910b",
@@ -48,7 +48,7 @@ _SIZES = (
         "sequence_mm.world_size_950",
         _SUBJECT,
         (2, 4, 8, 16, 32, 64),
-        _V2_PAGE,
+        kernel_file("AllGatherQuantMatmulKernelNpuOpApi"),
         (Family.A5,),
         proof=Proof(
             "torch_npu.npu_all_gather_base_mm(f16(4, 256), f16(256, 8), hcom, dist.get_world_size())", ranks="<<3|2>>"
@@ -154,7 +154,6 @@ def scattered(group: Communicator, share: Tensor, name: str) -> Tensor:
     ScalarType? output_dtype=None, str? comm_mode=None) -> (Tensor, Tensor)""",
     shapes=_SHAPES,
     chips=FROM_A2,
-    source=_V2_PAGE,
     limits=_OUTPUT_DTYPE,
 )
 def npu_all_gather_base_mm(
@@ -183,8 +182,6 @@ def npu_all_gather_base_mm(
     int? x1_dtype=None, int? x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None,
     str? comm_mode=None) -> (Tensor, Tensor, Tensor)""",
     shapes=_SHAPES,
-    chips=FROM_A2,
-    source=_V2_PAGE,
 )
 def npu_all_gather_quant_mm(
     self: Tensor,

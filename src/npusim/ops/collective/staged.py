@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.numerics.dtypes import HALVES
 from npusim.numerics.permutation import count_choices
 from npusim.numerics.preconditions import has_values, require_choice, require_shape, require_values
 from npusim.numerics.sizes import ceil_div, round_up
@@ -18,7 +17,6 @@ from npusim.ops.collective.combine import AtHome, Routes, combine
 from npusim.ops.collective.deployment import Deployment
 from npusim.ops.collective.dispatch import ASSIST_WIDTH, LIMITS, Rows, padded, route, rows_to_send, send
 from npusim.ops.registry import operator
-from npusim.target.chips import Family
 from npusim.target.errors import require
 
 _COMMAND_WIDTH = 16
@@ -60,17 +58,10 @@ def _counted(name: str, words: Tensor, width: int, runs: int) -> Tensor:
 
 _OPTIONS: dict[str, Any] = {
     "shapes": "expert_ids[T,_] x[T,_]",
-    "dtypes": {"x": HALVES},
-    "chips": (Family.A3, Family.A5),
-    "source": "hicann/ops-transformer:mc2/moe_distribute_dispatch_setup/docs/aclnnMoeDistributeDispatchSetup.md",
     "hints": ("comm_type",),
     "limits": f"The teardown moves the data, and what the setup returns is for it alone. {LIMITS}",
 }
-_COMBINE_OPTIONS = _OPTIONS | {
-    "shapes": "expand_x[_,_]",
-    "dtypes": {"expand_x": HALVES},
-    "source": "hicann/ops-transformer:mc2/moe_distribute_combine_setup/docs/aclnnMoeDistributeCombineSetup.md",
-}
+_COMBINE_OPTIONS = _OPTIONS | {"shapes": "expand_x[_,_]"}
 
 
 @operator(

@@ -32,7 +32,6 @@ _POST_DTYPES = limit(
     "npu_mhc_post.dtype",
     "takes half-precision `x`, `h_out` and `grad_y` of one dtype, and float32 `h_res` and `h_post`",
     "Cast the argument.",
-    source="op-plugin:op_plugin/ops/opapi/MhcPostBackwardNpuOpApi.cpp",
     proof="sample(npu_mhc_post, h_post=<<f16|f32>>(2, 3, 4))",
 )
 _PRE_OPTIONS: dict[str, Any] = {

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npusim.numerics.preconditions import given, has_values, require_values, require_within
 from npusim.ops.bodies import on_copies, takes
-from npusim.ops.limits import limit, page
+from npusim.ops.limits import DOCSTRINGS, limit, page
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
 from npusim.target.chips import A2_A3, FROM_A2
@@ -89,9 +89,7 @@ _DTYPES = {
 _STATE_DTYPES = (torch.bfloat16, torch.float32)
 _RECURRENT_OPTIONS: dict[str, Any] = {
     "shapes": f"{_SHAPES} state[_,N,V,D] gk[T,N,D] ssm_state_indices[_] num_accepted_tokens[B]",
-    "dtypes": _DTYPES | {"state": _STATE_DTYPES, "gk": (torch.float32,)},
     "chips": FROM_A2,
-    "source": "hicann/ops-transformer:attention/recurrent_gated_delta_rule/README.md",
 }
 
 
@@ -141,6 +139,7 @@ operator(
     """npu::npu_recurrent_gated_delta_rule_functional(Tensor query, Tensor key, Tensor value, Tensor state, *,
     Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, Tensor? ssm_state_indices=None,
     Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None) -> (Tensor, Tensor)""",
+    source=DOCSTRINGS,
     **_RECURRENT_OPTIONS,
 )(on_copies(npu_recurrent_gated_delta_rule, "state"))
 

@@ -5,14 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npusim.device.calls import Arguments
-from npusim.numerics.dtypes import FLOATS, INDICES, widen
+from npusim.numerics.dtypes import FLOATS, widen
 from npusim.numerics.preconditions import has_values, require_choice, require_range, require_within
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype
 from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import FROM_A2
 from npusim.target.errors import require
 
-_PAGE = "hicann/ops-nn:loss/cross_entropy_loss/README.md"
 _SOFT_PAGE = page("npu_softmax_cross_entropy_with_logits", beta=True)
 _BATCH = limit(
     "npu_cross_entropy_loss.batch",
@@ -43,9 +42,7 @@ def _gradient(grads: Tensors, outputs: Tensors, target: Tensor, arguments: Argum
     gradient=_gradient,
     non_differentiable=(1, 2, 3),
     unsaved=lambda: ("input", 0),
-    dtypes={"input": FLOATS, "target": INDICES, "weight": (torch.float32,)},
     chips=FROM_A2,
-    source=_PAGE,
 )
 def npu_cross_entropy_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignore_index: int, label_smoothing: float

@@ -8,33 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npusim.device.calls import Arguments
-from npusim.numerics.dtypes import FLOATS, HALVES, short_name, widen
+from npusim.numerics.dtypes import FLOATS, widen
 from npusim.numerics.preconditions import require_broadcast, require_choice, require_rank, require_shape
 from npusim.numerics.quant.number_formats import INT8, encode
 from npusim.numerics.quant.packing import PACKED_SCALES, truncate_scale, unpack_scale
 from npusim.numerics.sizes import broadcasts_to
-from npusim.ops.limits import check_same_dtype, limit, same_dtype
+from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import require_batches
 from npusim.ops.registry import Tensors, operator
-from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
-_FUSED_PAGE = "hicann/ops-nn:matmul/fused_mat_mul/README.md"
-_TRANSPOSE_PAGE = "hicann/ops-nn:matmul/transpose_batch_mat_mul/docs/aclnnTransposeBatchMatMul.md"
-_FUSED_DTYPES = same_dtype("npu_fused_matmul", "x1", "x2", "x3", source=_FUSED_PAGE)
-_FUSED_HALVES = limit(
-    "npu_fused_matmul.halves",
-    "fuses GELU and '16cast32' only for float16 and bfloat16",
-    "Cast x1 and x2.",
-    source=_FUSED_PAGE,
-    proof='torch_npu.npu_fused_matmul(<<f32|f16>>(3, 4), <<f32|f16>>(4, 5), fused_op_type="gelu_erf")',
-)
 _TRANSPOSE_EXTENT = limit(
     "npu_transpose_batchmatmul.extent",
     "needs B, K and N below 65536",
     "Use torch.bmm.",
     A2_A3,
-    _TRANSPOSE_PAGE,
     proof="torch_npu.npu_transpose_batchmatmul(f16(1, 2, 16), f16(1, 16, <<65536|128>>))",
 )
 _TRANSPOSE_OPERANDS = limit(
@@ -182,9 +171,6 @@ def matmul_double_backward(
     """npu::npu_fused_matmul(Tensor x1, Tensor x2, *, Tensor? bias=None, Tensor? x3=None, str fused_op_type='')
     -> Tensor""",
     shapes="x1[...,_,K] x2[...,K,_]",
-    dtypes={"x1": FLOATS, "bias": FLOATS},
-    chips=ONLY_950,
-    source=_FUSED_PAGE,
 )
 def npu_fused_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None, x3: Tensor | None, fused_op_type: str) -> Tensor:
     """`x1 @ x2 + bias`, then an activation, or a sum or product with `x3`."""
@@ -192,8 +178,6 @@ def npu_fused_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None, x3: Tensor | N
     require((x3 is not None) == (fused_op_type in ("add", "mul")), "x3 goes with fused_op_type 'add' and 'mul' only")
     gelu, wide = fused_op_type.startswith("gelu"), fused_op_type == "16cast32"
     require(bias is None or not gelu, f"bias must be None when fused_op_type is {fused_op_type!r}")
-    check_same_dtype(_FUSED_DTYPES, x1, x2, x3)
-    _FUSED_HALVES.check(x1.dtype in HALVES or not (gelu or wide), short_name(x1.dtype))
     product = _product(x1, x2, "x1", "x2")
     if bias is not None:
         require_broadcast("bias", bias, product.shape)
@@ -211,7 +195,6 @@ def npu_fused_matmul(x1: Tensor, x2: Tensor, bias: Tensor | None, x3: Tensor | N
     shapes="input[_,_,_] weight[_,_,_]",
     dtypes={"scale": PACKED_SCALES},
     chips=FROM_A2,
-    source=_TRANSPOSE_PAGE,
 )
 def npu_transpose_batchmatmul(
     input: Tensor,

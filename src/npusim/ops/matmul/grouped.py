@@ -130,7 +130,6 @@ def _sizes_without_values(rows: int, count: int) -> list[Any]:
     int? group_type=None, int? group_list_type=0, int? act_type=0, int[]? tuning_config=None, int? output_dtype=None,
     int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]""",
     chips=_CHIPS,
-    source="hicann/ops-transformer:gmm/grouped_matmul/docs/aclnnGroupedMatmulV5.md",
     limits=f"{ZERO_PAST_GROUPS} `tuning_config` has no effect, and may not ask for transposed int4 tiles. "
     "An int32 result is not scaled, so `scale` then warns.",
     dynamic_shape="Where `split_item` 0 or 1 cuts a single `x`, the results have the rows that `group_list` says. "
@@ -185,8 +184,8 @@ def npu_grouped_matmul(
     require_choice("output_dtype", dtype, x[0].dtype, *FLOATS, torch.int8, torch.int32)
     assert isinstance(dtype, torch.dtype)
     _require_mode(tokens[0], first)
-    rules.check_layout(x, weight, group_type)
-    rules.check_dtypes(x[0], first, dtype, act_type or 0)
+    rules.check_layout(x, weight)
+    rules.check_dtypes(x[0], first, dtype)
     if dtype == torch.int32 and scale:  # the plain sums
         warn_unread("with an int32 result", scale=scale)
         for record in weights:

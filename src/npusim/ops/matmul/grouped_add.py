@@ -1,36 +1,20 @@
 """Grouped products that add to an accumulator: the weight gradients of experts, summed over micro-batches."""
 
-import torch
 from torch import Tensor
 
-from npusim.numerics.dtypes import HALVES
 from npusim.numerics.preconditions import require_choice
 from npusim.numerics.quant.number_formats import FLOAT8, HIFLOAT8
 from npusim.ops.bodies import returning_copy
-from npusim.ops.limits import check_same_dtype, limit, same_dtype
+from npusim.ops.limits import limit
 from npusim.ops.matmul.experts import axis_products
 from npusim.ops.matmul.grouped import require_mx_code
 from npusim.ops.matmul.groups import read_groups
 from npusim.ops.quant.operands import Factor
 from npusim.ops.registry import operator
-from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
+from npusim.target.chips import A2_A3
 from npusim.target.errors import require
 
-_PAGE = "hicann/ops-transformer:gmm/grouped_matmul_add/docs/aclnnGroupedMatmulAddV2.md"
-_QUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_inplace_add/docs/aclnnQuantGroupedMatmulInplaceAdd.md"
-_OPTIONS = {
-    "shapes": "x[K,M] weight[K,N] group_list[E]",
-    "dtypes": {"self": (torch.float32,), "x": HALVES},
-    "chips": FROM_A2,
-    "source": _PAGE,
-}
-_QUANT_OPTIONS = {
-    "shapes": "x1[M,K] x2[K,N] group_list[E]",
-    "dtypes": {"self": (torch.float32,)},
-    "chips": ONLY_950,
-    "source": _QUANT_PAGE,
-}
-_DTYPES = same_dtype("npu_grouped_matmul_add", "x", "weight", source=_PAGE)
+_SHAPES, _QUANT_SHAPES = "x[K,M] weight[K,N] group_list[E]", "x1[M,K] x2[K,N] group_list[E]"
 _TOTALS_ONLY = limit(
     "npu_grouped_matmul_add.group_list_type",
     "reads `group_list` as running totals whatever `group_list_type` says, so it must be 0",
@@ -55,7 +39,7 @@ def _products(total: Tensor, x: Factor, whole: Factor, group_list: Tensor, list_
 @operator(
     """npu::npu_grouped_matmul_add_(Tensor(a!) self, Tensor x, Tensor weight, Tensor group_list, *,
     bool transpose_x=True, bool transpose_weight=False, int group_type=2, int? group_list_type=0) -> Tensor(a!)""",
-    **_OPTIONS,
+    shapes=_SHAPES,
 )
 def npu_grouped_matmul_add_(
     self: Tensor,
@@ -71,7 +55,6 @@ def npu_grouped_matmul_add_(
     require_choice("transpose_x", transpose_x, True)
     require_choice("transpose_weight", transpose_weight, False)
     require_choice("group_type", group_type, 2)
-    check_same_dtype(_DTYPES, x, weight)
     _TOTALS_ONLY.check(not group_list_type, group_list_type)
     return self.add_(_products(self, Factor("x", x.T), Factor("weight", weight), group_list, group_list_type))
 
@@ -80,7 +63,7 @@ operator(
     """npu::npu_grouped_matmul_add(Tensor self, Tensor x, Tensor weight, Tensor group_list, *, bool transpose_x=True,
     bool transpose_weight=False, int group_type=2, int? group_list_type=0) -> Tensor""",
     writes=("self",),
-    **_OPTIONS,
+    shapes=_SHAPES,
 )(returning_copy(npu_grouped_matmul_add_))
 
 
@@ -89,13 +72,13 @@ operator(
     Tensor? x1_scale=None, int? group_list_type=0, int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None,
     int? x1_scale_dtype=None, int? x2_scale_dtype=None) -> Tensor(a!)""",
     in_place=True,
-    **_QUANT_OPTIONS,
+    shapes=_QUANT_SHAPES,
 )
 @operator(
     """npu::npu_add_quant_gmm(Tensor self, Tensor x1, Tensor x2, Tensor x2_scale, Tensor group_list, *,
     Tensor? x1_scale=None, int? group_list_type=0, int[]? group_sizes=None, int? x1_dtype=None, int? x2_dtype=None,
     int? x1_scale_dtype=None, int? x2_scale_dtype=None) -> Tensor""",
-    **_QUANT_OPTIONS,
+    shapes=_QUANT_SHAPES,
 )
 def npu_add_quant_gmm(
     self: Tensor,

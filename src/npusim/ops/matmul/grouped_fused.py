@@ -23,11 +23,9 @@ from npusim.ops.quant.fused_matmul import quantize_tokens
 from npusim.ops.quant.operands import Factor
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
-from npusim.target.chips import A2_A3, FROM_A2, Family
+from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
-_SWIGLU_PAGE = "hicann/ops-transformer:gmm/grouped_matmul_swiglu_quant/docs/aclnnGroupedMatmulSwigluQuantWeightNZ.md"
-_DEQUANT_PAGE = "hicann/ops-transformer:gmm/quant_grouped_matmul_dequant/docs/aclnnQuantGroupedMatmulDequant.md"
 _SWIGLU_WIDTH = limit(
     "npu_grouped_matmul_swiglu_quant_v2.width",
     "and its first version take weights of at most 10240 columns",
@@ -37,16 +35,6 @@ _SWIGLU_WIDTH = limit(
         width = <<10304|10240>>
         sample(npu_grouped_matmul_swiglu_quant_v2, weight=[i8(3, 16, width)], weight_scale=[f32(3, width)],
             smooth_scale=None)
-    """,
-)
-_DEQUANT_ALIGNMENT = limit(
-    "npu_quant_grouped_matmul_dequant.alignment",
-    "needs K and N divisible by 16",
-    "Pad them.",
-    source=_DEQUANT_PAGE,
-    proof="""
-        sample(npu_quant_grouped_matmul_dequant, quantized_weight=i8(3, <<24|32>>, 16),
-            weight_scale=f32(3, <<24|32>>))
     """,
 )
 
@@ -132,10 +120,7 @@ def _swiglu(product: Tensor) -> Tensor:
 @operator(
     """npu::npu_grouped_matmul_swiglu_quant(Tensor x, Tensor weight, Tensor group_list, Tensor weight_scale,
     Tensor x_scale, *, Tensor? bias=None, Tensor? offset=None) -> (Tensor, Tensor, Tensor)""",
-    dtypes={"x": (torch.int8,), "weight": (torch.int8, torch.int32), "x_scale": (torch.float32,)},
     shapes="x[_,_] weight[_,_,_]|[_,_,_,_,_]",
-    chips=A2_A3,
-    source=_SWIGLU_PAGE,
     limits=ZERO_PAST_GROUPS,
 )
 def npu_grouped_matmul_swiglu_quant(
@@ -213,10 +198,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
     """npu::npu_quant_grouped_matmul_dequant(Tensor x, Tensor quantized_weight, Tensor weight_scale, Tensor group_list,
     *, Tensor? bias=None, Tensor? x_scale=None, Tensor? x_offset=None, Tensor? smooth_scale=None,
     str? quant_mode='pertoken') -> Tensor""",
-    dtypes={"x": (torch.float16,), "quantized_weight": (torch.int8,), "weight_scale": (torch.float32, torch.int64)},
     shapes="x[_,K+] smooth_scale[K]",
-    chips=(Family.P310,),
-    source=_DEQUANT_PAGE,
     limits=ZERO_PAST_GROUPS,
 )
 def npu_quant_grouped_matmul_dequant(
@@ -232,9 +214,6 @@ def npu_quant_grouped_matmul_dequant(
     weight = _untile(quantized_weight)
     require_shape("quantized_weight", weight, None, None, x.shape[1])
     require_shape("weight_scale", weight_scale, *weight.shape[:2])
-    _DEQUANT_ALIGNMENT.check(
-        weight.shape[1] % 16 == 0 and weight.shape[2] % 16 == 0, f"quantized_weight {weight.shape}"
-    )
     folded = weight_scale.dtype in PACKED_SCALES  # such a scale already includes that of x
     require(not folded or quant_mode == "pertensor", "an int64 weight_scale needs quant_mode 'pertensor'")
     codes, x_scale = quantize_tokens(times(x.float(), smooth_scale), x_scale, quant_mode)

@@ -12,7 +12,6 @@ from npusim.ops.quant.operands import Factor
 from npusim.target.chips import BEFORE_950, Family
 
 _NAME = "npu_grouped_matmul"
-_CHECKS = "hicann/ops-transformer:gmm/grouped_matmul/op_api/aclnn_grouped_matmul.cpp"
 
 _TILES = limit(
     f"{_NAME}.nz_alignment",
@@ -55,7 +54,6 @@ _SCALE_DTYPE = limit(
     "turns int8 products into float16 with a float32 `scale`, bfloat16 with bfloat16, int8 with int64, or int32",
     "Cast the scale, or change output_dtype.",
     BEFORE_950,
-    _CHECKS,
     proof="sample(npu_grouped_matmul[1], scale=[<<bf16|f32>>(3, 8)], act_type=0)",
 )
 _FLOAT16_ONLY = limit(
@@ -64,20 +62,6 @@ _FLOAT16_ONLY = limit(
     "Use float16.",
     (Family.P310,),
     proof="sample(npu_grouped_matmul, x=[<<f32|f16>>(6, 16)], weight=[<<f32|f16>>(3, 16, 16)], bias=None)",
-)
-_ACTIVATION = limit(
-    f"{_NAME}.activation",
-    "applies `act_type` 1, 2, 4 or 5, and only to int8 products",
-    "Apply the activation to the result instead.",
-    source=_CHECKS,
-    proof="sample(npu_grouped_matmul, act_type=<<1|0>>)",
-)
-_TRANSPOSED = limit(
-    f"{_NAME}.transposed",
-    "needs `x`, and not `weight`, as a transposed view when `group_type` is 2, and `x` untransposed otherwise",
-    "With group_type=2 pass x.t() of a contiguous [K, M] tensor; otherwise call x.contiguous().",
-    source=_CHECKS,
-    proof="sample(npu_grouped_matmul[2], x=[<<f16(4, 6)|f16(6, 4).t()>>])",
 )
 _RANK = limit(
     f"{_NAME}.rank",
@@ -89,7 +73,6 @@ UNGROUPED = limit(
     f"{_NAME}.ungrouped",
     "with `group_type` -1 takes no `group_list`, and `split_item` 0 or 1",
     "Pass group_type=0 to group the rows.",
-    source=_CHECKS,
     proof="sample(npu_grouped_matmul.List[2], x=[f16(3, 4)], split_item=<<2|0>>)",
 )
 
@@ -109,7 +92,7 @@ def check_tiles(weight: Tensor) -> None:
         _TILES.check(outer % 16 == 0 and inner * weight.element_size() % 32 == 0, f"a weight of {list(weight.shape)}")
 
 
-def check_layout(x: list[Tensor], weight: list[Tensor], group_type: int | None) -> None:
+def check_layout(x: list[Tensor], weight: list[Tensor]) -> None:
     _TENSOR_COUNT.check(max(len(x), len(weight)) <= 128, max(len(x), len(weight)))
     for matrix in (*x, *weight):
         _INNER_AXIS.check(matrix.shape[-2 if is_transposed(matrix) else -1] < 65536, matrix.shape)
@@ -117,19 +100,13 @@ def check_layout(x: list[Tensor], weight: list[Tensor], group_type: int | None) 
         _RANK.check(matrix.dim() <= 6, matrix.shape)
     for matrix in weight:
         check_tiles(matrix)
-    if group_type == 2:
-        fits = (is_transposed(x[0]) or min(x[0].shape) <= 1) and not is_transposed(weight[0])
-    else:
-        fits = not is_transposed(x[0])
-    _TRANSPOSED.check(fits, f"strides {x[0].stride()} and {weight[0].stride()}")
 
 
-def check_dtypes(x: Tensor, expert: Factor, dtype: torch.dtype, act_type: int) -> None:
+def check_dtypes(x: Tensor, expert: Factor, dtype: torch.dtype) -> None:
     weight, bias, scale = expert.stored, expert.bias, expert.scale
     found = f"x in {short_name(x.dtype)}, weight in {short_name(weight.dtype)} and a result in {short_name(dtype)}"
     _FLOAT16_ONLY.check(x.dtype == weight.dtype == torch.float16, found)
     is_int8 = x.dtype == torch.int8 and expert.kind is INT8
-    _ACTIVATION.check(act_type == 0 or (is_int8 and act_type != 3), f"act_type {act_type} with {found}")
     if expert.kind is None:
         _ONE_DTYPE.check(x.dtype == weight.dtype == dtype and dtype in FLOATS, found)
     if bias is not None and x.dtype in FLOATS:

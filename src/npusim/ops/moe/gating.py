@@ -22,11 +22,10 @@ from npusim.numerics.sizes import round_up
 from npusim.ops.limits import DOCSTRINGS, check_same_dtype, limit, page, same_dtype, warn_unread
 from npusim.ops.registry import Tensors, operator
 from npusim.rules.rule import Rule
-from npusim.target.chips import A2_A3, FROM_A2
+from npusim.target.chips import A2_A3
 from npusim.target.errors import require
 
 _SOFTMAX, _SIGMOID, _ROOT_SOFTPLUS, _PLAIN_SIGMOID = range(4)
-_BACKWARD_PAGE = "hicann/ops-transformer:moe/moe_gating_top_k_backward/README.md"
 _BIAS_DTYPE = same_dtype("npu_moe_gating_top_k", "x", "bias")
 _EXPERT_COUNT = limit(
     "npu_moe_gating_top_k.expert_count",
@@ -45,7 +44,7 @@ _SIGMOID_ONLY = limit(
     "differentiates only `norm_type` 1 (sigmoid) before the 950",
     "Compute the weights with plain PyTorch operators when training.",
     A2_A3,
-    _BACKWARD_PAGE,
+    DOCSTRINGS,
     proof="sample(npu_moe_gating_top_k_backward, norm_type=<<0|1>>)",
 )
 _UNSAVED_SCORES = Rule(
@@ -178,8 +177,7 @@ def npu_moe_gating_top_k(
     int norm_type=0, float routed_scaling_factor=1.0, float eps=1e-20) -> Tensor""",
     shapes="x_norm[T,_] grad_y[T,K] expertIdx[T,K]",
     dtypes={"x_norm": (torch.float32,), "grad_y": FLOATS, "expertIdx": (torch.int32,)},
-    chips=FROM_A2,
-    source=_BACKWARD_PAGE,
+    source=DOCSTRINGS,
 )
 def npu_moe_gating_top_k_backward(
     x_norm: Tensor,

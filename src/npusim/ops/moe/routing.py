@@ -32,7 +32,7 @@ from npusim.ops.quant.chip_formats import find_format
 from npusim.ops.registry import Tensors, operator
 from npusim.rules.rule import Rule
 from npusim.target import machine
-from npusim.target.chips import FROM_A2, Family
+from npusim.target.chips import Family
 from npusim.target.errors import require
 
 _INT32 = (torch.int32,)
@@ -201,9 +201,6 @@ def npu_moe_init_routing_v2(
     int active_num=1024, int expert_capacity=0, int expert_num=256, int drop_pad_mode=0, int expert_tokens_num_mode=0,
     bool expert_tokens_before_capacity_flag=False, int quant_mode=1) -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     shapes="x[T,_] expert_idx[T,_]",
-    dtypes={"x": FLOATS, "expert_idx": _INT32, "scale": (torch.float32,), "offset": (torch.float32,)},
-    chips=FROM_A2,
-    source="hicann/ops-transformer:moe/moe_init_routing_quant_v2/docs/aclnnMoeInitRoutingQuantV2.md",
     limits="An argument that the modes have no use for is ignored, as on the chip, with a warning.",
 )
 def npu_moe_init_routing_quant(

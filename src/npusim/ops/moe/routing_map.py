@@ -18,14 +18,13 @@ from npusim.numerics.preconditions import (
     require_values,
     require_within,
 )
+from npusim.ops.limits import DOCSTRINGS
 from npusim.ops.moe.token_permute import CHOICE_LIMIT, slots_by_token
 from npusim.ops.registry import Tensors, operator
-from npusim.target.chips import FROM_A2
 from npusim.target.errors import require
 
 Results = tuple[Tensor | None, ...]
 
-_PAGES = "hicann/ops-transformer:moe/moe_token_{}_with_routing_map/README.md"
 _MAPS = (torch.bool, torch.int8)
 _UNPERMUTE_SHAPES = "sorted_indices[R] permuted_tokens[R,_] restore_shape[2] probs[T,E] routing_map[T,E]"
 _UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS, "routing_map": _MAPS}
@@ -78,8 +77,7 @@ def _permute_gradient(
     non_differentiable=(2,),
     unsaved=lambda: ("tokens", "probs", 0, 1),
     dtypes={"tokens": FLOATS, "probs": FLOATS, "routing_map": _MAPS},
-    chips=FROM_A2,
-    source=_PAGES.format("permute"),
+    source=DOCSTRINGS,
 )
 def npu_moe_token_permute_with_routing_map(
     tokens: Tensor, routing_map: Tensor, probs: Tensor | None, num_out_tokens: int | None, drop_and_pad: bool
@@ -160,9 +158,6 @@ def _unpermute_gradient(
     non_differentiable=(1, 2, 3),
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
     shapes=_UNPERMUTE_SHAPES,
-    dtypes=_UNPERMUTE_DTYPES,
-    chips=FROM_A2,
-    source=_PAGES.format("unpermute"),
 )
 def _npu_moe_token_unpermute_with_routing_map(
     permuted_tokens: Tensor,
@@ -202,9 +197,6 @@ def _npu_moe_token_unpermute_with_routing_map(
     gradient=_unpermute_gradient,
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
     shapes=_UNPERMUTE_SHAPES,
-    dtypes=_UNPERMUTE_DTYPES,
-    chips=FROM_A2,
-    source=_PAGES.format("unpermute"),
 )
 def npu_moe_token_unpermute_with_routing_map(
     permuted_tokens: Tensor,

@@ -14,8 +14,6 @@ from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
-_PERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_permute/docs/aclnnMoeTokenPermute.md"
-_UNPERMUTE_PAGE = "hicann/ops-transformer:moe/moe_token_unpermute/docs/aclnnMoeTokenUnpermute.md"
 _UNPERMUTE_DTYPES = {"permuted_tokens": FLOATS, "sorted_indices": INDICES, "probs": FLOATS}
 _UNPERMUTE_SHAPES = "permuted_tokens[_,_] sorted_indices[_] probs[_,_]"
 CHOICE_LIMIT = limit(
@@ -53,9 +51,8 @@ def _permute_gradient(grads: Tensors, outputs: Tensors, tokens: Tensor, indices:
     gradient=_permute_gradient,
     non_differentiable=(1,),
     unsaved=lambda: ("tokens", "indices", 0),
-    dtypes={"tokens": (*FLOATS, torch.int8), "indices": INDICES},
     chips=FROM_A2,
-    source=_PERMUTE_PAGE,
+    source=DOCSTRINGS,
 )
 def npu_moe_token_permute(tokens: Tensor, indices: Tensor, num_out_tokens: int | None, padded_mode: bool) -> Tensors:
     """A copy of each token for each of its experts, sorted by expert, and each choice's row."""
@@ -126,8 +123,6 @@ def _unpermute_gradient(
     bool padded_mode=False, int[]? restore_shape=None) -> Tensor""",
     gradient=_unpermute_gradient,
     unsaved=lambda probs: (0, "permuted_tokens") if probs is None else (0,),
-    dtypes=_UNPERMUTE_DTYPES,
-    source=_UNPERMUTE_PAGE,
     shapes=_UNPERMUTE_SHAPES,
 )
 def npu_moe_token_unpermute(
@@ -152,8 +147,6 @@ def npu_moe_token_unpermute(
     gradient=_unpermute_gradient,
     non_differentiable=(1,),
     unsaved=lambda probs: (0, 1, "permuted_tokens") if probs is None else (0, 1),
-    dtypes=_UNPERMUTE_DTYPES,
-    source=_UNPERMUTE_PAGE,
     shapes=_UNPERMUTE_SHAPES,
 )
 def _npu_moe_token_unpermute(

@@ -15,7 +15,7 @@ from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.activations.gated import clipped_swiglu, halves
 from npusim.ops.limits import limit, warn_unread
-from npusim.ops.quant.arguments import NO_HYBRID, along, as_rows, cann_page, plus, times
+from npusim.ops.quant.arguments import NO_HYBRID, along, as_rows, plus, times
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
 from npusim.ops.registry import operator
@@ -74,8 +74,6 @@ def swiglu_variant(x: Tensor, left: bool, dim: int, mode: int, alpha: float, cla
 @operator(
     """npu::npu_gelu_quant(Tensor self, *, Tensor? input_scale=None, Tensor? input_offset=None, str approximate='none',
     str quant_mode='dynamic', int? dst_type=None, str round_mode='rint') -> (Tensor, Tensor)""",
-    dtypes={"self": FLOATS},
-    source=cann_page("activation/gelu_quant", "GeluQuant"),
     limits=f"{NO_HYBRID} `input_offset` has no effect in the dynamic mode.",
 )
 def npu_gelu_quant(

@@ -12,11 +12,6 @@ from npusim.target.errors import require
 NO_HYBRID = "HiFloat8's `hybrid` rounding is not simulated."
 
 
-def cann_page(folder: str, name: str) -> str:
-    """The source string of CANN's page for a kernel."""
-    return f"hicann/ops-nn:{folder}/docs/aclnn{name}.md"
-
-
 def plain_dtype(name: str, code: TypeCode | None, allowed: Sequence[torch.dtype]) -> torch.dtype:
     """The torch dtype that the argument asks for; the first of `allowed` by default."""
     found = allowed[0] if code is None else named_type(code)

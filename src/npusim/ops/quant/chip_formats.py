@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from npusim.numerics.quant.number_formats import INT8, NumberFormat, TypeCode, format_named, named_type, values_of
+from npusim.ops.limits import page
 from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
 from npusim.target import machine
@@ -15,7 +16,7 @@ NEEDS_950 = Rule(
     "dtype.narrow_float",
     "Operators compute with float8, HiFloat8, float4 and MX scales only on the 950",
     "Quantise to int8 or int4 on this chip, or target the 950.",
-    "hicann/ops-nn:quant/dynamic_quant/docs/aclnnDynamicQuantV3.md",
+    page("npu_grouped_matmul_swiglu_quant_v2"),
     BEFORE_950,
     proof=Proof("torch_npu.npu_dynamic_quant(f16(2, 32), dst_type=torch.float8_e4m3fn)", chip="<<910B|950>>"),
 )

@@ -5,18 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from npusim.numerics.dtypes import FLOATS, HALVES, INDICES
+from npusim.numerics.dtypes import HALVES, INDICES
 from npusim.numerics.preconditions import require_absent, require_choice, require_range, require_shape
 from npusim.numerics.quant.microscaling import block_maxima
 from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, NumberFormat, encode
 from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import Dims, divide_by_scale, quantize_asymmetric, quantize_dynamic
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype, warn_unread
-from npusim.ops.quant.arguments import NO_HYBRID, as_rows, cann_page, times
+from npusim.ops.quant.arguments import NO_HYBRID, as_rows, times
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
-from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950
+from npusim.target.chips import A2_A3, FROM_A2, ONLY_950
 from npusim.target.errors import require
 
 _MAX_LIMITS = "`dst_type_max` is taken only for HiFloat8."
@@ -26,21 +26,11 @@ _DYNAMIC = {
     "limits": f"{_MAX_LIMITS} `group_index` only chooses among `smooth_scales`.",
 }
 _SMOOTH_DTYPE = same_dtype("npu_dynamic_quant", "input", "smooth_scales", source=page("npu_dynamic_quant_asymmetric"))
-_PER_TOKEN = limit(
-    "npu_dynamic_quant.quant_mode",
-    "and its asymmetric form take only `quant_mode='pertoken'` before the 950",
-    "Reshape or transpose the input so that the values that share a scale form its last dimension.",
-    BEFORE_950,
-    cann_page("quant/dynamic_quant", "DynamicQuantV3"),
-    proof='torch_npu.npu_dynamic_quant(f16(4, 8), quant_mode=<<"perchannel"|"pertoken">>)',
-)
-_BLOCK_PAGE = cann_page("quant/dynamic_block_quant", "DynamicBlockQuantV2")
 _BLOCK_SIZE = limit(
     "npu_dynamic_block_quant.block_size",
     "takes only blocks of one row and 1 or 128 columns before the 950",
     "Use row_block_size=1 and col_block_size=128.",
     A2_A3,
-    _BLOCK_PAGE,
     proof="sample(npu_dynamic_block_quant, col_block_size=<<64|128>>)",
 )
 
@@ -57,7 +47,6 @@ def _smoothed(x: Tensor, smooth_scales: Tensor | None, group_index: Tensor | Non
     """The values to quantise, and the dimensions that share a scale."""
     require_choice("quant_mode", mode, "pertoken", "perchannel", "pertensor")
     require(group_index is None or mode == "pertoken", f"group_index needs quant_mode 'pertoken', but it is {mode!r}")
-    _PER_TOKEN.check(mode == "pertoken", repr(mode))
     dims = tuple(range(x.dim())) if mode == "pertensor" else (-1,) if mode == "pertoken" else (-2,)
     if any(x.shape[dim] == 0 for dim in dims):
         require(False, f"input must have values for each scale to cover, but has shape {list(x.shape)}")
@@ -129,9 +118,7 @@ def _row_maxima(x: Tensor, rows: int, columns: int) -> Tensor:
 @operator(
     """npu::npu_dynamic_block_quant(Tensor x, *, float min_scale=0.0, str round_mode="rint", int dst_type=1,
     int row_block_size=1, int col_block_size=128, float dst_type_max=0.0) -> (Tensor y, Tensor scale)""",
-    dtypes={"x": FLOATS},
     chips=FROM_A2,
-    source=_BLOCK_PAGE,
     limits=f"{NO_HYBRID} {_MAX_LIMITS}",
     shapes="x[_,_]|[_,_,_]",
 )

@@ -14,13 +14,13 @@ from npusim.numerics.quant.packing import PACKED_SCALES, unpack_scale
 from npusim.numerics.quant.products import dequantize, int_matmul
 from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.limits import limit, page
-from npusim.ops.quant.arguments import cann_page, plain_dtype, plus, times, vector
+from npusim.ops.quant.arguments import plain_dtype, plus, times, vector
 from npusim.ops.quant.chip_formats import decode, find_format
 from npusim.ops.quant.mx import OUTER_BLOCK
 from npusim.ops.quant.operands import Factor, check_bias, factor_product, mx_scaled, spread_blocks, unpack_pair
 from npusim.ops.registry import operator
 from npusim.rules.rule import Rule
-from npusim.target.chips import FROM_A2, ONLY_950, Family
+from npusim.target.chips import FROM_A2, ONLY_950
 from npusim.target.errors import require
 
 _TRANSPOSED = limit(
@@ -101,10 +101,7 @@ def npu_quant_matmul_reduce_sum(x1: Tensor, x2: Tensor, x1_scale: Tensor | None,
 @operator(
     """npu::npu_quant_matmul_dequant(Tensor x, Tensor quantized_weight, Tensor weight_scale, *, Tensor? bias=None,
     Tensor? x_scale=None, Tensor? x_offset=None, Tensor? smooth_scale=None, str? quant_mode='pertoken') -> Tensor""",
-    dtypes={"x": (torch.float16,), "quantized_weight": (torch.int8,), "weight_scale": (torch.float32, torch.int64)},
     shapes="x[M,K+] quantized_weight[N,K] weight_scale[N]",
-    chips=(Family.P310,),
-    source=cann_page("matmul/quant_matmul_dequant", "QuantMatmulDequant"),
 )
 def npu_quant_matmul_dequant(
     x: Tensor,
@@ -211,10 +208,9 @@ def npu_transpose_quant_batchmatmul(
 @operator(
     """npu::npu_dual_level_quant_matmul(Tensor x1, Tensor x2, Tensor x1_level0_scale, Tensor x2_level0_scale,
     Tensor x1_level1_scale, Tensor x2_level1_scale, *, Tensor? bias=None, int output_dtype=15) -> Tensor""",
-    dtypes={"x1_level0_scale": (torch.float32,), "x2_level0_scale": (torch.float32,), "bias": (torch.float32,)},
     shapes="x1[M,K] x2[N,K] x1_level1_scale[M,_,2] x2_level1_scale[N,_,2]",
     chips=ONLY_950,
-    source=cann_page("matmul/dual_level_quant_batch_matmul", "DualLevelQuantMatmulWeightNz"),
+    source="op-plugin:op_plugin/ops/opapi/DualLevelQuantMatmulKernelNpuOpApi.cpp",
 )
 def npu_dual_level_quant_matmul(
     x1: Tensor,

@@ -8,7 +8,7 @@ from npusim.numerics.preconditions import require_absent
 from npusim.numerics.quant.number_formats import INT4, INT8, encode
 from npusim.numerics.quant.packing import PACKED_SCALES, pack_scale, unpack_offset, unpack_scale
 from npusim.ops.limits import limit
-from npusim.ops.quant.arguments import along, cann_page, plain_dtype, plus, times, vector
+from npusim.ops.quant.arguments import along, plain_dtype, plus, times, vector
 from npusim.ops.quant.operands import Factor, check_bias, factor_product, product, spread_blocks, unpack_pair
 from npusim.ops.registry import operator
 from npusim.rules.proof import Proof
@@ -18,7 +18,6 @@ _INTEGER_DTYPES = limit(
     "npu_quant_matmul.dtypes",
     "on integers takes only the combinations of scale, offset, bias and output dtypes that its page lists",
     "Use a float32 scale and an int32 bias; pertoken_scale needs a half output, and offset an int8 one.",
-    source=cann_page("matmul/quant_batch_matmul_v4", "QuantMatmulV5"),
     proof="torch_npu.npu_quant_matmul(i8(3, 16), i8(16, 8), f32(8), bias=<<f32|i32>>(8))",
 )
 _WIDTH = limit(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from npusim.numerics.dtypes import FLOATS, HALVES
+from npusim.numerics.dtypes import HALVES
 from npusim.numerics.preconditions import require_absent, require_range, require_shape
 from npusim.numerics.quant.microscaling import (
     MX_BLOCK,
@@ -19,7 +19,7 @@ from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import divide_by_scale
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.limits import limit
-from npusim.ops.quant.arguments import cann_page, plain_dtype
+from npusim.ops.quant.arguments import plain_dtype
 from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
@@ -27,14 +27,6 @@ from npusim.target.chips import ONLY_950
 from npusim.target.errors import require
 
 OUTER_BLOCK = 512
-_MX_PAGE = cann_page("quant/dynamic_mx_quant", "DynamicMxQuantV3")
-_BLOCK_SIZE = limit(
-    "npu_dynamic_mx_quant.block_size",
-    "needs `block_size=32` for a float32 input and for `scale_alg=2`",
-    "Use block_size=32, or a half-precision input and another algorithm.",
-    source=_MX_PAGE,
-    proof="torch_npu.npu_dynamic_mx_quant(f32(2, 64), block_size=<<64|32>>)",
-)
 _BLOCK_MULTIPLE = limit(
     "npu_dynamic_mx_quant.block_multiple",
     "needs a `block_size` that is divisible by 32 and no greater than 1024",
@@ -85,9 +77,6 @@ def mx_quantize_both(
 @operator(
     """npu::npu_dynamic_mx_quant(Tensor input, *, int axis=-1, str round_mode="rint", int dst_type=296,
     int block_size=32, int? scale_alg=0, float dst_type_max=0.0, float max_low_bound=0.0) -> (Tensor, Tensor)""",
-    dtypes={"input": FLOATS},
-    chips=ONLY_950,
-    source=_MX_PAGE,
 )
 def npu_dynamic_mx_quant(
     input: Tensor,
@@ -105,7 +94,6 @@ def npu_dynamic_mx_quant(
     require_range("max_low_bound", max_low_bound, 0)
     require_absent("unless scale_alg is 1", max_low_bound=max_low_bound != 0 and scale_alg != 1)
     _BLOCK_MULTIPLE.check(block_size <= 1024 and block_size % MX_BLOCK == 0, block_size)
-    _BLOCK_SIZE.check(block_size == MX_BLOCK or (input.dtype != torch.float32 and scale_alg != 2), block_size)
     kind, limits = number_format(dst_type, MX_FORMATS), {"highest": dst_type_max, "least_maximum": max_low_bound}
     return mx_quantize(input, kind, axis, block=block_size, rounding=round_mode, scale_alg=scale_alg or 0, **limits)
 
@@ -113,9 +101,6 @@ def npu_dynamic_mx_quant(
 @operator(
     """npu::npu_dynamic_mx_quant_with_dual_axis(Tensor input, *, str round_mode="rint", int dst_type=296,
     int scale_alg=0, float? dst_type_max=0.0) -> (Tensor, Tensor, Tensor, Tensor)""",
-    dtypes={"input": FLOATS},
-    chips=ONLY_950,
-    source=cann_page("quant/dynamic_mx_quant_with_dual_axis", "DynamicMxQuantWithDualAxisV2"),
     shapes="input[...,_,_]",
 )
 def npu_dynamic_mx_quant_with_dual_axis(
@@ -128,9 +113,6 @@ def npu_dynamic_mx_quant_with_dual_axis(
 @operator(
     """npu::npu_grouped_dynamic_mx_quant(Tensor x, Tensor group_index, *, str round_mode="rint", int dst_type=23,
     int blocksize=32, int? scale_alg=0, float? dst_type_max=0.0) -> (Tensor, Tensor)""",
-    dtypes={"x": HALVES, "group_index": (torch.int32,)},
-    chips=ONLY_950,
-    source=cann_page("quant/grouped_dynamic_mx_quant", "GroupedDynamicMxQuantV2"),
     limits="Scales that belong to no block are zero; the chip leaves them unwritten.",
     shapes="x[_,_]",
 )
@@ -153,9 +135,6 @@ def npu_grouped_dynamic_mx_quant(
 @operator(
     """npu::npu_dynamic_block_mx_quant(Tensor input, *, str round_mode="rint", int dst_type=296, int scale_alg=0,
     float dst_type_max=0.0) -> (Tensor, Tensor, Tensor)""",
-    dtypes={"input": HALVES},
-    chips=ONLY_950,
-    source=cann_page("quant/dynamic_block_mx_quant", "DynamicBlockMxQuant"),
     shapes="input[...,_,_]",
 )
 def npu_dynamic_block_mx_quant(
@@ -192,8 +171,6 @@ def npu_dynamic_dual_level_mx_quant(
 @operator(
     """npu::npu_anti_mx_quant(Tensor x, Tensor mxscale, *, int? axis=-1, int? dst_type=15,
     int? src_type=292) -> Tensor""",
-    chips=ONLY_950,
-    source=cann_page("quant/anti_mx_quant", "AntiMxQuant"),
 )
 def npu_anti_mx_quant(
     x: Tensor, mxscale: Tensor, axis: int | None, dst_type: int | None, src_type: int | None

@@ -10,11 +10,11 @@ from npusim.numerics.quant.number_formats import BYTE_FORMATS, HIFLOAT8, INT4, I
 from npusim.numerics.quant.quantiser import quantize, quantize_dynamic
 from npusim.ops.limits import check_same_dtype, limit, same_dtype
 from npusim.ops.norms.rms import npu_rms_norm_backward, rms_normalise
-from npusim.ops.quant.arguments import cann_page, plus, times, vector
+from npusim.ops.quant.arguments import plus, times, vector
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.finishing import finished_on_device, statistic_if_training
 from npusim.ops.registry import operator
-from npusim.target.chips import BEFORE_950, FROM_A2, ONLY_950
+from npusim.target.chips import BEFORE_950, FROM_A2
 from npusim.target.errors import require
 
 _ADD_DTYPES = same_dtype("npu_add_rms_norm_quant", "x1", "x2", "gamma", chips=BEFORE_950)
@@ -102,9 +102,6 @@ def _npu_quant_rms_norm(self: Tensor, gamma: Tensor, beta: Tensor, scale: Tensor
     statistic_if_training,
     """npu::npu_rms_norm_quant_v2(Tensor x, Tensor gamma, Tensor scale, *, Tensor? offset=None, Tensor? beta=None,
     float epsilon=1e-06, bool div_mode=True, int? dst_dtype=None) -> (Tensor, Tensor)""",
-    dtypes={"x": FLOATS, "scale": FLOATS},
-    chips=ONLY_950,
-    source=cann_page("norm/rms_norm_quant_v3", "RmsNormQuantV3"),
 )
 def npu_rms_norm_quant_v2(
     x: Tensor,
@@ -202,9 +199,6 @@ def npu_add_rms_norm_dynamic_quant(
     statistic_if_training,
     """npu::npu_rms_norm_dynamic_mx_quant(Tensor x, Tensor gamma, *, Tensor? beta=None, float epsilon=1e-06,
     int scale_alg=0, str round_mode="rint", int dst_type=296) -> (Tensor, Tensor, Tensor)""",
-    dtypes={"x": HALVES},
-    chips=ONLY_950,
-    source=cann_page("norm/rms_norm_dynamic_mx_quant", "RmsNormDynamicMxQuant"),
 )
 def npu_rms_norm_dynamic_mx_quant(
     x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, scale_alg: int, round_mode: str, dst_type: int
@@ -225,9 +219,6 @@ def _statistic_of_sum(results: tuple[Tensor, ...], x1: Tensor, x2: Tensor, *_: o
     """npu::npu_add_rms_norm_dynamic_mx_quant(Tensor x1, Tensor x2, Tensor gamma, *, Tensor? beta=None,
     float epsilon=1e-06, int scale_alg=0, str round_mode="rint", int dst_type=296)
     -> (Tensor, Tensor, Tensor, Tensor)""",
-    dtypes={"x1": HALVES, "x2": HALVES},
-    chips=ONLY_950,
-    source=cann_page("norm/add_rms_norm_dynamic_mx_quant", "AddRmsNormDynamicMxQuant"),
     shapes="x1[*S] x2[*S]",
 )
 def npu_add_rms_norm_dynamic_mx_quant(
@@ -250,9 +241,6 @@ def npu_add_rms_norm_dynamic_mx_quant(
 @operator(
     """npu::_npu_rms_norm_backward_quant(Tensor dy, Tensor x, Tensor rstd, Tensor gamma, Tensor scale_x, *,
     Tensor? offset_x=None, bool? div_mode=True, str quant_mode="static", int? dst_type=1) -> (Tensor, Tensor)""",
-    dtypes={"dy": FLOATS, "x": FLOATS},
-    chips=ONLY_950,
-    source=cann_page("norm/rms_norm_grad_quant", "RmsNormGradQuant"),
 )
 def _npu_rms_norm_backward_quant(
     dy: Tensor,

@@ -19,15 +19,15 @@ from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8,
 from npusim.numerics.quant.packing import pack_scale
 from npusim.numerics.quant.products import dequantize
 from npusim.numerics.quant.quantiser import quantize
-from npusim.ops.limits import limit, warn_unread
-from npusim.ops.quant.arguments import NO_HYBRID, along, cann_page, plain_dtype, plus, times, vector
+from npusim.ops.limits import DOCSTRINGS, limit, warn_unread
+from npusim.ops.quant.arguments import NO_HYBRID, along, plain_dtype, plus, times, vector
 from npusim.ops.quant.chip_formats import decode, number_format
 from npusim.ops.quant.finishing import finished_on_device, keep_tiles
 from npusim.ops.quant.row_groups import RowGroups
 from npusim.ops.registry import operator
 from npusim.ops.tensors.scatter import scatter_update_
 from npusim.target import machine
-from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2, ONLY_950, Family
+from npusim.target.chips import A2_A3, BEFORE_950, FROM_A2, Family
 from npusim.target.errors import require
 
 _SCALE_DTYPE = limit(
@@ -154,8 +154,7 @@ def npu_group_quant(
     """npu::npu_quant_max(Tensor x, Tensor scale, *, str round_mode="rint", int dst_dtype=291,
     Tensor? group_list=None) -> (Tensor, Tensor)""",
     dtypes={"x": FLOATS, "scale": (torch.float32,), "group_list": (torch.int64,)},
-    chips=ONLY_950,
-    source=cann_page("quant/grouped_quant_max", "GroupedQuantMax"),
+    source=DOCSTRINGS,
     limits=NO_HYBRID,
     shapes="x[_,...]",
 )
@@ -175,13 +174,6 @@ def npu_quant_max(
 @operator(
     """npu::npu_dequant_bias(Tensor x, Tensor weight_scale, Tensor? activation_scale, Tensor? bias, *,
     ScalarType? output_dtype=None) -> Tensor""",
-    dtypes={
-        "x": (torch.int32,),
-        "weight_scale": (torch.float32, torch.bfloat16),
-        "activation_scale": (torch.float32,),
-        "bias": (*FLOATS, torch.int32),
-    },
-    source=cann_page("quant/dequant_bias", "DequantBias"),
     shapes="x[_,_]",
 )
 def npu_dequant_bias(

@@ -11,12 +11,11 @@ from npusim.numerics.quant.quantiser import quantize
 from npusim.ops.activations.gated import halves, npu_swiglu_backward
 from npusim.ops.limits import limit, warn_unread
 from npusim.ops.quant.activations import swiglu, swiglu_variant
-from npusim.ops.quant.arguments import along, as_rows, cann_page, times
+from npusim.ops.quant.arguments import along, as_rows, times
 from npusim.ops.quant.chip_formats import number_format
 from npusim.ops.quant.mx import mx_quantize_both, mx_quantize_columns
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS, RowGroups
 from npusim.ops.registry import operator
-from npusim.target.chips import ONLY_950
 from npusim.target.errors import require
 
 _MX_DTYPES = {"x": HALVES, "group_index": (torch.int64,)}
@@ -37,9 +36,6 @@ _BACKWARD_WIDTH = limit(
     """npu::npu_swiglu_mx_quant(Tensor x, *, Tensor? group_index=None, int activate_dim=-1, bool activate_left=False,
     int swiglu_mode=0, float clamp_limit=7.0, float glu_alpha=1.702, float glu_bias=1.0, int group_mode=0, int axis=-1,
     int dst_type=296, str round_mode="rint", int scale_alg=0, float max_dtype_value=0) -> (Tensor, Tensor)""",
-    dtypes=_MX_DTYPES,
-    chips=ONLY_950,
-    source=cann_page("quant/swiglu_mx_quant", "SwigluMxQuant"),
     limits=f"{ZERO_PAST_GROUPS} `max_dtype_value` is taken only with `scale_alg=2`.",
     shapes="x[...,_,_]",
 )
@@ -79,9 +75,6 @@ def npu_swiglu_mx_quant(
     """npu::npu_swiglu_mx_quant_with_dual_axis(Tensor x, *, Tensor? group_index=None, bool activate_left=True,
     str round_mode="rint", int scale_alg=1, int dst_type=24, float dst_type_max=0)
     -> (Tensor, Tensor, Tensor, Tensor)""",
-    dtypes=_MX_DTYPES,
-    chips=ONLY_950,
-    source=cann_page("quant/swiglu_mx_quant_with_dual_axis", "SwigluMxQuantWithDualAxis"),
     limits=ZERO_PAST_GROUPS,
     shapes="x[...,_,_]",
 )
@@ -103,9 +96,6 @@ def npu_swiglu_mx_quant_with_dual_axis(
     """npu::_npu_swiglu_backward_mx_quant_with_dual_axis(Tensor x, Tensor y_grad, *, Tensor? group_index=None,
     bool activate_left=True, str round_mode="rint", int scale_alg=1, int dst_type=24, float dst_type_max=0)
     -> (Tensor, Tensor, Tensor, Tensor)""",
-    dtypes=_MX_DTYPES,
-    chips=ONLY_950,
-    source=cann_page("quant/swiglu_backward_mx_quant_with_dual_axis", "SwigluBackwardMxQuantWithDualAxis"),
     limits=ZERO_PAST_GROUPS,
     shapes="x[*B,T,W] y_grad[*B,T,W//2]",
 )
@@ -146,9 +136,6 @@ def _token_groups(group_index: Tensor | None, rows: int) -> RowGroups:
     int dst_type=291, int quant_mode=0, int block_size=0, bool round_scale=False, float clamp_limit=-1.0,
     float dst_type_max=15.0, bool output_origin=False) -> (Tensor, Tensor, Tensor)""",
     gradient="error",
-    dtypes=_GROUP_DTYPES,
-    chips=ONLY_950,
-    source=cann_page("activation/swiglu_group_quant", "SwigluGroupQuant"),
     limits="Only the HiFloat8 modes 2 and 3, for which upstream allocates results. Their bytes carry no gradient: "
     "call `npu_swiglu_group_quant_backward`. Mode 2 reads `scale`, mode 3 `dst_type_max`, and neither `dst_type`.",
     shapes="x[...,_,_]",
@@ -188,9 +175,6 @@ def npu_swiglu_group_quant(
 @operator(
     """npu::npu_swiglu_group_quant_backward(Tensor grad_y, Tensor x, *, Tensor? weight=None, Tensor? y_origin=None,
     Tensor? group_index=None, float clamp_limit=0.0) -> (Tensor, Tensor)""",
-    dtypes=_GROUP_DTYPES,
-    chips=ONLY_950,
-    source=cann_page("activation/swiglu_group_quant_grad", "SwigluGroupQuantGrad"),
     shapes="x[*B,T,W] grad_y[*B,T,W//2] y_origin[*B,T,W//2]",
     limits="`y_origin` is read only with `weight`.",
 )

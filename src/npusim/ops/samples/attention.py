@@ -220,14 +220,14 @@ def _hifloat8() -> tuple[list[Tensor], list[Tensor]]:
     return tensors, [scales(*tensor.shape[:2], 1, 1) for tensor in tensors]
 
 
-@samples("npu_quant_fusion_attention")
+@samples("npu_quant_fusion_attention", chip="950")
 def _quantised_fusion() -> Calls:
     tensors, factors = _hifloat8()
     named = dict(zip(("d_scale_q", "d_scale_k", "d_scale_v"), factors))
     yield call(*tensors[:3], 4, "BNSD", p_scale=scales(1), query_dtype=_HIFLOAT8_CODE, **named)
 
 
-@samples("npu_quant_fusion_attention_backward")
+@samples("npu_quant_fusion_attention_backward", chip="950")
 def _quantised_fusion_gradient() -> Calls:
     (tensors, factors), saved = _hifloat8(), _saved((2, 4, 3, 16), copies=1)
     yield call(*tensors, 4, "BNSD", *factors, ds_scale=scales(1), query_dtype=_HIFLOAT8_CODE, **saved)

@@ -110,7 +110,7 @@ def _grouped_add() -> Calls:
     yield call(scales(3, 4, 8), floats(6, 4), floats(6, 8), _ends())
 
 
-@samples("npu_add_quant_gmm", "npu_add_quant_gmm_")
+@samples("npu_add_quant_gmm", "npu_add_quant_gmm_", chip="950")
 def _grouped_quant_add() -> Calls:
     yield call(scales(3, 4, 8), float8s(6, 4).t(), float8s(6, 8), scales(3, 8), _ends(), x1_scale=scales(3))
     mx = {"x1_scale": mx_scales(3, 4, 2), "x1_scale_dtype": FLOAT8_E8M0FNU, "x2_scale_dtype": FLOAT8_E8M0FNU}

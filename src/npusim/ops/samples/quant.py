@@ -41,7 +41,7 @@ def _group_quant() -> Calls:
     yield call(floats(5, 8), scales(1, 8), listed([5]), dst_dtype=torch.quint4x2)
 
 
-@samples("npu_quant_max")
+@samples("npu_quant_max", chip="950")
 def _quant_max() -> Calls:
     yield call(floats(5, 8), scales(1))
     yield call(floats(5, 2, 4), scales(2), round_mode="round", dst_dtype=HIFLOAT8, group_list=listed([2, 5], _I64))
@@ -108,19 +108,19 @@ def _grouped_block_quant() -> Calls:
     yield call(floats(2, 5, 64), listed([2, 5]), dst_type=FLOAT8_E4M3FN, row_block_size=128, col_block_size=64)
 
 
-@samples("npu_dynamic_mx_quant")
+@samples("npu_dynamic_mx_quant", chip="950")
 def _mx_quant() -> Calls:
     yield call(floats(3, 96), scale_alg=2, dst_type_max=7.0)
     yield call(floats(70, 3), axis=0, dst_type=FLOAT8_E4M3FN, block_size=64, scale_alg=1, max_low_bound=0.1)
 
 
-@samples("npu_dynamic_mx_quant_with_dual_axis", "npu_dynamic_block_mx_quant")
+@samples("npu_dynamic_mx_quant_with_dual_axis", "npu_dynamic_block_mx_quant", chip="950")
 def _mx_quant_both() -> Calls:
     yield call(floats(3, 96))
     yield call(floats(2, 40, 8), dst_type=FLOAT8_E4M3FN)
 
 
-@samples("npu_grouped_dynamic_mx_quant")
+@samples("npu_grouped_dynamic_mx_quant", chip="950")
 def _grouped_mx_quant() -> Calls:
     yield call(floats(70, 4), listed([20, 70]))
 
@@ -130,7 +130,7 @@ def _dual_level_mx_quant() -> Calls:
     yield call(floats(2, 576), smooth_scale=floats(576))
 
 
-@samples("npu_anti_mx_quant")
+@samples("npu_anti_mx_quant", chip="950")
 def _anti_mx_quant() -> Calls:
     exponents = integers(3, 2, 2, low=120, high=130, dtype=torch.uint8)
     yield call(floats(3, 96, dtype=torch.float8_e4m3fn), exponents)
@@ -163,7 +163,7 @@ def _atb_rms_norm_quant() -> Calls:
     yield call(floats(3, 32), floats(1, 32), floats(1, 32), scales(1, dtype=_F16), int8s(1), int8s(3, 32))
 
 
-@samples("npu_rms_norm_quant_v2")
+@samples("npu_rms_norm_quant_v2", chip="950")
 def _rms_norm_quant_v2() -> Calls:
     yield call(floats(3, 32), floats(32), scales(1), dst_dtype=INT4)
     yield call(floats(3, 32), floats(32), scales(32), offset=scales(32), beta=floats(32), div_mode=False)
@@ -183,17 +183,17 @@ def _add_rms_norm_dynamic_quant() -> Calls:
     yield call(*addends, smooth_scale1=floats(32), smooth_scale2=floats(32), beta=floats(32))
 
 
-@samples("npu_rms_norm_dynamic_mx_quant")
+@samples("npu_rms_norm_dynamic_mx_quant", chip="950")
 def _rms_norm_mx_quant() -> Calls:
     yield call(floats(3, 64), floats(64), beta=floats(64))
 
 
-@samples("npu_add_rms_norm_dynamic_mx_quant")
+@samples("npu_add_rms_norm_dynamic_mx_quant", chip="950")
 def _add_rms_norm_mx_quant() -> Calls:
     yield call(floats(3, 64), floats(3, 64), floats(64), beta=floats(64), scale_alg=1, dst_type=FLOAT8_E4M3FN)
 
 
-@samples("_npu_rms_norm_backward_quant")
+@samples("_npu_rms_norm_backward_quant", chip="950")
 def _rms_norm_backward_quant() -> Calls:
     yield call(floats(3, 32), floats(3, 32), scales(3, 1), floats(32), scales(1), offset_x=listed([2]))
 
@@ -218,31 +218,31 @@ def _dequant_swiglu_quant() -> Calls:
     yield call(floats(5, 64), quant_scale=scales(1, 32), quant_offset=scales(1, 32), swiglu_mode=1, clamp_limit=1.0)
 
 
-@samples("npu_swiglu_mx_quant")
+@samples("npu_swiglu_mx_quant", chip="950")
 def _swiglu_mx_quant() -> Calls:
     yield call(floats(5, 64), group_index=listed([1, 3], _I64), swiglu_mode=1, scale_alg=2, max_dtype_value=7.0)
     yield call(floats(5, 64), group_index=listed([1, 5], _I64), group_mode=1, axis=-2, dst_type=FLOAT8_E4M3FN)
 
 
-@samples("npu_swiglu_mx_quant_with_dual_axis")
+@samples("npu_swiglu_mx_quant_with_dual_axis", chip="950")
 def _swiglu_mx_quant_both() -> Calls:
     yield call(floats(2, 5, 64))
     yield call(floats(5, 64), group_index=listed([1, 4], _I64), activate_left=False)
 
 
-@samples("_npu_swiglu_backward_mx_quant_with_dual_axis")
+@samples("_npu_swiglu_backward_mx_quant_with_dual_axis", chip="950")
 def _swiglu_backward_mx_quant() -> Calls:
     yield call(floats(2, 5, 64), floats(2, 5, 32))
     yield call(floats(5, 64), floats(5, 32), group_index=listed([1, 4], _I64), activate_left=False)
 
 
-@samples("npu_swiglu_group_quant")
+@samples("npu_swiglu_group_quant", chip="950")
 def _swiglu_group_quant() -> Calls:
     yield call(floats(5, 16), scale=scales(1), quant_mode=2, clamp_limit=1.0)
     yield call(floats(5, 16), weight=scales(5, 1), group_index=listed([1, 3], _I64), quant_mode=3, output_origin=True)
 
 
-@samples("npu_swiglu_group_quant_backward")
+@samples("npu_swiglu_group_quant_backward", chip="950")
 def _swiglu_group_quant_backward() -> Calls:
     yield call(floats(5, 8), floats(5, 16), clamp_limit=1.0)
     yield call(

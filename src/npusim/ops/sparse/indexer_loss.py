@@ -17,7 +17,6 @@ from npusim.ops.sparse.batches import CAUSAL, Batch, read_joined
 from npusim.ops.sparse.chosen import softmax_weights, with_rope
 from npusim.ops.sparse.limits import warn_of_window
 from npusim.ops.sparse.scores import ScoreGradients, Scorer
-from npusim.rules.proof import Proof
 from npusim.target.chips import A2_A3, FROM_A2
 
 _SPARSE, _DENSE = "npu_sparse_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_grad_kl_loss"
@@ -25,15 +24,6 @@ _STATISTICS = "npu_dense_lightning_indexer_softmax_lse"
 _LEAST_PROBABILITY = 1e-8  # the chip clips both distributions to this before their logarithms
 
 _SAME_DTYPE = same_dtype(_SPARSE, "query", "key", "query_index", "key_index")
-_SINKS = limit(
-    f"{_SPARSE}.sinks",
-    "takes `sinks` only on the 950",
-    "Leave sinks out.",
-    A2_A3,
-    "hicann/ops-transformer:attention/sparse_lightning_indexer_grad_kl_loss/docs/"
-    "aclnnSparseLightningIndexerGradKLLossV2.md",
-    proof=Proof("sample(npu_sparse_lightning_indexer_grad_kl_loss, sinks=f32(32))", chip="<<910B|950>>"),
-)
 _SPARSE_SIZES = limit(
     f"{_SPARSE}.size",
     "takes 32, 64 or 128 heads of 512 over one key head, and lists of a multiple of 1024 keys, up to 8192",
@@ -157,7 +147,6 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     (heads, size), key_heads, count = call.query.shape[-2:], call.attention.key_heads, indices.shape[2]
     usual = heads in (32, 64, 128) and (size, key_heads) == (512, 1) and count % 1024 == 0 and count <= 8192
     _SPARSE_SIZES.check(usual, f"{heads} heads of {size} over {key_heads} in key, and sparse_indices of {count}")
-    _SINKS.check(sinks is None, "a tensor")
     for strip in call.batch.strips(max(heads, call.batch.heads)):
         slots, (counts,) = strip.spread(indices)
         if not len(slots):

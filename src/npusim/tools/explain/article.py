@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from npusim.integration import catalogue
 from npusim.rules.rule import Rule
-from npusim.rules.sources import evidence_of, url_of
+from npusim.rules.sources import citation_of, evidence_of
 from npusim.target import releases
 from npusim.target.chips import ALL_CHIPS, DEFAULT_CHIP, Family, find_chip
 from npusim.tools.explain import messages
@@ -50,7 +50,10 @@ def of_rule(rule: Rule) -> str:
             "Message": messages.table().get(rule.id, ""),
             "Fix": rule.cure,
             "Evidence": evidence_of(rule.source).value,
-            "Source": url_of(rule.source),
+            "Source": citation_of(rule.source),
+            "Other chips": "; ".join(
+                f"{evidence_of(each).value}, {citation_of(each)}" for each in rule.further_sources
+            ),
             "Turn off": f"--disable {rule.id}",
         }
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from npusim.device.calls import tensors
+from npusim.ops import samples
 from npusim.ops.aten.rules.kernels import JUDGED, KERNELS, Kernel
 from npusim.ops.registry import OPERATORS
 from npusim.rules.proof import SIDES, Proof, Side
@@ -77,15 +78,15 @@ def _derived(rule: Rule) -> Proof | None:
     if kernel := next((kernel for kernel in KERNELS if kernel.rule is rule), None):
         return _of_kernel(kernel)
     name, _, kind = rule.id.partition(".")
-    samples = (sample for each in OPERATORS.values() if each.name == name for sample in samples_of(each))
-    return next((proof for sample in samples for proof in _of_sample(rule, kind, sample)), None)
+    calls = (sample for each in OPERATORS.values() if each.name == name for sample in samples_of(each))
+    return next((proof for sample in calls for proof in _of_sample(rule, kind, sample)), None)
 
 
 def _home(rule: Rule) -> str:
-    """A chip that has the rule, and if possible the operator that it is named for."""
-    declared = OPERATORS.get(f"npu::{rule.id.partition('.')[0]}")
-    having = [family for family in rule.chips if declared and family in declared.chips]
-    return _by_preference(having or rule.chips)[0].value
+    """A chip that has the rule, and if possible one that takes the samples of the operator that it is named for."""
+    sources = samples.load().get(f"npu::{rule.id.partition('.')[0]}", [])
+    taking = {find_chip(source.chip).family for source in sources}
+    return _by_preference(taking.intersection(rule.chips) or rule.chips)[0].value
 
 
 @functools.cache

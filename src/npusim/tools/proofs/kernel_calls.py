@@ -125,7 +125,6 @@ _CALLS = {
     "searchsorted": "torch.searchsorted(x[0], x)",
     "softmax_backward": "torch.ops.aten._softmax_backward_data(x, x, 1, x.dtype)",
     "stack": "torch.stack([x, x])",
-    "svd": "torch.linalg.svdvals(x)",
     "take": f"x.take({_at(2)})",
     "tanh_backward": "torch.ops.aten.tanh_backward(x, x)",
     "threshold": "F.threshold(x, 0, 1)",

@@ -34,7 +34,7 @@ def on_cpu(kernel, dtype):
 
 @each_kernel
 def test_listed_dtypes_give_the_cpu_s_answer(kernel, monkeypatch, request):
-    monkeypatch.setenv("NPUSIM_DISABLE", "float64-bilinear svd.float32 max_pool2d.indices")  # the wrappers' doing
+    monkeypatch.setenv("NPUSIM_DISABLE", "float64-bilinear max_pool2d.indices")  # the wrappers' doing
     plans.replan()
     request.addfinalizer(plans.replan)
     answers = {dtype: on_cpu(kernel, dtype) for dtype in kernel.accepted(Family.A2)}
@@ -79,7 +79,12 @@ def test_calls_that_take_another_route_pass():
     values = torch.randn(1, 2, 3, 3, dtype=torch.float64)
     for call in (lambda x: x.var(correction=0.5), lambda x: torch.nn.functional.adaptive_avg_pool2d(x, 1)):
         torch.testing.assert_close(call(values.npu()).cpu(), call(values))
-    assert torch.tensor([3], dtype=torch.int8).npu().ceil().round().trunc().item() == 3
+
+
+@pytest.mark.parametrize("name", ["round", "ceil", "trunc"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint16, torch.uint32, torch.uint64])
+def test_rounding_an_integer_never_reaches_the_kernel(name, dtype):
+    assert getattr(torch, name)(torch.tensor([3], dtype=dtype).npu()).tolist() == [3]
 
 
 def test_empty_operands_pass():

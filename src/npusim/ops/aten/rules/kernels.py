@@ -1,4 +1,4 @@
-"""The dtypes and ranks that CANN's kernels accept, from the table in kernels.tsv."""
+"""The dtypes and ranks that CANN's kernels accept, from the tables named kernels.tsv."""
 
 import functools
 from collections.abc import Iterator
@@ -114,11 +114,26 @@ def _promoted(operands: list[Tensor | complex | None]) -> torch.dtype | None:
     return first.dtype
 
 
+def read_rows(path: Path) -> list[list[str]]:
+    return [line.split("\t") for line in path.read_text().splitlines() if not line.startswith("#")]
+
+
+def _merged_rows() -> list[list[str]]:
+    """Our own rows, with their gaps filled from the tables of other folders. Each ends in one source or more."""
+    rows: dict[str, list[str]] = {}
+    own = Path(__file__).with_suffix(".tsv")
+    for path in (own, *sorted(own.parents[2].glob(f"*/{own.name}"))):
+        for *cells, source in read_rows(path):
+            row = rows.setdefault(cells[0], cells)
+            row[: len(cells)] = [new if old in (_UNKNOWN, "-") else old for old, new in zip(row, cells)]
+            row.append(source)
+    return sorted(rows.values())
+
+
 def _read() -> list[Kernel]:
-    lines = Path(__file__).with_suffix(".tsv").read_text().splitlines()
     kernels = []
-    for line in (line for line in lines if not line.startswith("#")):
-        label, name, operators, arguments, rank, *columns, source = line.split("\t")
+    for label, name, operators, arguments, rank, *rest in _merged_rows():
+        columns, (source, *further_sources) = rest[:4], rest[4:]
         rule = Rule(
             f"{label}.dtype",
             f"`{label}` takes only the dtypes that `{name}` lists",
@@ -126,6 +141,7 @@ def _read() -> list[Kernel]:
             source,
             tuple(family for family, column in _COLUMNS.items() if columns[column] != _UNKNOWN),
             code=cann.CALL_FAILED,
+            further_sources=tuple(further_sources),
         )
         overloads = tuple(f"aten::{operator}" for operator in operators.split())
         kernels.append(Kernel(rule, name, overloads, tuple(arguments.split()), rank == "8", tuple(columns)))

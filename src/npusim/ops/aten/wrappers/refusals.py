@@ -20,7 +20,7 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 breaks(
     Rule(
-        "svd.float32",
+        "svd.dtype",
         "`linalg.svd`, and with it `svdvals`, `pinv` and the nuclear norm, takes only float32",
         "Use float32, or do this step on the CPU.",
         wrapper("LinalgSvd"),
