@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from npusim.device.core import native
+from npusim.rules.notices import warn_once
 from npusim.target import machine
-from npusim.target.chips import MIB
+from npusim.target.chips import MIB, Family
 from npusim.target.errors import Code, suffix
+from npusim.target.releases import since
 
 STATISTICS = (
     "allocation",
@@ -107,6 +109,9 @@ def parse_settings(text: str) -> dict[str, Any]:
 
 def configure(changes: dict[str, Any]) -> None:
     settings.update(changes)
+    if settings.get("pin_memory_expandable_segments") and machine.cann() not in since("8.5.0"):
+        warn_once("pin_memory_expandable_segments needs CANN 8.5.0 or later, so it is now False.")
+        settings["pin_memory_expandable_segments"] = False
     expandable = settings.get("expandable_segments", False)
     segment = settings.get("large_segment_size_mb") or (expandable and settings.get("segment_size_mb")) or 20
     native.configure_allocator(
@@ -117,6 +122,7 @@ def configure(changes: dict[str, Any]) -> None:
         settings.get("garbage_collection_threshold", 0.0),
         expandable,
         os.environ.get("PYTORCH_NO_NPU_MEMORY_CACHING", "0") == "0",
+        0 if machine.chip().family == Family.A5 and machine.cann() in since("9.1.0") else 32,
     )
     if "per_process_memory_fraction" in changes:
         for device in range(len(machine.visible_devices())):

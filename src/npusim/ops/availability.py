@@ -32,10 +32,10 @@ NOT_LISTED = Rule(
     "not-listed",
     "upstream's page for an operator, or its table of torch's API, does not list the operator for the chip",
     "It may work all the same, so try it on a card first.",
-    page("npu_swiglu", beta=True),
+    page("npu_moe_gating_top_k"),
     severity="warning",
     report_only=True,
-    proof=Proof("torch_npu.npu_swiglu(f16(2, 64))", chip="<<310P|910B>>", watched=True),
+    proof=Proof("torch_npu.npu_moe_gating_top_k(f16(2, 8), 2)", chip="<<310P|910B>>", watched=True),
 )
 NO_BFLOAT16 = Rule(
     "bfloat16-operand",

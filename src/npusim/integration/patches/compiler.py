@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from npusim.device import compat
+from npusim.integration import porting
 from npusim.integration.patches import wrap
 
 
@@ -18,6 +19,9 @@ def _compile_without_inductor(
     """Inductor has no code generator for the device, so a graph that touches it runs as it was traced."""
     values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes])
     on_npu = any(isinstance(value, Tensor) and value.device.type == "npu" for value in (*inputs, *values))
+    if on_npu and porting.sink:
+        advice = "A card compiles it with torch_npu's Inductor backend, which this run has not tested."
+        porting.sink("changed", "torch.compile generated no code: the traced graph ran operator by operator.", advice)
     return graph.forward if on_npu else original(wrapper, graph, inputs, **settings)
 
 

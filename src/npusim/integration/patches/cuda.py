@@ -15,6 +15,7 @@ from torch.utils import _triton
 from torch.utils._device import DeviceContext, _device_constructors
 
 from npusim.hccl.backend import ProcessGroupHCCL
+from npusim.integration import porting
 from npusim.integration.imports import when_imported
 from npusim.integration.patches import Function
 
@@ -92,9 +93,17 @@ def _moved_arguments(args: Iterable[Any], kwargs: dict[str, Any]) -> tuple[list[
     return [_moved(value) for value in args], kwargs
 
 
+def _names_cuda(value: Any) -> bool:
+    return isinstance(value, (str, torch.device)) and _moved(value) is not value
+
+
 def _with_npu_devices(function: Function) -> Function:
+    name = re.sub(r"^_VariableFunctionsClass|^TensorBase|\.__(init|new)__$", "", function.__qualname__).strip(".")
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if porting.sink and any(map(_names_cuda, (*args, *kwargs.values()))):
+            porting.redirected(f'"cuda" -> "npu" in {name}')
         moved, kwargs = _moved_arguments(args, kwargs)
         return function(*moved, **kwargs)
 
@@ -106,6 +115,8 @@ def _with_hccl(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(function).bind(*args, **kwargs)
         if isinstance(backend := bound.arguments.get("backend"), str):
+            if "nccl" in backend:
+                porting.redirected("the backend nccl -> hccl")
             bound.arguments["backend"] = backend.replace("nccl", "hccl").replace("cuda", "npu")
         return function(*bound.args, **bound.kwargs)
 

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from npusim.device.formats import format_of, is_internal
 from npusim.numerics.dtypes import FLOATS, HALVES, short_name
 from npusim.numerics.preconditions import require_absent
 from npusim.numerics.quant.number_formats import INT4, INT8, encode
 from npusim.numerics.quant.packing import PACKED_SCALES, pack_scale, unpack_offset, unpack_scale
+from npusim.ops import cann
 from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import along, plain_dtype, plus, times, vector
 from npusim.ops.quant.operands import Factor, check_bias, factor_product, product, spread_blocks, unpack_pair
@@ -19,6 +21,15 @@ _INTEGER_DTYPES = limit(
     "on integers takes only the combinations of scale, offset, bias and output dtypes that its page lists",
     "Use a float32 scale and an int32 bias; pertoken_scale needs a half output, and offset an int8 one.",
     proof="torch_npu.npu_quant_matmul(i8(3, 16), i8(16, 8), f32(8), bias=<<f32|i32>>(8))",
+)
+_SCALES = (*PACKED_SCALES, torch.bfloat16, torch.float32)
+_SCALE_DTYPE = limit(
+    "npu_quant_matmul.scale_dtype",
+    "on integers takes no float16 `scale`",
+    "Keep the scale in float32, also in a float16 model.",
+    source="vllm-project/vllm-ascend#6636",
+    code=cann.CALL_FAILED,
+    proof="torch_npu.npu_quant_matmul(i8(3, 16), i8(16, 8), <<f16|f32>>(8))",
 )
 _WIDTH = limit(
     "npu_quant_matmul.width",
@@ -79,7 +90,7 @@ def _integer_dtypes_fit(
     scale: Tensor, offset: Tensor | None, pertoken_scale: Tensor | None, bias: Tensor | None, result: torch.dtype
 ) -> bool:
     """The table for int8 by int8 and int4 by int4, with scales for whole rows and columns."""
-    if scale.dtype not in (torch.float32, torch.bfloat16, *PACKED_SCALES) or result == torch.float32:
+    if result == torch.float32:
         return False
     if scale.dtype == torch.bfloat16 and result not in (torch.bfloat16, torch.int32):
         return False
@@ -132,7 +143,10 @@ def npu_quant_matmul(
         right, offset = right - spread_blocks("offset", offset.float(), right, (0, 1)), None
     elif left.dtype == torch.int8 and a.kind is b.kind and scale.dim() == 1:
         given = {"scale": scale, "offset": offset, "pertoken_scale": pertoken_scale, "bias": bias}
-        if not _integer_dtypes_fit(scale, offset, pertoken_scale, bias, dtype):
+        if scale.dtype not in _SCALES:
+            kernel = "aclnnQuantMatmulWeightNz" if is_internal(format_of(x2)) else "aclnnQuantMatmulV5"
+            _SCALE_DTYPE.broken(cann.wrong_dtype(kernel, "scale", scale.dtype, _SCALES))
+        elif not _integer_dtypes_fit(scale, offset, pertoken_scale, bias, dtype):
             found = ", ".join(f"{name} {short_name(t.dtype)}" for name, t in given.items() if t is not None)
             _INTEGER_DTYPES.check(False, f"{found} for {dtype}")
     if dtype == torch.int32:  # no scale takes part

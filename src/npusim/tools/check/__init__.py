@@ -20,9 +20,11 @@ def start_if_asked() -> None:
     global journal
     if os.environ.get(DIRECTORY) and not journal:
         from npusim.tools import size
-        from npusim.tools.check import watch
+        from npusim.tools.check import porting, watch
         from npusim.tools.check.journals import Journal
 
         journal = Journal(os.environ[DIRECTORY])
         watch.start(journal)
+        if os.environ.get("TORCH_TRANSFER_TO_NPU") == "1":
+            porting.start(journal.directory)
         size.start_if_asked(journal)

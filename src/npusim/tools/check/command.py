@@ -15,7 +15,7 @@ from npusim.target import machine
 from npusim.target.chips import find_chip
 from npusim.tools import check, launch
 from npusim.tools.check import outputs
-from npusim.tools.check.journals import read_adapters, read_findings
+from npusim.tools.check.journals import read_adapters, read_findings, read_porting
 from npusim.tools.check.report import SEVERITIES, Finding, Report, Run
 from npusim.tools.check.supervisor import Watcher, supervise
 from npusim.tools.check.timeline import read_memory
@@ -61,7 +61,9 @@ def supervised(
         start, environment = time.monotonic(), environment | {"NPUSIM_CHIP": chip, check.DIRECTORY: directory}
         status, interrupted, left = supervise(command, environment, watch and watch(directory))
         seconds = round(time.monotonic() - start, 3)
-        yield Run(chip, status, interrupted, seconds, read_memory(directory), left, read_adapters(directory)), directory
+        run = Run(chip, status, interrupted, seconds, read_memory(directory), left, read_adapters(directory))
+        run.porting = read_porting(directory)
+        yield run, directory
 
 
 def run_and_report(

@@ -13,27 +13,38 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from npusim.tools.check.report import Finding, Site, current_rank, reading_order
+from npusim.tools.check.report import Finding, PortingNote, Site, current_rank, reading_order
 
 if TYPE_CHECKING:
     from npusim.rules.places import Place
-    from npusim.rules.rule import Rule
     from npusim.tools.check.origins import Origin
 
 _SUFFIX = ".findings"
+PORTING = ".porting"  # the same form, for the notes of `--from-cuda`
 _ADAPTERS = ".adapters"
 _TAKEN = "taken"  # a folder
 _COUNT = b"%20d "
 _LONGEST_MESSAGE = 4000
 
 
+class _Recorded(Protocol):
+    """A rule, or a kind of note."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def severity(self) -> str: ...
+    @property
+    def cure(self) -> str: ...
+
+
 class Journal:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, suffix: str = _SUFFIX) -> None:
         from npusim.tools.check import origins
 
-        self._here = origins.here
+        self._here, self._suffix = origins.here, suffix
         self._file: int | None = None
         self.move_to(directory)
         os.register_at_fork(after_in_child=lambda: self.move_to(self.directory))
@@ -68,7 +79,7 @@ class Journal:
         """A file that no reader has taken, or can take meanwhile."""
         while True:
             if self._file is None:
-                self._file, self._path = self._create(_SUFFIX)
+                self._file, self._path = self._create(self._suffix)
             fcntl.flock(file := self._file, fcntl.LOCK_EX)
             try:
                 if os.path.exists(self._path):
@@ -80,7 +91,7 @@ class Journal:
 
     def record(
         self,
-        rule: "Rule",
+        rule: _Recorded,
         message: str,
         subject: str = "",
         *,
@@ -106,6 +117,12 @@ class Journal:
 def read_findings(directory: str) -> list[Finding]:
     """The findings of every process that wrote in or under `directory`, taken or not, with their counts added up."""
     return _merged(Path(directory).rglob(f"*{_SUFFIX}"))
+
+
+def read_porting(directory: str) -> list[PortingNote]:
+    found = _merged(Path(directory).rglob(f"*{PORTING}"))
+    notes = (PortingNote(each.rule, each.site, each.message, each.cure) for each in found)
+    return list(dict.fromkeys(notes))
 
 
 def read_adapters(directory: str) -> list[str]:

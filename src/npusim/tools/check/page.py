@@ -68,6 +68,21 @@ def _findings(report: Report) -> list[Markup]:
     return [tag("h2", "Findings"), tag("div", tag("table", *rows), class_="card wide"), *cards]
 
 
+def _porting(report: Report) -> list[Markup]:
+    parts = []
+    for title, grouped in report.porting.items():
+        rows = (
+            tag(
+                "tr",
+                tag("td", message, tag("p", advice, class_="good") if advice else ""),
+                tag("td", *(tag("div", tag("code", site)) for site in sites)),
+            )
+            for (message, advice), sites in grouped.items()
+        )
+        parts += [tag("h2", title), tag("div", tag("table", *rows), class_="card wide")]
+    return parts
+
+
 def ticks(duration: float) -> list[float]:
     decade = 10 ** math.floor(math.log10(duration / 7))
     step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor * 7 >= duration)
@@ -137,6 +152,7 @@ def render(report: Report, sections: list[Markup] | None = None, answers: Sequen
         *answers,
         *(tag("p", caveat, class_="card warning") for caveat in report.caveats),
         *(_findings(report) if report.findings else ()),
+        *_porting(report),
         *sections,
         tag("footer", f"Simulated on the CPU by npusim {npusim.__version__}. Memory is charted in the host's time."),
     )

@@ -16,6 +16,7 @@ from npusim.rules.places import Place
 
 FORMAT_VERSION = 1
 SEVERITIES = ("error", "warning")
+PORTING_TITLES = {"add": "To run on a card", "changed": "Silently changed", "redirected": "Redirected"}
 _LONGEST_SOURCE = 400
 
 
@@ -70,6 +71,14 @@ class Finding:
         return SEVERITIES.index(self.severity) <= SEVERITIES.index(threshold)
 
 
+@dataclass(frozen=True)
+class PortingNote:
+    kind: str  # a key of PORTING_TITLES
+    site: Site
+    message: str
+    advice: str
+
+
 @dataclass
 class MemoryUse:
     """One process's use of one card."""
@@ -108,6 +117,7 @@ class Run:
     memory: list[MemoryUse]
     left_running: int = 0  # processes
     adapters: list[str] = field(default_factory=list)  # those that ran
+    porting: list[PortingNote] = field(default_factory=list)  # under --from-cuda
 
     def __post_init__(self) -> None:
         for use in self.memory:
@@ -181,6 +191,15 @@ class Report:
         if adapters := sorted({name for run in self.runs for name in run.adapters}):
             notes.append(adapters_note(adapters))
         return notes + [f"Turned off: {', '.join(self.disabled)}."] * bool(self.disabled)
+
+    @property
+    def porting(self) -> dict[str, dict[tuple[str, str], list[Site]]]:
+        """Under each title that has any, each message and its advice, with its lines on any chip."""
+        notes = sorted({note for run in self.runs for note in run.porting}, key=lambda note: (note.site, note.message))
+        titled: dict[str, dict[tuple[str, str], list[Site]]] = {title: {} for title in PORTING_TITLES.values()}
+        for note in notes:
+            titled[PORTING_TITLES[note.kind]].setdefault((note.message, note.advice), []).append(note.site)
+        return {title: grouped for title, grouped in titled.items() if grouped}
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(self)

@@ -14,6 +14,7 @@ from npusim.tools.check.report import Finding, Report, Site, printable
 
 _COLOURS = {"error": "red", "warning": "yellow"}
 _BAR = 20
+_SITES_NAMED = 3
 _INDENT = len("  warning  ")
 
 
@@ -86,6 +87,22 @@ def _print_memory(console: Console, report: Report) -> None:
         console.print()
 
 
+def _print_porting(console: Console, report: Report) -> None:
+    for title, grouped in report.porting.items():
+        console.print(Text(title, "bold"))
+        for (message, advice), sites in grouped.items():
+            if not advice:
+                more = f" and {len(sites) - _SITES_NAMED} more" * (len(sites) > _SITES_NAMED)
+                places = plain(", ".join(map(str, sites[:_SITES_NAMED])) + more, "cyan")
+                print_indented(console, Text("  ").join([plain(message), places]), 2)
+                continue
+            print_indented(console, plain(message), 2)
+            for site in sites:
+                print_site(console, site, "at ", 4)
+            print_indented(console, plain(advice, "green"), 4)
+        console.print()
+
+
 def show(report: Report, print_memory: Callable[[Console, Any], None] = _print_memory) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -96,6 +113,7 @@ def show(report: Report, print_memory: Callable[[Console, Any], None] = _print_m
     _print_findings(console, report)
     if len(report.runs) > 1 and report.findings:
         console.print(_by_chip(report), "")
+    _print_porting(console, report)
     print_memory(console, report)
     for caveat in report.caveats:
         print_indented(console, plain(caveat, "yellow"), 0)

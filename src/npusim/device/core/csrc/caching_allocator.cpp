@@ -60,7 +60,6 @@ using c10::CachingAllocator::StatArray;
 using c10::CachingDeviceAllocator::DeviceStats;
 
 constexpr size_t kMiB = 1 << 20;
-constexpr size_t kPadding = 32;
 constexpr size_t kBlockUnit = 512;
 constexpr size_t kSmallLimit = kMiB;
 constexpr size_t kSmallSegment = 2 * kMiB;
@@ -76,6 +75,7 @@ struct Settings {
   double collect_above = 0;
   bool expandable = false;
   bool caching = true;
+  size_t padding = 32;  // added to every request
 };
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
@@ -182,7 +182,7 @@ class CachingAllocator {
   static size_t reserved(const Device& device) { return device.stats.reserved_bytes[0].current; }
 
   size_t rounded(size_t bytes) const {
-    const size_t size = bytes + kPadding;
+    const size_t size = bytes + settings.padding;
     if (!settings.divisions.empty()) {
       const int power = c10::llvm::Log2_64(size);
       const size_t divisions = settings.divisions[std::clamp<int>(power - 20, 0, settings.divisions.size() - 1)];
@@ -602,12 +602,13 @@ std::pair<size_t, size_t> free_and_total_memory(c10::DeviceIndex device) {
 }
 
 TORCH_LIBRARY_FRAGMENT(npusim, m) {
-  m.def("configure_allocator", [](int64_t capacity, int64_t max_split, int64_t large_segment,
-                                  std::vector<int64_t> divisions, double collect_above, bool expandable, bool caching) {
-    std::lock_guard lock(cache.mutex);
-    cache.settings = {size_t(capacity), size_t(max_split), size_t(large_segment), divisions, collect_above, expandable,
-                      caching};
-  });
+  m.def("configure_allocator",
+        [](int64_t capacity, int64_t max_split, int64_t large_segment, std::vector<int64_t> divisions,
+           double collect_above, bool expandable, bool caching, int64_t padding) {
+          std::lock_guard lock(cache.mutex);
+          cache.settings = {size_t(capacity), size_t(max_split), size_t(large_segment), divisions, collect_above,
+                            expandable,       caching,           size_t(padding)};
+        });
   m.def("set_memory_fraction", [](int64_t device, double fraction) {
     const auto index = checked_device(device);
     std::lock_guard lock(cache.mutex);
