@@ -302,3 +302,21 @@ def _sink_is_served(call: Call, learnable_sink: Tensor | None, input_layout: str
 )
 def _has_heads_of_192(call: Call, query: Tensor) -> bool:
     return not call.packed or call.paged or call.query_rope is not None or query.shape[-1] == 192
+
+
+@_bound(
+    f"{_NAME}.first_latent_heads",
+    "in MLA with heads of 512 takes only 32, 64 or 128 query heads for each key head before CANN 8.2.RC1",
+    "Split the heads over fewer ranks, or use a later release of CANN.",
+    source="vllm-project/vllm-ascend#933",
+    releases=before("8.2.RC1"),
+    status=TILING_FAILED,
+    proof=f"""
+        n, x, r = <<16|32>>, f16(1, 1, 2, 512), f16(1, 1, 2, 64)
+        {_CALL}(f16(1, n, 1, 512), x, x, query_rope=f16(1, n, 1, 64), key_rope=r, num_heads=n, num_key_value_heads=1,
+            {_BNSD})
+    """,
+)
+def _has_many_latent_heads(call: Call) -> bool:
+    _, heads, _, size = call.q.shape
+    return call.query_rope is None or size != 512 or heads // call.key_heads in (32, 64, 128)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npusim.device.dry_runs import is_outlining
 from npusim.hccl.communicator import Communicator
 from npusim.numerics.dtypes import FLOATS, HALVES
 from npusim.numerics.permutation import count_choices, take_rows
@@ -23,6 +24,7 @@ from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import divide_by_scale, quantize_dynamic
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import takes
+from npusim.ops.collective import buffer
 from npusim.ops.collective.deployment import Deployment, transposed_runs
 from npusim.ops.limits import limit
 from npusim.ops.quant.arguments import times, vector
@@ -50,7 +52,7 @@ _FLOAT32 = limit(
     "Cast x to float16 or bfloat16.",
     proof=Proof("sample(npu_moe_distribute_dispatch_v2, x=<<f32|f16>>(2, 32))", ranks=2),
 )
-LIMITS = "Rows past those received are zero; the chip leaves them unwritten. `HCCL_BUFFSIZE` is not checked."
+LIMITS = "Rows past those received are zero; the chip leaves them unwritten. Only v2 checks `HCCL_BUFFSIZE`."
 
 
 class Rows(NamedTuple):
@@ -151,13 +153,15 @@ class _Dispatch(Deployment):
     y_dtype: int | None = None
 
 
-def _dispatch(layout: _Dispatch, assist_width: int = 0) -> tuple[Tensor, ...]:
+def _dispatch(layout: _Dispatch, assist_width: int = 0, checks_buffer: bool = False) -> tuple[Tensor, ...]:
     x, expert_scales, ranks, k = layout.x, layout.expert_scales, layout.ep_world_size, layout.k
     require_shapes("expert_ids[T,K] x[T,_] expert_scales[T,K]", **vars(layout))
     require_choice("expert_token_nums_type", layout.expert_token_nums_type, 0, 1)
     require_choice("quant_mode", layout.quant_mode, _NONE, _STATIC, _PER_TOKEN, _PER_TILE, _MX)
     _MODES.check(layout.quant_mode in (_NONE, _PER_TOKEN), layout.quant_mode)
     layout.check_limits(x.shape[1])
+    if checks_buffer and (has_values(x) or is_outlining()):  # comparing would fix a symbolic size
+        buffer.check(layout, x.shape[1])
     pair_size, quantising = 1 + layout.paired, (layout.scales, layout.quant_mode, layout.y_dtype)
 
     if has_values(x):
@@ -225,4 +229,4 @@ def npu_moe_distribute_dispatch_v2(layout: _Dispatch, x_dtype: int | None, scale
         if code is not None and tensor is not None and named_type(code) != tensor.dtype:  # its bytes travel unread
             is_packed = tensor.dtype not in FLOATS and find_format(code)
             require(is_packed, f"{name} must name what a tensor of {tensor.dtype} holds, but is {named_type(code)}")
-    return _dispatch(layout, ASSIST_WIDTH)
+    return _dispatch(layout, ASSIST_WIDTH, checks_buffer=True)
