@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from generate_wrappers_doc import followed, render
 from support import assert_same_gradients
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
@@ -123,3 +124,9 @@ def test_cpu_scalars_are_taken_where_the_wrapper_moves_them():
     assert x.tolist() == [3, 2]
     with pytest.raises(RuntimeError, match=r"Expected NPU tensor(.|\n)*\[cpu-scalar\]"):
         x.index_put_((x[:1].long() * 0,), two)
+
+
+def test_the_page_describes_every_difference():
+    for name, columns in followed().items():
+        assert all(text for entries in columns.values() for text in entries), name
+    assert "| `bmm` | `out-dtype`, `jit.dtype` |  |  | Broadcasts a batch of one. |" in render()

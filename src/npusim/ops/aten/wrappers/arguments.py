@@ -73,7 +73,7 @@ _NO_HOST_SCALARS = {
     "self other": """
         logical_or.out logical_xor logical_xor.out min.out xlogy.Tensor xlogy.OutTensor xlogy_.Tensor __lshift__.Tensor
         __rshift__.Tensor __ilshift__.Tensor __irshift__.Tensor bitwise_left_shift.Tensor_out
-        bitwise_right_shift.Tensor_out
+        bitwise_right_shift.Tensor_out bitwise_left_shift.Tensor bitwise_right_shift.Tensor
     """,
     "self": "logical_and logical_and.out logical_or",
     "other": "bitwise_xor_.Tensor",

@@ -204,5 +204,5 @@ def _attention(
 
 @gives(None, "_fused_sdp_choice")
 def _backend(usual: Kernel, *args: Any, **kwargs: Any) -> int:
-    """Always the backend `OVERRIDEABLE`."""
+    """Always chooses the backend `OVERRIDEABLE`."""
     return torch._C._SDPBackend.OVERRIDEABLE.value

@@ -17,6 +17,7 @@ from npusim.device.plans import Check, Plan
 from npusim.ops.aten import support
 from npusim.ops.aten.rules import detours
 from npusim.rules import switches
+from npusim.rules.notices import warn_once
 from npusim.rules.rule import Rule
 
 Kernel = Callable[..., Any]
@@ -32,12 +33,15 @@ class Difference:
     rule: Rule | None
     options: dict[str, Any] = field(default_factory=dict)
     with_jit: bool = False  # the older kernels, which JIT compile and internal formats bring in, do the same
+    only_jit: bool = False
 
     def holds_for(self, name: str) -> bool:
         return self.with_jit or "aclnn-only" in support.traits(name)
 
     def applies(self, name: str) -> bool:
         is_on = self.rule.active if self.rule else not switches.all_off()
+        if self.only_jit:
+            return is_on and options.compiles_just_in_time()
         return is_on and (self.holds_for(name) or not options.compiles_just_in_time())
 
 
@@ -52,7 +56,8 @@ def wrapper(name: str) -> str:
 def _declare(kind: Any, operators: str, rule: Rule | None, settings: dict[str, Any]) -> Callable[[Function], Function]:
     def declare(function: Function) -> Function:
         names = tuple(f"aten::{overload}" for overload in operators.split())
-        difference = Difference(kind, names, function, rule, settings, settings.pop("with_jit", False))
+        only_jit = settings.pop("only_jit", False)
+        difference = Difference(kind, names, function, rule, settings, settings.pop("with_jit", only_jit), only_jit)
         for name in names:
             DIFFERENCES.setdefault(name, []).append(difference)
         return function
@@ -60,10 +65,11 @@ def _declare(kind: Any, operators: str, rule: Rule | None, settings: dict[str, A
     return declare
 
 
-def breaks(rule: Rule, operators: str, message: Kernel, **trigger: Any) -> None:
+def breaks(rule: Rule | None, operators: str, message: Kernel, **trigger: Any) -> None:
     """A refusal or a warning. `message` takes arguments by name, and gives a false value if the call is sound.
 
     `trigger` has the fields of a `Check`, and keeps sound calls out of Python. Without one, every call is seen.
+    A warning that points to no fault has no rule.
     """
     _declare("checks", operators, rule, trigger)(message)
 
@@ -89,8 +95,10 @@ def _of(name: str, kind: str) -> list[Difference]:
 
 def _inspect(name: str, difference: Difference, arguments: Arguments) -> None:
     message = call_by_name(difference.function, arguments | {"arguments": arguments})
-    if not message or not difference.rule or detours.under_way():
+    if not message or detours.under_way():
         return
+    if not difference.rule:
+        return warn_once(message)
     on_card = (tensor for value in arguments.values() for tensor in tensors_in(value) if not tensor.is_cpu)
     if difference.holds_for(name) or not any(formats.is_internal(formats.format_of(tensor)) for tensor in on_card):
         difference.rule.broken(message, name.removeprefix("aten::").partition(".")[0])

@@ -146,3 +146,11 @@ breaks(
     ),
     with_jit=True,
 )
+
+
+def _announce() -> str:
+    """Says once that it runs."""
+    return "Non finite check and unscale on NPU device!"
+
+
+breaks(None, "_amp_foreach_non_finite_check_and_unscale_", _announce, with_jit=True)

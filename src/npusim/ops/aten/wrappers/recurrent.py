@@ -76,6 +76,20 @@ breaks(
 )
 breaks(
     Rule(
+        "lstm.dropout",
+        "an LSTM applies no dropout between its layers. npusim does",
+        "Stack single LSTMs, with nn.Dropout between them.",
+        _OLDER_LSTM,
+        BEFORE_950,
+        severity="warning",
+        proof="torch.nn.LSTM(4, 4, 2, dropout=<<0.5|0>>).npu()(f32(3, 2, 4))",
+    ),
+    "lstm.input lstm.data",
+    lambda num_layers, dropout, train: train and dropout and num_layers > 1 and "The chip ignores an LSTM's dropout.",
+    with_jit=True,
+)
+breaks(
+    Rule(
         "lstm.older_kernel",
         "an LSTM with several layers, two directions or no bias runs on the older kernels, which compile on first use",
         "Stack single LSTMs if the first step is too slow.",

@@ -129,7 +129,7 @@ def _random(usual: Kernel, self: Tensor, *, generator: torch.Generator | None = 
 
 @accepts("bmm bmm.out", float32=True)
 def _broadcast_batches(usual: Kernel, self: Tensor, mat2: Tensor, out: Tensor | None = None) -> Tensor | None:
-    """A batch of one broadcasts."""
+    """Broadcasts a batch of one."""
     if not self.dim() == mat2.dim() == 3 or len(self) == len(mat2) or 1 not in (len(self), len(mat2)):
         return None
     dtype, batch = torch.promote_types(self.dtype, mat2.dtype), max(len(self), len(mat2))
@@ -139,7 +139,7 @@ def _broadcast_batches(usual: Kernel, self: Tensor, mat2: Tensor, out: Tensor | 
 
 @accepts("round.decimals round_.decimals")
 def _round_integers(usual: Kernel, self: Tensor, *, decimals: int) -> Tensor | None:
-    """int32 and int64 take `decimals`."""
+    """Takes `decimals` for int32 and int64."""
     if self.dtype not in INDICES:
         return None
     result = self.clone() if decimals >= 0 else self.double().round(decimals=decimals).to(self.dtype)
@@ -158,7 +158,7 @@ _THROUGH = {
 
 
 def _through(lacking: tuple[torch.dtype, ...], wide: torch.dtype, usual: Kernel, *args: Any, **kwargs: Any) -> Any:
-    """The kernel has dtypes that the CPU's lacks. The mean of integers is cut to an integer."""
+    """Takes the bools or integers that its kernel lists, and the result has their dtype."""
     if (dtype := args[0].dtype) not in lacking or kwargs.get("dtype"):
         return None
     result = usual(*mapped(lambda each: each.to(wide) if each.dtype in lacking else each, Tensor, args), **kwargs)
@@ -171,7 +171,7 @@ for _operators, _dtypes in _THROUGH.items():
 
 @accepts("sub.Tensor")
 def _subtract_bools(usual: Kernel, self: Tensor, other: Any, **alpha: Any) -> Tensor | None:
-    """One operand may be a tensor of bools."""
+    """Takes bools as one of its operands."""
     if not isinstance(other, Tensor) or (self.dtype == torch.bool) == (other.dtype == torch.bool):
         return None
     dtype = torch.result_type(self, other)
@@ -180,13 +180,13 @@ def _subtract_bools(usual: Kernel, self: Tensor, other: Any, **alpha: Any) -> Te
 
 @accepts("isin.Tensor_Tensor")
 def _find_bools(usual: Kernel, elements: Tensor, test_elements: Tensor, **kwargs: bool) -> Tensor | None:
-    """Bools are taken."""
+    """Takes bools."""
     operands = (each.to(torch.uint8) if each.dtype == torch.bool else each for each in (elements, test_elements))
     return usual(*operands, **kwargs) if torch.bool in (elements.dtype, test_elements.dtype) else None
 
 
 @accepts("scatter_reduce.two scatter_reduce_.two")
 def _scatter_add(usual: Kernel, self: Tensor, *args: Any, include_self: bool = True) -> Tensor | None:
-    """For float32 with `include_self`, "add" means "sum"."""
+    """Takes `"add"` for `"sum"`, in float32 with `include_self`."""
     is_taken = args[-1] == "add" and include_self and self.dtype == torch.float32
     return usual(self, *args[:-1], "sum") if is_taken else None
