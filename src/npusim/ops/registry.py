@@ -73,6 +73,7 @@ class Operator:
     dynamic_shape: str = ""
     takes_cpu: bool = False
     has_side_effect: bool = False
+    repeatable: bool = False
 
     def __post_init__(self) -> None:
         self.schema = " ".join(self.schema.split())
@@ -251,6 +252,7 @@ def operator(schema: str, **options: Any) -> Callable[[Body], Body]:
     shape: stands in for the body where there are no values. Only an `on_device` body needs one, for fake tensors.
     takes_cpu: with `on_device`, the body also gets the calls whose tensors are all on the CPU.
     has_side_effect: a compiler must keep the call although nothing uses a result.
+    repeatable: the core may repeat the body's calls without it, as `ops/repeats.py` lets it for whole families.
     deprecated: warn once, as upstream does.
     """
 

@@ -9,5 +9,5 @@ FAMILIES = ("activations", "attention", "caches", "matmul", "moe", "norms", "qua
 
 
 def edit_plan(name: str, plan: Plan) -> None:
-    if (declared := OPERATORS.get(name)) and declared.family in FAMILIES:
+    if (declared := OPERATORS.get(name)) and (declared.repeatable or declared.family in FAMILIES):
         plan.stand_in = Repeatable(declared.run)

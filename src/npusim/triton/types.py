@@ -1,5 +1,6 @@
 """The language's types, and how two of them meet."""
 
+import functools
 import operator
 from typing import Any
 
@@ -151,12 +152,17 @@ for _function in (bool, int, float, hash, iter):
     _forward(_function.__name__, _function)
 
 
+_LITERAL_RANGES = [
+    (kind, kind.get_int_min_value(), kind.get_int_max_value()) for kind in (int32, uint32, int64, uint64)
+]
+
+
 def type_of_literal(value: Any) -> dtype:
     if isinstance(value, bool):
         return int1
     if isinstance(value, int):
-        for candidate in (int32, uint32, int64, uint64):
-            if candidate.get_int_min_value() <= value <= candidate.get_int_max_value():
+        for candidate, least, most in _LITERAL_RANGES:
+            if least <= value <= most:
                 return candidate
         raise ValueError(f"Nonrepresentable integer {value}.")
     if isinstance(value, float):
@@ -164,6 +170,7 @@ def type_of_literal(value: Any) -> dtype:
     raise TypeError(f"cannot convert {value!r} of type {type(value)} to tensor")
 
 
+@functools.cache
 def common_type(first: dtype, second: dtype, divides: bool = False) -> dtype:
     pair = {first, second}
     if first.kind < 2 and second.kind < 2:

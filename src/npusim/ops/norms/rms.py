@@ -44,7 +44,7 @@ def rms_normalise(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Ten
     return scaled.mul_(widen(gamma)), rstd
 
 
-def _rounded(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def rms_rounded(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     if row_kernels.take(x, gamma) and gamma.shape == x.shape[-1:]:
         return row_kernels.rms_norm(x, gamma, epsilon)
     result, rstd = rms_normalise(x, gamma, epsilon)
@@ -74,7 +74,7 @@ def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, T
     """The input over its root mean square, times gamma, and the reciprocal of that root."""
     if gamma.dtype != self.dtype:
         _GAMMA_DTYPE.check(gamma.dtype == torch.float32, f"{gamma.dtype} for {self.dtype}")
-    return _rounded(self, gamma, epsilon)
+    return rms_rounded(self, gamma, epsilon)
 
 
 @operator("npu::npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)")
@@ -103,7 +103,7 @@ def npu_rms_norm_backward(dy: Tensor, self: Tensor, gamma: Tensor, rstd: Tensor)
 def npu_gemma_rms_norm(self: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """RMS normalisation that scales by `1 + gamma`."""
     check_same_dtype(_GEMMA_DTYPES, self, gamma)
-    return _rounded(self, widen(gamma) + 1, epsilon)
+    return rms_rounded(self, widen(gamma) + 1, epsilon)
 
 
 @operator(
@@ -116,7 +116,7 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
     check_same_dtype(_ADD_DTYPES, x1, x2, gamma)
     require_shape("x2", x2, *x1.shape)
     total = (x1 + x2).to(x1.dtype)
-    return *_rounded(total, gamma, epsilon), total
+    return *rms_rounded(total, gamma, epsilon), total
 
 
 @operator(

@@ -7,7 +7,7 @@ from npusim.integration.projects.vllm_ascend.variants import as_torch_npu
 from npusim.numerics.preconditions import require_choice, require_range
 from npusim.numerics.quant.quantiser import quantize_dynamic
 from npusim.numerics.rotary import rotate_into
-from npusim.ops.norms.rms import rms_normalise
+from npusim.ops.norms.rms import rms_normalise, rms_rounded
 from npusim.ops.quant.arguments import plus, times
 from npusim.ops.registry import Tensors
 from npusim.target.errors import require
@@ -17,12 +17,15 @@ from npusim.target.errors import require
     """_C_ascend::npu_add_rms_norm_bias(Tensor x1, Tensor x2, Tensor gamma, Tensor? beta=None, float epsilon=1e-6)
     -> (Tensor y, Tensor rstd, Tensor x)""",
     shapes="x1[*S] x2[*S] gamma[*G] beta[*G]",
+    repeatable=True,
 )
 def npu_add_rms_norm_bias(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensors:
     """RMS normalisation of `x1 + x2`, plus `beta`, with the reciprocal root and the sum."""
     total = (x1 + x2).to(x1.dtype)
+    if beta is None:
+        return *rms_rounded(total, gamma, epsilon), total
     result, rstd = rms_normalise(total, gamma, epsilon)
-    return plus(result, beta).to(x1.dtype), rstd, total
+    return (result + beta).to(x1.dtype), rstd, total
 
 
 @adapter("_C_ascend::npu_gemma_rms_norm(Tensor x, Tensor gamma, float epsilon=1e-6) -> (Tensor y, Tensor rstd)")
