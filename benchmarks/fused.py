@@ -1,6 +1,8 @@
 """The most used fused operators, each beside the obvious PyTorch code for it. `tokens` sets the size."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,7 @@ from workloads import PlainOps
 import torch_npu
 
 HIDDEN, EXPERTS, TOP_K = 2048, 8, 2
+VERSIONS = 3  # of each call's arguments
 Pair = tuple[Work, Work]  # plain on the CPU, fused on the device
 
 
@@ -61,7 +64,7 @@ def npu_grouped_matmul(tokens: int) -> Pair:
         modes = {"split_item": 2, "group_type": 0, "group_list_type": 1}
         return torch_npu.npu_grouped_matmul([x], [weights], group_list=counts, **modes)
 
-    counts = torch.full([EXPERTS], tokens // EXPERTS)
+    counts = torch.randint(EXPERTS, [tokens]).bincount(minlength=EXPERTS)
     return _pair(plain, fused, _half(tokens, HIDDEN), _half(EXPERTS, HIDDEN, 512), counts)
 
 
@@ -72,15 +75,17 @@ def npu_fusion_attention(tokens: int) -> Pair:
     def plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         return (q @ k.mT * 0.125).masked_fill(mask, -torch.inf).softmax(-1, torch.float32).to(q.dtype) @ v
 
-    return _pair(plain, fused, *_half(3, tokens // 512, 8, 512, 64), torch.ones(512, 512, dtype=torch.bool).triu(1))
+    length = min(tokens, 512)
+    mask = torch.ones(length, length, dtype=torch.bool).triu(1)
+    return _pair(plain, fused, *_half(3, tokens // length, 8, length, 64), mask)
 
 
 def npu_fused_infer_attention_score(tokens: int) -> Pair:
     """One decoding step of four sequences over a paged cache."""
-    pages = 4 * tokens // 128
+    pages = 4 * math.ceil(tokens / 128)
 
     def plain(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
-        keys, values = (cache[table].view(4, tokens, 2, 128).transpose(1, 2) for cache in (k, v))
+        keys, values = (cache[table].view(4, -1, 2, 128)[:, :tokens].transpose(1, 2) for cache in (k, v))
         return F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
 
     def fused(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +120,17 @@ def npu_quant_matmul(tokens: int) -> Pair:
 
     x, weight = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((tokens, HIDDEN), (HIDDEN, 512)))
     return _pair(plain, partial(torch_npu.npu_quant_matmul, output_dtype=torch.bfloat16), x, weight, torch.rand(512))
+
+
+def with_changing_values(build: Callable[[int], Pair], tokens: int) -> Pair:
+    """Each call has other values than the last, as in a model: other experts, other rows and other pages."""
+
+    def in_turn(works: Sequence[Work]) -> Work:
+        following = itertools.cycle(works).__next__
+        return lambda: following()()
+
+    plain, fused = map(in_turn, zip(*(build(tokens) for _ in range(VERSIONS))))
+    return plain, fused
 
 
 FUSED = [function for name, function in dict(globals()).items() if name.startswith("npu_")]

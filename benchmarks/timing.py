@@ -4,14 +4,18 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+import torch
+
 Work = Callable[[], object]
 
 
 def _seconds_each(work: Work, calls: int) -> float:
-    start = time.perf_counter()
+    """With one thread it is CPU time, which a busy machine changes little."""
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
     for _ in range(calls):
         work()
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def compare(baseline: Work, others: Sequence[Work], budget: float) -> tuple[float, list[float]]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 import torch_npu
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from llama import Config, Llama, PlainOps, loss_on
+from llama import Config, Llama, PlainOps, as_graph, loss_on
 
 LLAMA = Config(layers=4, hidden=512, heads=8, kv_heads=8, inner=1376, vocabulary=4096, context=256)
 
@@ -46,6 +47,18 @@ def decode(device: str, dtype: torch.dtype, scale: int) -> Work:
     cache, position = model.new_cache(scale), torch.tensor([LLAMA.context - 1], device=device)
     tokens = torch.randint(LLAMA.vocabulary, (scale, 1)).to(device)
     return lambda: model(tokens, position, cache).argmax(-1)
+
+
+def eager_and_replayed(config: Config) -> tuple[Work, Work]:
+    """One decoding step with the fused operators. The replay includes copying its arguments in."""
+    model = Llama(config).to("npu", torch.bfloat16).requires_grad_(False)
+    cache, position = model.new_cache(), torch.tensor([config.context - 1], device="npu")
+    token = torch.randint(config.vocabulary, (1, 1)).npu()
+
+    def step(token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        return model(token, position, cache).argmax(-1)
+
+    return partial(step, token, position), partial(as_graph(step), token, position)
 
 
 def _training_step(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Work:
@@ -91,3 +104,5 @@ WORKLOADS = [
     Workload("conv + BatchNorm training", train_convolutions, torch.float16, 1.3),
     Workload("npu_fusion_attention", attention, torch.bfloat16, 1.5),
 ]
+
+GRAPHS = {"2 layers, hidden size 128": Config(), "4 layers, hidden size 512": LLAMA}
