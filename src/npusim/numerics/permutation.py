@@ -8,17 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npusim.numerics.preconditions import has_values, require_within
+from npusim.numerics.preconditions import has_values, lies_within, require_within
 
 _BLOCK = 1 << 18  # elements widened at a time, so that they stay in the cache
 
 
 def are_within(places: Tensor, count: int) -> bool:
     """Whether there are values, and all lie in [0, count)."""
-    if not has_values(places) or not places.numel():
-        return False
-    least, most = places.aminmax()
-    return least.item() >= 0 and most.item() < count
+    return has_values(places) and places.numel() > 0 and lies_within(places, 0, count)
 
 
 def require_slots(name: str, slots: Tensor, row_count: int) -> None:

@@ -58,12 +58,19 @@ def given(name: str, tensor: torch.Tensor | None, when: str = "") -> torch.Tenso
     return tensor
 
 
+def lies_within(values: torch.Tensor, low: int, high: int) -> bool:
+    """Whether every value lies in [low, high). Python reads only the answer, which a repeated call gives again."""
+    if values.dtype not in (torch.int32, torch.int64):
+        return not values.numel() or (low <= int(values.min()) and int(values.max()) < high)
+    least, most = max(low, torch.iinfo(values.dtype).min), min(high - 1, torch.iinfo(values.dtype).max)
+    return torch.equal(values.clamp(least, most), values) if least <= most else not values.numel()
+
+
 def require_within(name: str, values: torch.Tensor, low: int, high: int) -> None:
     """Every value lies in [low, high). That is checked whenever the values are there."""
-    if has_values(values) and values.numel():
+    if has_values(values) and not lies_within(values, low, high):
         least, most = int(values.min()), int(values.max())
-        if not low <= least <= most < high:
-            require_values(False, f"{name} must lie in [{low}, {high}), but spans {least} to {most}")
+        require_values(False, f"{name} must lie in [{low}, {high}), but spans {least} to {most}")
 
 
 def require_range(name: str, value: float | Sequence[float], low: float, high: float | None = None) -> None:

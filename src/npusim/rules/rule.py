@@ -73,9 +73,9 @@ class Rule:
 
     @property
     def active(self) -> bool:
-        note_occasion()
         if machine.chip().family not in self.chips or machine.cann() not in self.releases:
             return False
+        note_occasion()  # the switches may change at any time
         return not (switches.all_off() or self.id in switches.disabled() or (self.report_only and not sink))
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from npusim.numerics.attention.core import Attended, Scoring, attend, require_matching
 from npusim.numerics.attention.layouts import Span
-from npusim.numerics.preconditions import has_values, require_rank, require_values
+from npusim.numerics.preconditions import has_values, lies_within, require_rank, require_values
 from npusim.numerics.sizes import ceil_div, round_up
 from npusim.target.errors import require
 
@@ -61,8 +61,9 @@ class Pages:
         require(rows >= len(lengths), f"{table} has {rows} rows, but {name} has {len(lengths)} sequences")
         if not 0 <= min(lengths, default=0) <= most <= self.room:
             require(False, f"{name} must lie between 0 and the {self.room} tokens that {table} covers: {lengths}")
-        entries = self.table[:, : self._columns(most)].tolist() if has_values(self.table) else ()
-        for row, tokens in zip(entries, lengths):
+        if not has_values(self.table) or lies_within(entries := self.table[:, : self._columns(most)], 0, self.count):
+            return
+        for row, tokens in zip(entries.tolist(), lengths):
             if (used := row[: self._columns(tokens)]) and not 0 <= min(used) <= max(used) < self.count:
                 span = f"{min(used)} to {max(used)}"
                 require_values(False, f"the entries of {table} must lie in [0, {self.count}), but a row spans {span}")
@@ -73,8 +74,8 @@ class Pages:
     def __call__(self, entries: Entries, tokens: slice) -> Tensor:
         columns = self._columns(tokens.stop)  # entries past the end of a sequence may hold anything
         numbers = self.table[entries, :columns].long().clamp(0, self.count - 1)
-        pages = self.blocks.index_select(0, numbers.flatten())
-        return pages.view(numbers.shape[0], columns * self.block_size, self.heads, self.size)[:, tokens].transpose(1, 2)
+        pages = self.blocks[:, : tokens.stop].index_select(0, numbers.flatten())
+        return pages.view(numbers.shape[0], columns * pages.shape[1], self.heads, self.size)[:, tokens].transpose(1, 2)
 
 
 def _sees_everything(queries: int, keys: int, scoring: Scoring) -> bool:

@@ -1,6 +1,8 @@
 """A paged cache is handled as a view [blocks, block size, ...] in which a slot numbers one token's features."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from npusim.numerics.preconditions import (
     given,
     has_values,
+    lies_within,
     require_absent,
     require_choice,
     require_rank,
@@ -18,6 +21,8 @@ from npusim.numerics.quant.quantiser import quantize
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.quant.chip_formats import find_format
 from npusim.target.errors import require
+
+Write = Callable[[], object]
 
 _STRIP_BYTES = 32
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # indexing has no kernels for some dtypes
@@ -40,6 +45,11 @@ def as_strips(name: str, cache: Tensor) -> Tensor:
 
 def write_slots(name: str, pages: Tensor, slots: Tensor, tokens: Tensor, index: str = "the index") -> None:
     """Put each of `tokens` in its slot, which the argument `index` gave. A negative slot is padding, and skipped."""
+    checked_write(name, pages, slots, tokens, index)()
+
+
+def checked_write(name: str, pages: Tensor, slots: Tensor, tokens: Tensor, index: str) -> Write:
+    """`write_slots`, with the writing left for later, so that a call can make all its checks first."""
     slots = slots.flatten().long()
     count, features = slots.shape[0], pages.shape[2:]
     require(tokens.dtype == pages.dtype, f"{name} has dtype {pages.dtype}, but its new entries have {tokens.dtype}")
@@ -47,11 +57,17 @@ def write_slots(name: str, pages: Tensor, slots: Tensor, tokens: Tensor, index: 
         tokens.numel() == count * math.prod(features),
         f"{name} holds {list(features)} in each slot, so the {count} of {index} cannot take {list(tokens.shape)}",
     )
-    if has_values(pages):
+    if not has_values(pages):
+        return lambda: None
+    bits, (blocks, size) = _BITS[pages.itemsize], pages.shape[:2]
+    entries = tokens.view(bits).reshape(count, *features)
+    if not lies_within(slots, 0, blocks * size):
         real = slots >= 0
-        slots, bits, size = slots[real], _BITS[pages.itemsize], pages.shape[1]
-        require_within(f"from {index}, the slots of {name}", slots, 0, pages.shape[0] * size)
-        pages.view(bits)[slots // size, slots % size] = tokens.view(bits).reshape(count, *features)[real]
+        slots, entries = slots[real], entries[real]
+        require_within(f"from {index}, the slots of {name}", slots, 0, blocks * size)
+    else:
+        entries = entries.clone()  # they may lie in the cache
+    return functools.partial(pages.view(bits).index_put_, (slots // size, slots % size), entries)
 
 
 def read_slots(pages: Tensor, slots: Tensor) -> Tensor:

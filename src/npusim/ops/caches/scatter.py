@@ -12,7 +12,7 @@ from npusim.numerics.dtypes import INDICES, widen
 from npusim.numerics.preconditions import given, require_choice, require_rank, require_shape, require_within
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import on_copies
-from npusim.ops.caches.pages import from_strips, write_slots
+from npusim.ops.caches.pages import Write, checked_write, from_strips
 from npusim.ops.limits import page, warn_unread
 from npusim.ops.registry import operator
 from npusim.target.errors import require
@@ -25,7 +25,7 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def _scatter(name: str, tokens: Tensor, cache: Tensor, slots: Tensor, in_strips: bool, index: str) -> None:
+def _scatter(name: str, tokens: Tensor, cache: Tensor, slots: Tensor, in_strips: bool, index: str) -> Write:
     pages = from_strips(f"{name}_cache", cache) if in_strips else cache
     require_shapes(f"{name}[T,_,_] {index}[T]", **{name: tokens, index: slots})
     if in_strips:
@@ -36,12 +36,12 @@ def _scatter(name: str, tokens: Tensor, cache: Tensor, slots: Tensor, in_strips:
         )
     else:
         require_shape(f"for this {name}, {name}_cache", cache, None, None, *tokens.shape[1:])
-    write_slots(f"{name}_cache", pages, slots, tokens, index)
+    return checked_write(f"{name}_cache", pages, slots, tokens, index)
 
 
 def _update(
     name: str, tokens: Tensor, cache: Tensor, slots: Tensor, in_strips: bool, *compression: Tensor | None
-) -> None:
+) -> Write:
     """Each head of each sequence of 4-D tokens fills consecutive slots with a shortened history.
 
     Without `starts` that is the last `windows` tokens. With them, the window that begins there shrinks to its mean.
@@ -72,7 +72,7 @@ def _update(
         tokens = torch.where(merged[..., None], mean.to(tokens.dtype), tokens)
         kept = (position < end) & (~merged | (position == start))
     slots = torch.where(kept & (slots[:, None] >= 0), slots[:, None] + kept.cumsum(1) - 1, -1)
-    write_slots(f"{name}_cache", cache, slots, tokens, "slot_mapping")
+    return checked_write(f"{name}_cache", cache, slots, tokens, "slot_mapping")
 
 
 @operator(
@@ -94,8 +94,9 @@ def npu_scatter_pa_kv_cache(
 ) -> None:
     """Write new keys and values into their slots of paged caches, plain or NZ."""
     require_choice("cache_mode", cache_mode, "PA_NZ", "Norm", None)
-    for name, tokens, cache in (("key", key, key_cache), ("value", value, value_cache)):
-        _update(name, tokens, cache, slot_mapping, cache_mode == "PA_NZ", compress_lens, compress_seq_offsets, seq_lens)
+    shared = slot_mapping, cache_mode == "PA_NZ", compress_lens, compress_seq_offsets, seq_lens
+    for write in (_update("key", key, key_cache, *shared), _update("value", value, value_cache, *shared)):
+        write()
 
 
 operator(
@@ -120,7 +121,7 @@ def npu_scatter_pa_cache(
     key_cache: Tensor,
 ) -> Tensor:
     """Write new keys into their slots of a paged cache."""
-    _update("key", key, key_cache, slot_mapping, False, compress_lens, compress_seq_offsets, seq_lens)
+    _update("key", key, key_cache, slot_mapping, False, compress_lens, compress_seq_offsets, seq_lens)()
     return key_cache
 
 
@@ -135,11 +136,12 @@ def npu_reshape_and_cache(
     if is_fake(key_cache):  # it has no format to tell its layout by
         return
     in_strips = format_of(key_cache) == format_of(value_cache) == Format.FRACTAL_NZ
-    _scatter("key", key, key_cache, slot_indices, in_strips, "slot_indices")
-    _scatter("value", value, value_cache, slot_indices, in_strips, "slot_indices")
+    shared = slot_indices, in_strips, "slot_indices"
+    for write in (_scatter("key", key, key_cache, *shared), _scatter("value", value, value_cache, *shared)):
+        write()
 
 
 @operator("atb::_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
 def npu_reshape_and_cache_siso(key: Tensor, key_cache: Tensor, slot_indices: Tensor) -> None:
     """Write new keys into their slots of a paged cache."""
-    _scatter("key", key, key_cache, slot_indices, in_strips=False, index="slot_indices")
+    _scatter("key", key, key_cache, slot_indices, in_strips=False, index="slot_indices")()

@@ -10,6 +10,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from npusim.device.core import private_library
 from npusim.numerics.preconditions import require_absent
 from npusim.numerics.quant.microscaling import MX_BLOCK
 from npusim.numerics.quant.number_formats import INT4, INT8
@@ -18,7 +19,7 @@ from npusim.numerics.quant.products import spread
 from npusim.numerics.shapes import require_shapes
 from npusim.numerics.sizes import ceil_div
 from npusim.ops.aten.half_precision import MIN_EXTENT, emulated_dtypes
-from npusim.ops.matmul.groups import Groups, occupied
+from npusim.ops.matmul.groups import Groups, groups_of, occupied
 from npusim.ops.quant.operands import Factor, mx_scaled, product
 from npusim.target.errors import require
 
@@ -50,6 +51,22 @@ def rounded_product(x: Tensor, weight: Tensor, out: Tensor) -> None:
         torch.mm(x, weight, out=out)
     else:
         out.copy_(float_product(x, weight))
+
+
+def _stacked_products(x: Tensor, weight: Tensor, group_list: Tensor, list_type: int, dtype: torch.dtype) -> Tensor:
+    groups = groups_of(group_list.long().tolist(), list_type, weight.shape[0], x.shape[0])
+    result = x.new_empty(x.shape[0], weight.shape[2], dtype=dtype)
+    for number, rows in occupied(groups):
+        rounded_product(x[rows], weight[number], result[rows])
+    if (end := groups[-1][1].stop if groups else 0) < x.shape[0]:
+        result[end:].zero_()
+    return result
+
+
+# Routing differs at every call. As an operator this is one step of a recipe, which can then still skip the checks.
+private_library.define("stacked_products(Tensor x, Tensor weight, Tensor groups, int type, ScalarType dtype) -> Tensor")
+private_library.impl("stacked_products", "CPU", _stacked_products)
+stacked_products = torch.ops.npusim.stacked_products.default
 
 
 def _is_in_blocks(weight: Factor, scale: Tensor, n: int) -> bool:

@@ -18,7 +18,7 @@ from npusim.ops.activations.pointwise import fast_gelu
 from npusim.ops.limits import warn_unread
 from npusim.ops.matmul import experts
 from npusim.ops.matmul import grouped_rules as rules
-from npusim.ops.matmul.groups import Groups, consecutive, occupied, read_groups
+from npusim.ops.matmul.groups import Groups, check_group_list, consecutive, occupied, read_groups
 from npusim.ops.quant.operands import Factor
 from npusim.ops.quant.row_groups import ZERO_PAST_GROUPS
 from npusim.ops.registry import operator
@@ -200,6 +200,12 @@ def npu_grouped_matmul(
 
     stacked = weight[0].dim() == 3
     count = weight[0].shape[0] if stacked else len(weight)
+    plain = first.kind is None and tokens[0].kind is None and first.bias is None and not act_type
+    if plain and stacked and not separate and len(x) == 1 and isinstance(group_list, Tensor) and has_values(x[0]):
+        check_group_list(group_list, group_list_type, count)
+        experts.require_token_scales(tokens[0], count)
+        experts.require_fit(first, x[0].shape[1])
+        return [experts.stacked_products(x[0], weight[0], group_list, group_list_type or 0, dtype)]
     groups = _row_groups(x, count, group_list, group_list_type)
     experts.require_token_scales(tokens[0], count)
     pairs = zip(itertools.cycle(tokens), weights) if len(x) == 1 else zip(tokens, itertools.cycle(weights))
@@ -215,7 +221,6 @@ def npu_grouped_matmul(
         sizes = [rows.stop - rows.start for _, rows in groups] or _sizes_without_values(x[0].shape[0], count)
         results = [x[0].new_empty(size, width, dtype=dtype) for size, width in zip(sizes, itertools.cycle(widths))]
 
-    plain = first.kind is None and tokens[0].kind is None and first.bias is None and not act_type
     for number, rows in occupied(groups) if has_values(x[0]) else ():
         out = results[number] if separate else results[0][rows]
         if plain:

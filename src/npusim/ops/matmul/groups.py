@@ -31,22 +31,28 @@ def consecutive(sizes: list[int]) -> Groups:
     return [(index, slice(end - sizes[index], end)) for index, end in enumerate(itertools.accumulate(sizes))]
 
 
+def check_group_list(group_list: Tensor | list[int], list_type: int | None, count: int | None) -> None:
+    """What `read_groups` asks that needs no values."""
+    require_choice("group_list_type", list_type or 0, 0, 1, 2)
+    if isinstance(group_list, Tensor):
+        require_shape("group_list", group_list, *((None, 2) if list_type == 2 else (count,)))
+        _LIST_DTYPE.check(group_list.dtype == torch.int64, group_list.dtype)
+        _LIST_LENGTH.check(group_list.shape[0] <= 1024, f"a group_list of {group_list.shape[0]}")
+
+
 def read_groups(group_list: Tensor | list[int], list_type: int | None, count: int | None, extent: int) -> Groups:
     """Each group's number and stretch; none when the list has no values to read.
 
     Type 0 lists the ends of the `count` groups, 1 their sizes, and 2 pairs of number and size. The groups may leave
     the end of the axis, which has length `extent`, unused.
     """
-    list_type = list_type or 0
-    require_choice("group_list_type", list_type, 0, 1, 2)
-    entries: list = group_list  # type: ignore[assignment]
-    if isinstance(group_list, Tensor):
-        require_shape("group_list", group_list, *((None, 2) if list_type == 2 else (count,)))
-        _LIST_DTYPE.check(group_list.dtype == torch.int64, group_list.dtype)
-        _LIST_LENGTH.check(group_list.shape[0] <= 1024, f"a group_list of {group_list.shape[0]}")
-        if not has_values(group_list):
-            return []
-        entries = group_list.long().tolist()
+    check_group_list(group_list, list_type, count)
+    if not isinstance(group_list, Tensor):
+        return groups_of(group_list, list_type or 0, count, extent)
+    return groups_of(group_list.long().tolist(), list_type or 0, count, extent) if has_values(group_list) else []
+
+
+def groups_of(entries: list, list_type: int, count: int | None, extent: int) -> Groups:
     numbers = [entry[0] for entry in entries] if list_type == 2 else range(len(entries))
     if list_type == 0:
         sizes = [end - start for start, end in itertools.pairwise([0, *entries])]

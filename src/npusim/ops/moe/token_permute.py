@@ -9,6 +9,7 @@ from npusim.device.calls import Arguments
 from npusim.numerics.dtypes import FLOATS, INDICES
 from npusim.numerics.permutation import combine, combine_backward, require_slots, sort_by_expert
 from npusim.numerics.preconditions import has_values, require_range, require_shape
+from npusim.ops import row_kernels
 from npusim.ops.limits import DOCSTRINGS, limit, warn_unread
 from npusim.ops.registry import Tensors, operator
 from npusim.target.chips import A2_A3, FROM_A2
@@ -60,7 +61,10 @@ def npu_moe_token_permute(tokens: Tensor, indices: Tensor, num_out_tokens: int |
     k = math.prod(indices.shape[1:])
     CHOICE_LIMIT.check(k <= 512, k)
     order, slots = sort_by_expert(indices)
-    return tokens.index_select(0, order[: num_out_tokens or None] // k), slots
+    order = order[: num_out_tokens or None]
+    if row_kernels.take(tokens) and k:
+        return row_kernels.spread(tokens, slots.view(-1, k), len(order)), slots
+    return tokens.index_select(0, order // k), slots
 
 
 @operator(

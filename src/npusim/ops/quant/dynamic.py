@@ -8,9 +8,10 @@ from torch import Tensor
 from npusim.numerics.dtypes import HALVES, INDICES
 from npusim.numerics.preconditions import require_absent, require_choice, require_range, require_shape
 from npusim.numerics.quant.microscaling import block_maxima
-from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, NumberFormat, encode
+from npusim.numerics.quant.number_formats import BYTE_FORMATS, FLOAT8, HIFLOAT8, INT4, INT8, NumberFormat, encode
 from npusim.numerics.quant.products import spread
 from npusim.numerics.quant.quantiser import Dims, divide_by_scale, quantize_asymmetric, quantize_dynamic
+from npusim.ops import row_kernels
 from npusim.ops.limits import check_same_dtype, limit, page, same_dtype, warn_unread
 from npusim.ops.quant.arguments import NO_HYBRID, as_rows, times
 from npusim.ops.quant.chip_formats import number_format
@@ -79,7 +80,11 @@ def npu_dynamic_quant(
     """Quantise by the largest magnitude of each token, channel or tensor, and return the scales too."""
     kind = number_format(dst_type, (*BYTE_FORMATS, INT4))
     values, dims = _smoothed(input, smooth_scales, group_index, quant_mode)
-    codes, scale = quantize_dynamic(values, kind, dims, highest=_highest(kind, dst_type_max))
+    highest = _highest(kind, dst_type_max)
+    if kind is INT8 and dims == (-1,) and row_kernels.take(values):
+        codes, scale = row_kernels.quantise(values)
+        return codes, scale.squeeze(-1)
+    codes, scale = quantize_dynamic(values, kind, dims, highest=highest)
     return codes, scale if scale.dim() else scale[None]
 
 

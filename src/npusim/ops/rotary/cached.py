@@ -9,6 +9,7 @@ from npusim.numerics.preconditions import require_rank, require_shape, require_w
 from npusim.ops.activations.gated import halves
 from npusim.ops.limits import check_same_dtype, limit, same_dtype, warn_unread
 from npusim.ops.registry import Tensors, operator
+from npusim.ops.rotary.direct import rotated
 from npusim.target.chips import A2_A3, FROM_A2
 from npusim.target.errors import require
 
@@ -35,14 +36,15 @@ def _rotate_both(query: Tensor, key: Tensor, head_size: int, cos: Tensor, sin: T
     """Both hold whole heads for each token; `cos` and `sin` hold one value for each token and pair."""
     tokens, pairs = cos.shape
     require(2 * pairs <= head_size, f"cos_sin_cache is {2 * pairs} wide, more than head_size, {head_size}")
-    cos, sin = (half.repeat(1, 2) if mode == "half" else half.repeat_interleave(2, 1) for half in (cos, sin))
+    cos, sin = (torch.stack((half, half), 1 if mode == "half" else 2).flatten(1)[:, None] for half in (cos, sin))
+    turn = rotated if 2 * pairs == head_size else core.rotate_leading
 
     def rotate(name: str, x: Tensor) -> Tensor:
         if x.numel() == 0:
             return x.clone()
         whole = tokens * head_size > 0 and x.numel() % (tokens * head_size) == 0
         require(whole, f"{name} must hold {tokens} tokens with a head_size of {head_size}, but has {list(x.shape)}")
-        return core.rotate_leading(x.reshape(tokens, -1, head_size), cos[:, None], sin[:, None], mode).reshape(x.shape)
+        return turn(x.reshape(tokens, -1, head_size), cos, sin, mode).reshape(x.shape)
 
     return rotate("query", query), rotate("key", key)
 
@@ -105,6 +107,6 @@ def npu_rotary_embedding(
 ) -> None:
     """Rotate query and key in place by their positions."""
     cos, sin = _look_up(cos_sin_cache, positions.flatten())
-    rotated = _rotate_both(query, key, head_size, cos, sin, "half" if is_neox_style else "interleave")
-    query.copy_(rotated[0])
-    key.copy_(rotated[1])
+    turned = _rotate_both(query, key, head_size, cos, sin, "half" if is_neox_style else "interleave")
+    query.copy_(turned[0])
+    key.copy_(turned[1])
