@@ -28,7 +28,7 @@ _HIFLOAT8_ONLY = limit(
     "Quantise to HiFloat8 and pass query_dtype=torch_npu.hifloat8.",
     ONLY_950,
     "op-plugin:op_plugin/ops/opapi/FlashAttentionV2KernelNpuOpApi.cpp",
-    proof="sample(npu_quant_fusion_attention, query_dtype=<<None|torch_npu.hifloat8>>)",
+    proof="sample(npu_quant_fusion_attention, query_dtype=<<torch.float8_e4m3fn|torch_npu.hifloat8>>)",
 )
 
 

@@ -48,13 +48,21 @@ _MODES = limit(
     "npu_mla_prolog_v3.modes",
     "takes only the quantisation modes that its page pairs",
     "Use such a set.",
-    proof="sample(npu_mla_prolog_v3, kv_cache_quant_mode=<<1|0>>)",
+    proof="""
+        cache, scale = <<i8|bf16>>(3, 1, 512), <<f32(1)|None>>
+        sample(npu_mla_prolog_v3, kv_cache=cache, quant_scale_ckv=scale, kv_cache_quant_mode=<<1|0>>)
+    """,
 )
 _INT8_TOKENS = limit(
     "npu_mla_prolog.int8_tokens",
     "takes no int8 `token_x`",
     "Use npu_mla_prolog_v3.",
-    proof="sample(npu_mla_prolog, token_x=<<i8|bf16>>(1, 3, 32))",
+    proof="""
+        torch.ops.npu.npu_mla_prolog<<|_v2>>(i8(3, 32), i8(32, 16), i8(16, 160), bf16(2, 16, 512), i8(32, 576),
+            bf16(16), bf16(512), bf16(3, 64), bf16(3, 64), i64([5, 0, 18]), bf16(2, 16, 1, 512), bf16(2, 16, 1,
+            64), dequant_scale_x=f32(3, 1), dequant_scale_w_dq=f32(1, 16), dequant_scale_w_uq_qr=f32(1, 160),
+            dequant_scale_w_dkv_kr=f32(1, 576))
+    """,
 )
 
 

@@ -57,7 +57,7 @@ _SCATTER_AXIS = limit(
     "npu_quant_scatter.quant_axis",
     "needs `quant_axis` to be the last dimension",
     "Quantise with npu_quantize.",
-    proof="sample(npu_quant_scatter, quant_axis=<<1|-1>>)",
+    proof="sample(npu_quant_scatter, quant_scales=f32(1), quant_zero_points=None, quant_axis=<<1|-1>>)",
 )
 _ANTI_QUANT_RESULT = limit(
     "npu_anti_quant.dst_dtype",

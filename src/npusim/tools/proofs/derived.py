@@ -53,9 +53,9 @@ def _others(dtype: torch.dtype) -> Iterator[torch.dtype]:
     return (each for each in ((*_WIDE, *_INTEGERS) if dtype.is_floating_point else _INTEGERS + _WIDE) if each != dtype)
 
 
-def _with_dtype(sample: Sample, name: str, dtype: torch.dtype) -> Proof:
-    change = f"{name}=<<{sample.text_of(name, dtype)}|{sample.text_of(name)}>>"
-    return Proof(f"sample({reference(sample)}, {change})", sample.source.chip, ranks=sample.source.ranks)
+def _with_dtype(sample: Sample, names: Iterable[str], dtype: torch.dtype) -> Proof:
+    changes = ", ".join(f"{name}=<<{sample.text_of(name, dtype)}|{sample.text_of(name)}>>" for name in names)
+    return Proof(f"sample({reference(sample)}, {changes})", sample.source.chip, ranks=sample.source.ranks)
 
 
 def _of_sample(rule: Rule, kind: str, sample: Sample) -> Iterator[Proof]:
@@ -66,12 +66,14 @@ def _of_sample(rule: Rule, kind: str, sample: Sample) -> Iterator[Proof]:
         yield Proof(f"sample({reference(sample)})", chips, ranks=source.ranks)
     elif kind == "dtype":
         for name in (name for name in declared.dtypes if name in given):
-            yield from (_with_dtype(sample, name, d) for d in _others(given[name]) if d not in declared.dtypes[name])
+            # Floats of one dtype change together, or a card might refuse the call only because they differ.
+            names = [each for each in given if given[each] == given[name]] if given[name].is_floating_point else [name]
+            yield from (_with_dtype(sample, names, d) for d in _others(given[name]) if d not in declared.dtypes[name])
     elif kind == "same_dtype" and find_chip(source.chip).family in rule.chips:
         sharing = [name for name in re.findall(r"`(\w+)`", rule.summary) if name in given]
         for name in sharing[1:]:
             allowed = declared.dtypes.get(name, _WIDE + _INTEGERS)
-            yield from (_with_dtype(sample, name, d) for d in _others(given[name]) if d in allowed)
+            yield from (_with_dtype(sample, [name], d) for d in _others(given[name]) if d in allowed)
 
 
 def _derived(rule: Rule) -> Proof | None:

@@ -64,11 +64,16 @@ def _read_settings() -> None:
 @contextlib.contextmanager
 def _machine(env: dict[str, str]) -> Iterator[None]:
     torch.npu.init()
+    outer = {name: os.environ[name] for name in env if name in os.environ}
     try:
-        with mock.patch.dict(os.environ, env), mock.patch.dict(options.values, clear=True):
+        os.environ.update(env)
+        with mock.patch.dict(options.values, clear=True):
             _read_settings()
             yield
     finally:
+        for name in env:
+            del os.environ[name]
+        os.environ.update(outer)
         _read_settings()
 
 

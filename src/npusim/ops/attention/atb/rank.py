@@ -15,7 +15,10 @@ RANK_LIMIT = Rule(
     f"ATB's operators refuse a tensor with more than {MAX_RANK} dimensions",
     "Merge the leading dimensions.",
     "op-plugin:op_plugin/utils/custom_functions/atb/AtbCommon.cpp",
-    proof="sample(atb._npu_flash_attention, mask=f16(<<1, 1, 1, 1, 1, 1, 1, |>>128, 128))",
+    proof="""
+        x = f16(<<1, |>>1, 1, 1, 1, 1, 1, 1, 32)
+        torch_npu._npu_quantize_per_tensor(x, f16(1), i8(1), torch.empty_like(x, dtype=torch.int8))
+    """,
 )
 
 
