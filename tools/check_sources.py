@@ -44,8 +44,9 @@ def verdict(rule: Rule, folders: dict[str, str]) -> str:
     if names(text, operator):
         return "names the operator"
     base = re.sub(_VARIANT, "", operator)
-    if any(names(text, base + version) for version in ("", "_base", "_v2", "_v3")):
-        return "names another form of the operator"
+    forms = [base + ending for ending in ("", "_base", "_v2", "_v3", "_generator_backward")]
+    if any(names(text, form) for form in (*forms, *_OF_OPERATORS.intersection(rule.summary.split("`")))):
+        return "names another form of the operator, or another that the rule covers"
     return "WRONG: the file does not name the operator"
 
 

@@ -131,14 +131,6 @@ def test_the_life_cycle_is_checked(captured):
         captured(graph.replay)
 
 
-def test_the_second_task_queue_level_forbids_captures(captured, monkeypatch):
-    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
-    with pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE = 2"):
-        captured(list)
-    monkeypatch.setenv("TASK_QUEUE_ENABLE", "1")
-    captured(list)
-
-
 def test_with_its_rule_off_a_read_gives_the_value_at_capture(captured, monkeypatch):
     monkeypatch.setenv("NPUSIM_DISABLE", "capture-host-wait")
     x = torch.tensor(3.0, device="npu")

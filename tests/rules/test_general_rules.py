@@ -37,13 +37,6 @@ def test_a_tensor_that_is_channels_last_already_may_say_so():
     assert values.contiguous(memory_format=torch.channels_last) is values
 
 
-def test_complex_tensors_need_jit_compile_off():
-    assert torch.ones(1, dtype=torch.complex64, device="npu").item() == 1
-    torch.npu.set_compile_mode(jit_compile=True)
-    with pytest.raises(RuntimeError, match=r"\[complex-with-jit-compile\]"):
-        torch.empty(1, dtype=torch.complex64, device="npu")
-
-
 @pytest.mark.parametrize("copy", [torch.clone, lambda x: x.half(), lambda x: x.mT.reshape(-1), lambda x: x.mT.cpu()])
 def test_copies_refuse_nine_dimensions(copy):
     values = torch.randn([2] * 9)
@@ -102,14 +95,6 @@ def test_a_fallback_warns_once_and_gives_the_answer(reported, call):
     torch.testing.assert_close(results[1].cpu(), call(values))
 
 
-def test_fallbacks_can_be_forbidden(monkeypatch):
-    monkeypatch.setenv("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
-    values = torch.ones(2).npu()
-    with pytest.raises(RuntimeError, match=r"(?s)CPU fallback is disabled.*\[cpu-fallback-disabled\]"):
-        torch.fmax(values, values)
-    assert torch.maximum(values, values).tolist() == [1, 1]
-
-
 def on(x, module):
     return module.to(x.device)
 
@@ -139,13 +124,6 @@ def test_an_operator_with_a_kernel_is_not_blamed_for_our_way_of_computing_it(cal
     call(values).square().sum().backward()
     assert values.grad.isfinite().all()
     assert not any("fall back" in message for message in notices._warned)
-
-
-def test_another_backend_s_operator_is_unsupported():
-    theta = torch.eye(2, 3)[None].npu()
-    with pytest.raises(NotImplementedError, match=r"(?s)cudnn_affine_grid_generator.*\[unsupported-operator\]"):
-        torch.cudnn_affine_grid_generator(theta, 1, 1, 2, 2)
-    assert F.affine_grid(theta, [1, 1, 2, 2], align_corners=True).flatten().tolist() == [-1, -1, 1, -1, -1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("call", [torch.nansum, lambda x: torch._foreach_neg([x])[0]])

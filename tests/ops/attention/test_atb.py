@@ -239,40 +239,6 @@ def test_a_context_longer_than_its_table_row_reads_the_next_row_and_warns():
     assert_rounds_to(out[1], exact[1])
 
 
-def decode(size=16, block_size=16, dtype=torch.float16):
-    query, key, value = tokens([1], [3], size)
-    caches = cached(key.to(dtype), value.to(dtype), [3], block_size)
-    return written(torch_npu._npu_paged_attention, query, query, **caches)
-
-
-def after_prefix(length):
-    query, key, value = tokens([2], [length + 2])
-    options = cached(key, value, [length + 2]) | {"mask": TRIANGLE.half(), "seq_len": [2]}
-    return written(torch_npu._npu_flash_attention_qlens, query, query, **options)
-
-
-def latent(block_size):
-    arguments = latent_arguments(*tokens([1], [3], 576, key_heads=1)[:2], block_size=block_size)
-    return torch_npu.atb.npu_multi_head_latent_attention(*to_npu(arguments))
-
-
-@pytest.mark.parametrize(
-    ("rule", "run", "refused", "twin"),
-    [
-        ("atb.block_size", lambda size: decode(block_size=size), 8, 16),
-        ("atb.head_size", decode, 592, 576),
-        ("_npu_paged_attention.same_dtype", lambda dtype: decode(dtype=dtype), torch.bfloat16, torch.float16),
-        ("atb.prefix_length", after_prefix, 64, 128),
-        ("npu_multi_head_latent_attention.size", latent, 256, 128),
-        ("npu_ring_mla.size", lambda size: ring(*tokens([2], [2], 192, size), [2])[0], 64, 128),
-    ],
-)
-def test_rules(rule, run, refused, twin):
-    assert run(twin).isfinite().all()
-    with pytest.raises(RuntimeError, match=rf"\[{rule}\]"):
-        run(refused)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

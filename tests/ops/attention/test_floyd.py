@@ -1,4 +1,3 @@
-import pytest
 import torch
 from attention_formulas import assert_rounds_to
 from support import run_op, to_npu
@@ -28,9 +27,3 @@ def test_result_and_gradients(monkeypatch):
     out = torch_npu.npu_fused_floyd_attention(*on_chip, atten_mask=mask.npu(), scale_value=0.3)[2]
     for grad, expected in zip(torch.autograd.grad(out, on_chip, dy.npu()), torch.autograd.grad(exact, leaves, dy)):
         assert_rounds_to(grad, expected)
-
-
-def test_sizes():
-    assert torch_npu.npu_fused_floyd_attention(*to_npu(operands(16, 128, 128, 32, torch.float16)))[2].isfinite().all()
-    with pytest.raises(RuntimeError, match=r"\[npu_fused_floyd_attention\.size\]"):
-        torch_npu.npu_fused_floyd_attention(*to_npu(operands(16, 128, 64, 32, torch.float16)))

@@ -83,14 +83,6 @@ NO_BOXES = torch.empty(1, 0, 1, 4), torch.empty(1, 0, 2), 0.1, 0.4, 2, 4
 SIX_DIMENSIONS = torch.ones([1] * 6, dtype=torch.bool)
 
 
-def test_the_chip_limits_ranks_and_empty_batches():
-    assert call("npu_random_choice_with_mask", SIX_DIMENSIONS[0], 1)[0].tolist() == [[0] * 5]
-    with refused("npu_random_choice_with_mask.rank"):
-        call("npu_random_choice_with_mask", SIX_DIMENSIONS, 1)
-    with refused("npu_batch_nms.empty"):
-        call("npu_batch_nms", *NO_BOXES)
-
-
 def test_those_calls_are_computed_without_rules(rules_off):
     assert call("npu_random_choice_with_mask", SIX_DIMENSIONS, 1)[0].tolist() == [[0] * 6]
     assert call("npu_batch_nms", *NO_BOXES)[3].tolist() == [0]

@@ -92,24 +92,6 @@ def test_sinkhorn_saves_its_steps_only_when_asked():
         call("npu_mhc_sinkhorn_backward", y, saved[0][1:], saved[1])
 
 
-def test_limits(use_chip):
-    x, phi, alpha, bias = pre_operands(5)
-    with refused("npu_mhc_pre.size"):
-        call("npu_mhc_pre", x[..., :8], phi[:, :32], alpha, bias)
-    with refused("npu_mhc_sinkhorn.size"):
-        call("npu_mhc_sinkhorn", torch.randn(2, 5, 5))
-    use_chip("Ascend910B3")
-    with refused("npu_mhc_pre.chip"):
-        call("npu_mhc_pre", x, phi, alpha, bias)
-
-
-def test_the_chip_takes_no_empty_batch():
-    with refused("npu_mhc_pre.empty"):
-        call("npu_mhc_pre", *pre_operands(0))
-    with refused("npu_mhc_sinkhorn.empty"):
-        call("npu_mhc_sinkhorn", torch.empty(0, 4, 4))
-
-
 def test_what_the_chip_refuses_is_computed_without_rules(rules_off):
     assert call("npu_mhc_pre", *pre_operands(0))[0].shape == (0, 16)
     assert call("npu_mhc_sinkhorn", torch.empty(0, 4, 4))[0].shape == (0, 4, 4)

@@ -79,14 +79,3 @@ def test_chunks_give_what_single_steps_do(decay, use_chip):
     )
     expected = torch.stack([out for out, _ in first + last]), torch.stack((first[-1][1], initial[1], last[-1][1]))
     assert_near(run_op("npu_chunk_gated_delta_rule", *operands, **options), expected)
-
-
-def test_chunks_take_heads_of_up_to_128():
-    def run(size):
-        operands, gates = tokens(3, size)
-        options = {"scale": 0.5, "actual_seq_lengths": ints(3), "initial_state": bfloat(1, 4, 6, size)}
-        return call("npu_chunk_gated_delta_rule", *operands, **gates, **options)
-
-    run(128)
-    with refused("npu_chunk_gated_delta_rule.size"):
-        run(129)

@@ -30,55 +30,12 @@ WEIGHTS = {"x": f16(5, 64), "weight": i8(64, 8), "antiquant_scale": f16(8)}
 FFN = {"x": f16(5, 2), "weight1": f16(2, 4), "weight2": f16(4, 2), "activation": "relu"}
 GELU = {"x1": i8(5, 8), "x2": i8(8, 8), "x1_scale": f32(5), "x2_scale": f32(8)}
 CONV = {"input": i8(1, 1, 2, 2), "weight": i8(1, 1, 1, 1), "scale": i64(1), **HALF}
-CUBES = {"input": f16(2, 2, 2), "weight": f16(2, 2, 2)}
-PREPROCESS = {"weight": u8(8, 64).t(), "weight_scale": u8(8, 2, 2).transpose(0, 1)}
-PREPROCESS |= {"x_dtype": 292, "weight_dtype": 296, "weight_scale_dtype": E8M0, "x_scale_dtype": E8M0}
-SCALED = {"self": f8(16, 16), "mat2": f8(16, 16), "scale_a": f32(), "scale_b": f32(), "out_dtype": torch.float16}
-SCALED_GROUPS = {"self": f8(5, 16), "mat2": f8(2, 16, 16), "scale_a": f32(5), "scale_b": f32(2, 16), "offs": ENDS.int()}
 
 
 def run(name, arguments):
     arguments = dict(arguments)
     first = [arguments.pop("self")] if "self" in arguments else []
     return call(f"aten::{name}" if name.startswith("_") else name, *first, **arguments)
-
-
-@pytest.mark.parametrize(
-    ("rule", "accepted", "change"),
-    [
-        (
-            "npu_grouped_matmul.rank",
-            {"x": [f16(*[1] * 6)], "weight": [f16(1, 1)], "group_type": -1},
-            {"x": [f16(*[1] * 7)]},
-        ),
-        ("npu_ffn.rank", FFN | {"x": f16(*[1] * 7, 2)}, {"x": f16(*[1] * 8, 2)}),
-        ("npu_transpose_batchmatmul.operands", CUBES | {"perm_x1": [1, 0, 2]}, {"perm_x1": [2, 0, 1]}),
-        ("npu_transpose_batchmatmul.operands", CUBES, {"weight": i8(2, 2, 2)}),
-        ("npu_quant_matmul_gelu.operands", GELU, {"x2": i32(8, 1)}),
-        ("npu_convert_weight_to_int4pack.contiguous", {"weight": i32(8, 8)}, {"weight": i32(8, 8).t()}),
-        ("npu_weight_quant_preprocess.transposed", PREPROCESS, {"weight": u8(64, 8)}),
-        (
-            "npu_weight_quant_batchmatmul.group_size",
-            WEIGHTS | {"antiquant_scale": f16(2, 8), "antiquant_group_size": 32},
-            {"antiquant_group_size": 48},
-        ),
-        ("_scaled_mm.dtypes", SCALED | {"bias": f16(16)}, {"bias": f32(16)}),
-        (
-            "_scaled_mm.dtypes",
-            SCALED | {"self": f32(16, 16).to(torch.float8_e5m2)},
-            {"mat2": f32(16, 16).to(torch.float8_e5m2)},
-        ),
-        ("_scaled_grouped_mm.offs_dtype", SCALED_GROUPS, {"offs": ENDS}),
-    ],
-)
-def test_rules(use_chip, monkeypatch, rule, accepted, change):
-    use_chip("950")
-    name = rule.partition(".")[0]
-    run(name, accepted)
-    with refused(f"[{rule}]"):
-        run(name, accepted | change)
-    monkeypatch.setenv("NPUSIM_RULES", "off")
-    run(name, accepted | change)
 
 
 @pytest.mark.parametrize("name", ["npu_quant_matmul", "npu_grouped_matmul"])

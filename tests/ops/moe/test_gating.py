@@ -69,12 +69,6 @@ def test_gating_backward_operator():
     assert_near(found, torch.autograd.grad(shares(x.sigmoid().gather(1, experts.long())), x, grad))
 
 
-def test_gating_gradient_warns_without_the_scores():
-    x = torch.randn(2, 4).npu().requires_grad_()
-    with pytest.warns(UserWarning, match=r"npu_moe_gating_top_k\.out_flag"):
-        torch_npu.npu_moe_gating_top_k(x, 2, norm_type=1)[0].sum().backward()
-
-
 @pytest.mark.parametrize("tokens", [2, 200])
 def test_ties_go_to_the_lower_expert(tokens):
     x = torch.randint(3, (tokens, 16)).half()

@@ -80,16 +80,6 @@ def test_group_norm_with_a_swish():
         call("npu_group_norm_silu", x, gamma, beta.half(), 2)
 
 
-def test_group_norm_backward_limits_the_width_of_a_group():
-    def backward(channels):
-        x, gamma, statistic = torch.randn(1, channels), torch.randn(channels), torch.ones(1, 1)
-        return call("npu_group_norm_swish_grad", x, x, 1, gamma, gamma, statistic, statistic, [True] * 3)
-
-    backward(4000)
-    with refused("[npu_group_norm_swish.group_width]"):
-        backward(4001)
-
-
 def test_batch_statistics_from_two_ranks():
     x = torch.randn(5, 3, 4)
     sums = [

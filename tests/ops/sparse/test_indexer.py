@@ -137,12 +137,6 @@ def test_dense_statistics_and_loss():
         call("npu_dense_lightning_indexer_softmax_lse", *operands(heads=4), **SEQUENCES)
 
 
-def test_a_key_of_two_heads_breaks_its_rule():
-    query, key, weights = operands()
-    with refused("npu_lightning_indexer.key_heads"):
-        call("npu_lightning_indexer", query, key.repeat(1, 2, 1), weights, **PACKED)
-
-
 def test_the_gradient_takes_no_window():
     query, key, weights = operands()
     arguments = query, key, half(7, 6), pick(RANGES, 2, 6), weights, totals(QUERIES), totals(KEYS), "TND"

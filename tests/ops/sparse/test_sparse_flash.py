@@ -136,14 +136,6 @@ def test_refusals(options, complaint):
         run(pick(visible(QUERIES, KEYS), 6, 9), *operands(), runner=call, **options)
 
 
-def test_only_latent_sizes_and_one_dtype_are_taken():
-    indices, (query, *others) = pick(visible(QUERIES, KEYS), 6, 9), operands()
-    with refused("npu_sparse_flash_attention.head_size"):
-        run(indices, *operands(size=128), runner=call)
-    with refused("npu_sparse_flash_attention.same_dtype"):
-        run(indices, query.bfloat16(), *others, runner=call)
-
-
 @pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn])
 def test_quantised_cache(stored, use_chip):
     (query, _, _, query_rope, key_rope), indices = operands(), pick(visible(QUERIES, KEYS), 6, 9)
@@ -160,13 +152,6 @@ def test_quantised_cache(stored, use_chip):
     assert_near(run_op("npu_kv_quant_sparse_flash_attention", *arguments, **options), expected[0])
     with refused("npu_kv_quant_sparse_flash_attention.head_size"):
         call("npu_kv_quant_sparse_flash_attention", *arguments, **options, tile_size=64)
-
-
-def test_keys_have_one_head():
-    query, key, value, query_rope, key_rope = operands()
-    key, value, key_rope = (part.repeat(1, 2, 1) for part in (key, value, key_rope))
-    with refused("npu_sparse_flash_attention.key_heads"):
-        run(pick(visible(QUERIES, KEYS), 6, 9, heads=2), query, key, value, query_rope, key_rope, runner=call)
 
 
 def test_an_index_past_the_end_of_its_sequence_warns(recwarn):

@@ -8,8 +8,10 @@ from ranks import on_ranks
 
 from npusim.integration.catalogue import every_rule
 from npusim.ops import samples
-from npusim.rules.proof import SIDES, choose
+from npusim.rules.proof import SIDES, Proof, choose
+from npusim.target.releases import DEFAULT_RELEASE
 from npusim.tools.proofs.derived import programs_of, proof_of
+from npusim.tools.proofs.programs import write_out
 from npusim.tools.proofs.running import fault, run
 
 # Calls that we cannot compute either. Any other that a limit refuses is computed once its rule is passed over.
@@ -54,6 +56,40 @@ def test_rule(rule_id):
     is_limit = rule_id.startswith(("npu_", "_npu_")) and (rule.proof or rule_id.endswith(".same_dtype"))
     if is_limit and rule.severity == "error" and rule_id not in BEYOND_US:
         assert run(programs_of(rule)["broken"], collect=True).error is None
+
+
+OTHER_CLAUSES = [
+    ("abs.dtype", "310P", "torch.npu.set_compile_mode(jit_compile=False); <<bf16|f16>>(2).abs()"),
+    ("im2col.dtype", "<<910B|950>>", "F.unfold(f64(1, 1, 4, 4), 2)"),
+    ("npu_grouped_matmul.activation", "910B", "sample(npu_grouped_matmul[1], act_type=<<3|2>>)"),
+    ("npu_grouped_matmul.transposed", "910B", "sample(npu_grouped_matmul, x=[<<f16(16, 6).T|f16(6, 16)>>])"),
+    (
+        "npu_moe_init_routing_v2.padding",
+        "910B",
+        "sample(npu_moe_init_routing_v2[2], active_expert_range=[<<1|0>>, 4])",
+    ),
+    ("npu_dynamic_block_quant.block_size", "910B", "sample(npu_dynamic_block_quant, row_block_size=<<128|1>>)"),
+    (
+        "npu_dynamic_mx_quant.block_multiple",
+        "950",
+        "torch_npu.npu_dynamic_mx_quant(f16(2, 64), block_size=<<1056|1024>>)",
+    ),
+    ("npu_quant_matmul.dtypes", "910B", "sample(npu_quant_matmul, scale=<<bf16|f32>>(8))"),
+    ("npu_quant_matmul.dtypes", "910B", "sample(npu_quant_matmul, output_dtype=torch.<<float16|int8>>)"),
+    ("npu_quant_matmul.width", "910B", "torch_npu.npu_quant_matmul(i8(2, 8), <<i8(8, 65536)|i8(65536, 8).T>>, f32(1))"),
+    ("npu_transpose_batchmatmul.operands", "950", "sample(npu_transpose_batchmatmul, weight=<<i8|f16>>(2, 6, 4))"),
+    (
+        "_scaled_mm.dtypes",
+        "950",
+        "x = e4m3(16, 16); torch._scaled_mm(x, x, f32(), f32(), <<f32|f16>>(16), None, torch.half)",
+    ),
+]
+
+
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize(("rule_id", "chip", "text"), OTHER_CLAUSES, ids=[case[0] for case in OTHER_CLAUSES])
+def test_a_clause_that_the_rule_s_own_proof_leaves_out(rule_id, chip, text, side):
+    assert fault(every_rule()[rule_id], side, write_out(Proof(text, chip, DEFAULT_RELEASE), side)) is None
 
 
 @on_ranks(*sorted(set(PLACES.values()) - {"here", "apart"}))
