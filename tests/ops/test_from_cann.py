@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import npusim
 from npusim.integration.catalogue import every_rule
@@ -43,6 +44,13 @@ def test_deleting_the_folder_removes_all_of_those_rules_and_no_others(without, r
     )
     others = {rule.id for rule in every_rule().values() if evidence_of(rule.source) is not Evidence.CANN}
     assert set(done.stdout.split()) == others
+
+
+def test_a_missing_tensor_is_named_before_those_rules_read_it(use_chip):
+    use_chip("310P")
+    x, scale, ends = torch.ones(1, 16).half().npu(), torch.ones(1, 16).npu(), torch.tensor([1]).npu()
+    with pytest.raises(RuntimeError, match="needs a tensor for quantized_weight, not None"):
+        torch.ops.npu.npu_quant_grouped_matmul_dequant(x, None, scale, ends)
 
 
 @pytest.mark.slow

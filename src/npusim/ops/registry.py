@@ -82,7 +82,7 @@ class Operator:
         self.name = self.overload_name.partition(".")[0]
         if self.qualified_name in OPERATORS:
             raise ValueError(f"{self.qualified_name} is declared twice")
-        self.checks: list[Callable[..., None]] = []  # each takes the arguments that it names, as a body does
+        self.checks: list[Callable[..., None]] = []  # on arguments by name; unlike a bound, before the body writes
         source = self.source or f"op-plugin:docs/zh/custom_APIs/torch_npu/torch_npu-{self.name}.md"
         if self.dtypes:
             self.restrict_dtypes(self.dtypes, source)
@@ -180,6 +180,8 @@ class Operator:
         if self.shapes:
             match_shapes(self.shapes, arguments)
         try:
+            for check in self.checks:
+                call_by_name(check, arguments)
             result = call_by_name(function, arguments)
         except (AttributeError, TypeError):  # the dispatcher lets None through for a tensor that is not optional
             for name, argument in zip(self.defaults, self.overload._schema.arguments):
@@ -205,8 +207,6 @@ class Operator:
             for tensor in tensors_in(arguments.get(name)):
                 if tensor.dtype not in allowed:
                     self._dtype_rule.broken(cann.wrong_dtype(self.kernel or self.name, name, tensor.dtype, allowed))
-        for check in self.checks:
-            call_by_name(check, arguments)
 
     def _store(self, result: Any, arguments: Arguments) -> Any:
         targets = [(name, tensor) for name in self.destinations for tensor in tensors_in(arguments[name])]
