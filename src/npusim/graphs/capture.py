@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -27,6 +28,7 @@ from npusim.target.errors import require
 
 ERROR_MODES = ("global", "thread_local", "relaxed")
 _CANNOT_WAIT = "error code is 107027\nEE9999: Not allow to synchronize captured-stream"
+_MOST_STREAMS = 2048
 _HOST_SEEDED = ("aten::bernoulli", "aten::randperm", "aten::rrelu_with_noise")
 
 Clock = collections.Counter[Stream]  # how many tasks of each stream come before
@@ -34,6 +36,7 @@ Clock = collections.Counter[Stream]  # how many tasks of each stream come before
 _require = functools.partial(require, module="PTA")
 _captures: list["Capture"] = []
 _updates: dict[Stream, tuple[Recorder, Group]] = {}
+_streams_held: "weakref.WeakKeyDictionary[Program, list[Stream]]" = weakref.WeakKeyDictionary()
 
 
 class Capture:
@@ -74,7 +77,11 @@ class Capture:
             "capture_end: error code is 107025\n"
             "EE9999: capture model contains a stream that was not joined to the original stream",
         )
-        return Program(recorder.tasks, None if self.pool is None else Home(recorder.origin, self.pool))
+        program = Program(recorder.tasks, None if self.pool is None else Home(recorder.origin, self.pool))
+        _streams_held[program] = list(recorder.counts)
+        held = sum(stream[0] == recorder.origin[0] for each in _streams_held.values() for stream in each)
+        rules.STREAMS.require(held <= _MOST_STREAMS, "error code is 207008: Stream resources are insufficient.")
+        return program
 
 
 def _capture_of(stream: Stream) -> Capture | None:
@@ -227,6 +234,8 @@ def _check_call(name: str, arguments: Arguments) -> None:
         return
     if _seeds_on_host(name, arguments):
         rules.RANDOM.broken(f"{name}: Cannot call philox_engine_inputs during NPU graph capture.", name)
+    if capture.group_starts and name.startswith("npu::npu_fused_infer_attention_score"):
+        rules.COPY_IN_GROUP.require(arguments["query"].is_contiguous(), "graph_task_update_end: error code is 207000")
     traits = support.traits(name)
     if name == "aten::copy_":
         if arguments["non_blocking"] and any(tensor.is_cpu and not tensor.is_pinned() for tensor in given):

@@ -2,6 +2,7 @@
 
 from npusim.rules.proof import Proof
 from npusim.rules.rule import Rule
+from npusim.target.chips import A2_A3
 from npusim.target.errors import Code
 
 _GRAPH = "pytorch:torch_npu/csrc/core/npu/NPUGraph.cpp"
@@ -163,5 +164,36 @@ NESTED_REPLAY = Rule(
             x.add_(1)
         with torch.npu.graph(torch.npu.NPUGraph()):
             <<inner.replay()|x.add_(1)>>
+    """,
+)
+STREAMS = Rule(
+    "capture-streams",
+    "a graph keeps a stream for each one that it captured, and with older drivers a card has only 2,048",
+    "Capture fewer sizes, or whole models in place of pieces. Newer drivers allow more.",
+    "vllm-project/vllm-ascend#9564",
+    A2_A3,
+    severity="warning",
+    proof="""
+        sides, graphs = [torch.npu.Stream() for _ in range(30)], [torch.npu.NPUGraph() for _ in range(<<70|2>>)]
+        for graph in graphs:
+            with torch.npu.graph(graph):
+                for side in sides:
+                    side.wait_stream(torch.npu.current_stream())
+                    torch.npu.current_stream().wait_stream(side)
+    """,
+)
+COPY_IN_GROUP = Rule(
+    "capture-copy-in-group",
+    "attention copies a query that is not contiguous, and the update of a task group with that copy can fail",
+    "Call .contiguous() on the query before the group begins.",
+    "sgl-project/sglang#9925",
+    A2_A3,
+    severity="warning",
+    proof="""
+        q, x = f16(1, 2, 2, 32)[..., :16]<<|.contiguous()>>, f16(1, 2, 2, 16)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            torch.npu.graph_task_group_begin(torch.npu.current_stream())
+            torch_npu.npu_fused_infer_attention_score(q, x, x, num_heads=2, input_layout="BNSD")
+            torch.npu.graph_task_group_end(torch.npu.current_stream())
     """,
 )

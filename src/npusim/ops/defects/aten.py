@@ -35,3 +35,17 @@ def _shifts_by_a_wider_scalar(self: Tensor, other: Tensor) -> bool:
 def _puts_rows_by_mask(self: Tensor, indices: list[Tensor | None], values: Tensor) -> bool:
     masks = [index for index in indices if index is not None and index.dtype == torch.bool]
     return len(masks) == len(indices) == 1 and masks[0].dim() < self.dim() and values.dim() > 1 and values.numel() > 0
+
+
+@defect(
+    "index_fill.int32",
+    "`index_fill` of int32 is refused (call aclnnInplaceIndexFill failed, 161002)",
+    "Use torch.where with a mask of the rows.",
+    "vllm-project/vllm-ascend#11191",
+    (Family.P310,),
+    operators=" ".join(f"aten::index_fill{end}.int_{kind}" for end in ("", "_") for kind in ("Scalar", "Tensor")),
+    dtypes=(torch.int32,),
+    proof="<<i32|f32>>(4, 2).index_fill_(0, i64([1]), -1)",
+)
+def _fills_int32(self: Tensor) -> bool:
+    return self.dtype == torch.int32 and self.numel() > 0
