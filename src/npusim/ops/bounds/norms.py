@@ -163,3 +163,15 @@ def _has_few_heads(self: Tensor, r1: Tensor, rotary_mode: str) -> bool:
 )
 def _has_known_sections(mrope_section: list[int] | None) -> bool:
     return not any(mrope_section or ()) or mrope_section in _SECTIONS
+
+
+@bound(
+    "npu_apply_rotary_pos_emb.empty",
+    "takes no empty tensor",
+    _SKIP,
+    source=page("apply_rotary_pos_emb"),
+    doubtful=True,
+    proof="x = f16(1, <<0|1>>, 1, 64); torch_npu.npu_apply_rotary_pos_emb(x, x.clone(), x.clone(), x.clone())",
+)
+def _query_is_not_empty(query: Tensor) -> bool:
+    return query.numel() > 0

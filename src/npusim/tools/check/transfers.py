@@ -73,7 +73,7 @@ class Transfers:
 
     def begin(self, host: Tensor, access: races.Access) -> None:
         storage = host.untyped_storage()
-        address, view = storage.data_ptr(), view_of((host.itemsize, host.storage_offset(), host.numel(), 1))
+        address, view = storage.data_ptr(), view_of((host.itemsize, int(host.storage_offset()), host.numel(), 1))
         if address not in self._pending:
             self._pending[address], self._finalizers[address] = [], weakref.finalize(storage, self._forget, address)
             native.watch_host_storage(address, True)
