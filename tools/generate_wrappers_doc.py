@@ -63,7 +63,7 @@ NOT_FOLLOWED = {
     "_embedding_bag _embedding_bag_forward_only _ctc_loss": "What only the gradient reads has other shapes.",
     "_fft_c2c _fft_c2r _fft_r2c": "Results have other strides.",
     "cat": "If every tensor is empty and has one dimension, the result has the dtype of the first.",
-    "resize_ resize_as_": "They refuse `channels_last`.",
+    "resize_as_": "It refuses `channels_last`.",
     "logspace": "It warns of a base below 0 with bounds that are no integers.",
     "linalg_vector_norm": "For a complex input, the result is allocated complex.",
 }

@@ -5,6 +5,7 @@ from torch import nn
 
 from npusim.device import formats, options
 from npusim.device.formats import Format
+from npusim.rules.modules import ROUNDED_WEIGHT
 
 
 def _wanted(module: nn.Module) -> tuple[Format, tuple[str, ...]]:
@@ -33,4 +34,7 @@ def cast_weight(self: nn.Module, device: torch.device | str | None) -> None:
         for name in names:
             tensor = module._parameters.get(name, module._buffers.get(name))
             if tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
-                tensor.data = formats.cast(tensor.data.to(device), format)
+                moved = tensor.data.to(device)
+                if format == Format.FRACTAL_Z_3D and ROUNDED_WEIGHT.active:
+                    moved = moved.half().float()
+                tensor.data = formats.cast(moved, format)

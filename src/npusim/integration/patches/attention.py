@@ -43,7 +43,8 @@ def _enable_flex(module: ModuleType) -> None:
     wrap(module, "_validate_device", _flex_on_npu)
     operators = torch.ops.higher_order
     for operator, cast in ((operators.flex_attention, 3), (operators.flex_attention_backward, 0)):
-        operator.py_impl(_AUTOCAST)(functools.partial(_autocast_flex, operator, cast))
+        if not operator.has_kernel_for_dispatch_key(_AUTOCAST):
+            operator.py_impl(_AUTOCAST)(functools.partial(_autocast_flex, operator, cast))
 
 
 def apply() -> None:

@@ -22,6 +22,7 @@ from npusim.integration import sharing, weights
 from npusim.integration.patches import attention, wrap
 from npusim.ops.aten.rules.situations import CHANNELS_LAST
 from npusim.rules import scalers
+from npusim.rules.modules import DEVICE_INDEX
 from npusim.target import machine
 from npusim.target.chips import FROM_A2
 
@@ -88,6 +89,8 @@ def _cast_weights_on_to(original: Callable[..., nn.Module], module: nn.Module, *
 
 
 def _cast_weights_on_npu(original: Callable[..., nn.Module], module: nn.Module, device: Any = None) -> nn.Module:
+    if isinstance(device, (str, torch.device)):
+        DEVICE_INDEX.broken(f"device(): argument 'index' (position 2) must be int, not {type(device).__name__}")
     weights.cast_weight(module, torch.device("npu", device) if isinstance(device, int) else device or "npu")
     return original(module, device)
 
