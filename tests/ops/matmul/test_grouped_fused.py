@@ -23,7 +23,8 @@ def weight_gradients(x, grad):
 
 
 def test_swiglu_quant():
-    per_token(*run_op("npu_grouped_matmul_swiglu_quant", X, WEIGHT, ENDS, SCALE, X_SCALE)[:2], swiglu(PRODUCT))
+    tiles = WEIGHT.view(3, 1, 2, 16, 16)
+    per_token(*run_op("npu_grouped_matmul_swiglu_quant", X, tiles, ENDS, SCALE, X_SCALE)[:2], swiglu(PRODUCT))
 
 
 @pytest.mark.parametrize("stacked", [True, False])

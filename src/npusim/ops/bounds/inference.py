@@ -320,3 +320,15 @@ def _has_heads_of_192(call: Call, query: Tensor) -> bool:
 def _has_many_latent_heads(call: Call) -> bool:
     _, heads, _, size = call.q.shape
     return call.query_rope is None or size != 512 or heads // call.key_heads in (32, 64, 128)
+
+
+@_bound(
+    f"{_NAME}.wide_head_blocks",
+    "in layout TND with heads of 256 is reported to refuse blocks of under 128 tokens",
+    "Use blocks of 128 tokens.",
+    source="InternLM/lmdeploy#4723",
+    severity="warning",
+    proof=f"n = <<64|128>>; k = f16(2, n, 256); {_CALL}(f16(4, 1, 256), k, k, {_TND}, {_PAGED}, block_size=n)",
+)
+def _wide_heads_have_long_blocks(call: Call, query: Tensor, block_size: int) -> bool:
+    return not (call.packed and call.paged) or query.shape[-1] != 256 or block_size >= 128

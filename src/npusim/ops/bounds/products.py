@@ -284,3 +284,16 @@ def _scales_fit(self: Tensor, scales: Tensor, zero_points: Tensor | None, div_mo
     if div_mode:
         return all(factor is None or factor.dtype != torch.float16 for factor in (scales, zero_points))
     return scales.dtype in (torch.float32, self.dtype)
+
+
+@bound(
+    "npu_grouped_matmul_swiglu_quant.nz_weight",
+    "needs an int8 weight in FRACTAL_NZ (The dimnum of storageShape for second input (weight) must be 5)",
+    "Set torch.npu.config.allow_internal_format = True, and pass torch_npu.npu_format_cast(weight, 29).",
+    A2_A3,
+    "vllm-project/vllm-ascend#4889",
+    status=BAD_PARAMETER,
+    proof="sample(npu_grouped_matmul_swiglu_quant, weight=<<i8(3, 32, 32)|nz(i8(3, 32, 32))>>)",
+)
+def _gated_weight_is_tiled(weight: Tensor) -> bool:
+    return weight.dtype != torch.int8 or weight.dim() == 5 or is_tiled(weight)
