@@ -32,8 +32,9 @@ def _folders() -> list[tuple[tuple[str, ...], Owner]]:
 
 @functools.lru_cache(4096)
 def owner_of(file: str) -> Owner:
-    if file.startswith("<"):  # generated code, unless it is `python -c` or standard input
-        return Owner.USER if file in ("<string>", "<stdin>") else Owner.PLUMBING
+    if file.startswith("<"):  # generated code, unless it is the user's `python -c` or standard input
+        is_typed = file in ("<string>", "<stdin>") and "--multiprocessing-fork" not in sys.orig_argv
+        return Owner.USER if is_typed else Owner.PLUMBING
     return next((owner for folders, owner in _folders() if file.startswith(folders)), Owner.USER)
 
 
