@@ -97,6 +97,7 @@ def planner(function: Planner) -> Planner:
 def replan() -> None:
     """Have every plan made again on its operator's next call."""
     native.replan()
+    _unconditional_checks.cache_clear()
 
 
 @functools.cache
@@ -203,7 +204,12 @@ def run_meter(name: str, *values: Any) -> None:
         meter(dict(zip(names, values)), values[len(names) :])
 
 
+@functools.cache
+def _unconditional_checks(name: str) -> list[Check]:
+    return [check for source in check_sources for check in source(name) if check.always]
+
+
 def check_host_code(name: str, arguments: Arguments) -> None:
     """For an operator that reaches device memory without the core's kernel."""
-    for check in (check for source in check_sources for check in source(name) if check.always):
+    for check in _unconditional_checks(name):
         check.inspect(arguments)
