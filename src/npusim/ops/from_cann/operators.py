@@ -17,5 +17,5 @@ def _restrict(chips: str, dtypes: str, source: str, declared: Operator) -> None:
         declared.restrict_dtypes(lists, source)
 
 
-for _name, *_cells in read_rows(Path(__file__).with_suffix(".tsv")):
-    amend(f"npu::{_name}", functools.partial(_restrict, *_cells))
+for _name, _chips, _dtypes, _source in read_rows(Path(__file__).with_suffix(".tsv")):
+    amend(f"npu::{_name}", functools.partial(_restrict, _chips, _dtypes, _source))

@@ -63,7 +63,7 @@ def _read_settings() -> None:
 
 @contextlib.contextmanager
 def _machine(env: dict[str, str]) -> Iterator[None]:
-    torch.npu.init()
+    torch.get_device_module("npu").init()
     outer = {name: os.environ[name] for name in env if name in os.environ}
     try:
         os.environ.update(env)
@@ -113,7 +113,7 @@ def fault(rule: Rule, side: Side, program: Program) -> str | None:
     outcome = run_broken(rule, program)
     if isinstance(outcome.error, AssertionError):  # the chip goes wrong in silence, so the program checks its result
         error = run(program, collect=False, disable=rule.id).error
-        return error and f"it fails without the rule too: {error!r}"
+        return f"it fails without the rule too: {error!r}" if error else None
     if outcome.message_of(rule) is None:
         return f"the rule is not broken: {outcome.error!r}"
     if outcome.error and (rule.severity == "warning" or not isinstance(outcome.error, rule.error)):

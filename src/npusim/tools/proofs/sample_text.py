@@ -116,7 +116,8 @@ def find(text: str) -> Sample:
 
 def changed_call(text: str, changes: dict[str, str]) -> str:
     sample = find(text)
-    declared, parts = sample.source.operator, []
+    declared = sample.source.operator
+    parts: list[str] = []
     if unknown := changes.keys() - declared.defaults.keys():
         raise ValueError(f"{declared.name} has no argument {min(unknown)!r}; it has {', '.join(declared.defaults)}")
     for name, argument in zip(declared.defaults, declared.overload._schema.arguments):
