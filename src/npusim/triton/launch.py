@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npusim.device import dry_runs, formats, plans
+from npusim.device import absence, dry_runs, formats, plans
 from npusim.device.calls import find_overload
 from npusim.device.core.bridge import hidden_from_dynamo
 from npusim.ops.registry import operator
@@ -200,6 +200,11 @@ def triton_launch(form: int, tensors: list[Tensor], integers: list[int], floats:
     _check(FORMS[form], survey, tensors, grid)
     if dry_run := dry_runs.of_call(tensors):
         dry_run.issued(find_overload(NAME), (form, tensors, integers, floats, grid), {}, None)
+    elif absence.of(tensors):  # which of them the kernel would write is not known
+        absence.note([tensor for tensor in tensors if not absence.of([tensor])], absence.Absence.GUESSED)
+        absence.on_assumption(
+            "Triton kernels on tensors without values were checked, and left their outputs unwritten."
+        )
     else:
         with torch._C.DisableTorchFunction():
             _execute(FORMS[form], survey, grid, tensors, integers, floats)

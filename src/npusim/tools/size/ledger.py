@@ -31,7 +31,10 @@ _LISTED = 12
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _CACHE = re.compile(r"(^|_)(kv_?)?caches?(_|$)")
 _KINDS_BY_CODE = (
-    (re.compile(r"torch/nn/modules/module\.py:_apply$|fsdp.*:alloc_storage$"), report.PARAMETERS),
+    (
+        re.compile(r"torch/nn/modules/module\.py:_apply$|fsdp.*:alloc_storage$|zero/partition_parameters\.py"),
+        report.PARAMETERS,
+    ),
     (re.compile(r"_fsdp_collectives\.py|torch/nn/parallel/distributed\.py|distributed_c10d\.py"), report.COMMUNICATION),
 )
 

@@ -1,5 +1,6 @@
 """Lets transformers size a model from its config alone, and keeps it from replacing a real checkpoint."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,10 @@ from npusim.integration.patches import sizing, wrap
 _FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def _has_weights(name: str, options: dict[str, Any]) -> bool:
+def _has_weights(name: str, where: dict[str, Any]) -> bool:
     """On this machine: nothing is downloaded to be left unread."""
     from transformers.utils import hub
 
-    where = {key: options[key] for key in ("cache_dir", "revision", "subfolder") if options.get(key)}
     if os.path.isdir(name):
         folder = os.path.join(name, where.get("subfolder", ""))
         return any(file.endswith((".safetensors", ".bin", ".gguf")) and "model" in file for file in os.listdir(folder))
@@ -32,7 +32,8 @@ def _from_config(
     import transformers
 
     name = pretrained_model_name_or_path
-    if name is None or kwargs.get("gguf_file") or _has_weights(str(name), kwargs):
+    where = {key: kwargs[key] for key in ("cache_dir", "revision", "subfolder") if kwargs.get(key)}
+    if name is None or kwargs.get("gguf_file") or _has_weights(str(name), where):
         return original(cls, name, *args, **kwargs)
     if not isinstance(config := kwargs.pop("config", None), transformers.PretrainedConfig):
         dtypes = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
@@ -49,6 +50,9 @@ def _from_config(
     config.name_or_path = str(name)
     if hasattr(model, "config"):
         model.config.name_or_path = model.name_or_path = str(name)
+    if getattr(model, "generation_config", None) and "generation_config" not in kwargs:
+        with contextlib.suppress(OSError):  # there is none
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **where)
     return model
 
 

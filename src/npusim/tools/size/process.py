@@ -54,7 +54,7 @@ class Process:
             path = os.path.join(self._journal.directory, str(os.getpid()))
             if os.path.isdir(self._journal.directory):
                 with open(path, "w", encoding="utf-8") as file:
-                    json.dump(dataclasses.asdict(report.Record(*fields, self.buffers.total)), file)
+                    json.dump(dataclasses.asdict(report.Record(*fields, self.buffers.total, os.getpid())), file)
                 os.replace(path, path + report.SUFFIX)
 
     def _keep_saving(self) -> None:

@@ -5,7 +5,9 @@ import functools
 import linecache
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
 
 from npusim.rules.places import Owner, Place, owner_of
 from npusim.tools.check import origins
@@ -13,10 +15,10 @@ from npusim.tools.check.report import Site
 from npusim.tools.check.watch import is_simulation_detail
 from npusim.tools.size.report import Read
 
-# A line may read so often in a loop with no end of its own, or at least the second number over the third of seconds.
-OPEN_LOOP_READS, FEWEST_READS, OPEN_LOOP_SECONDS = 2000, 10, 30
-ANY_READS = 200_000
-
+# An open loop has no end of its own. These are the reads, and the seconds, that one line may take in it: first where
+# each read is a turn of the loop, then where one turn may have many, as in a model's pass over its experts.
+_EACH_TURN, _WITHIN_A_TURN = (2000, 30), (1_000_000, 120)
+_FEWEST_READS = 10
 _ENDLESS = ("count", "cycle", "repeat")
 
 
@@ -26,23 +28,34 @@ def _is_open(loop: ast.AST) -> bool:
     return isinstance(loop, ast.While)
 
 
+def _lines(nodes: Iterable[Any]) -> set[int]:
+    return {line for node in nodes for line in range(node.lineno, node.end_lineno + 1)}
+
+
 @functools.cache
-def _open_loops(file: str) -> list[range]:
+def _open_loops(file: str) -> tuple[set[int], set[int], set[int]]:
+    """Their lines, those that are in no inner loop with an end, and those of their conditions."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        loops = list(filter(_is_open, ast.walk(ast.parse("".join(linecache.getlines(file))))))
     except (SyntaxError, ValueError):
-        return []
-    return [range(node.lineno, node.end_lineno + 1) for node in ast.walk(tree) if _is_open(node)]  # type: ignore[attr-defined]
+        loops = []
+    inner = (node for loop in loops for node in ast.walk(loop) if isinstance(node, ast.For) and not _is_open(node))
+    conditions = (loop.test for loop in loops if isinstance(loop, ast.While))
+    return _lines(loops), _lines(loops) - _lines(inner), _lines(conditions)
 
 
-def _is_in_open_loop() -> bool:
-    frame = sys._getframe(1)
+def _allowance() -> tuple[float, float]:
+    frame: FrameType | None = sys._getframe(1)
+    is_reader = True
     while frame:
-        file = frame.f_code.co_filename
-        if owner_of(file) is Owner.USER and any(frame.f_lineno in loop for loop in _open_loops(file)):
-            return True
-        frame = frame.f_back  # type: ignore[assignment]
-    return False
+        if (owner := owner_of(frame.f_code.co_filename)) is Owner.USER:
+            inside, outermost, conditions = _open_loops(frame.f_code.co_filename)
+            if frame.f_lineno in (outermost if is_reader else conditions):
+                return _EACH_TURN
+            if frame.f_lineno in inside:
+                return _WITHIN_A_TURN
+        is_reader, frame = is_reader and owner is Owner.PLUMBING, frame.f_back
+    return _WITHIN_A_TURN[0], float("inf")
 
 
 class Reads:
@@ -55,19 +68,17 @@ class Reads:
         if is_simulation_detail():
             return
         place, via, _ = origins.here()
-        if (key := (place, via)) not in self._reads:
-            self._reads[key] = Read(Site.of(place), via and Site.of(via), given, 0)
-        read = self._reads[key] = self._reads.pop(key)  # the latest comes last
-        now = time.process_time()
-        before, since = self._runs.setdefault(key, (read.count, now))
+        read = self._reads.pop((place, via), None) or Read(Site.of(place), via and Site.of(via), given, 0)
+        self._reads[place, via] = read  # the latest comes last
+        before, since = self._runs.setdefault((place, via), (read.count, time.process_time()))
         read.count += 1
-        count = read.count - before
-        is_long = count >= OPEN_LOOP_READS or (count >= FEWEST_READS and now - since > OPEN_LOOP_SECONDS)
-        if count >= ANY_READS or (is_long and _is_in_open_loop()):
-            self._give_up(
-                f"This line has read a placeholder {count:,} times in a loop that may be waiting for the real value. "
-                "If the loop would end by itself, give --steps."
-            )
+        if (count := read.count - before) >= _FEWEST_READS:
+            most_reads, most_seconds = _allowance()
+            if count >= most_reads or time.process_time() - since > most_seconds:
+                self._give_up(
+                    f"This line has read a placeholder {count:,} times in a loop that may be waiting for the real "
+                    "value. If the loop would end by itself, give --steps."
+                )
 
     def forgive(self) -> None:
         """The program is nearer to its end."""

@@ -100,6 +100,7 @@ class Record:
     assumptions: list[str]
     stop: Stop | None
     hccl_buffers: int
+    pid: int
 
 
 def _with_sites(fields: dict[str, Any]) -> dict[str, Any]:

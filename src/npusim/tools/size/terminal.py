@@ -35,8 +35,8 @@ def _print_contents(console: Console, contents: Contents, with_details: bool) ->
         return
     _heading(console, "  Lines that hold the most")
     for line in contents.lines[:_LISTED]:
-        label = f"{size_text(line.bytes):>{_FIGURE}}  {line.kind} at "
-        print_site(console, line.via or line.site, label)
+        figure = size_text(line.bytes)
+        print_site(console, line.via or line.site, f"{figure}  {line.kind} at ", _FIGURE - len(figure))
     if contents.modules:
         _heading(console, "  Modules that hold the most")
     for name, size in list(contents.modules.items())[:_LISTED]:

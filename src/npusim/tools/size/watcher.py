@@ -74,11 +74,11 @@ class Watcher:
             self._next_progress = now + _PROGRESS_SECONDS
             self._show_progress(records, now)
         stops = sorted((record.stop for record in records if record.stop), key=lambda stop: stop.reason == report.STEPS)
-        if problem := self._past_a_limit(records, processes()):
+        if problem := self._past_a_limit(records, pids := processes()):
             stops.insert(0, report.Stop(report.LIMIT, problem))
         if stops and stops[0].reason == report.STEPS:
-            working = [record for record in records if record.contents and not record.stop]
-            is_behind = any(record.steps != self._steps for record in working)
+            working = [record for record in records if record.contents and not record.stop and record.pid in pids]
+            is_behind = any(record.steps + 1 == self._steps for record in working)
             self._deadline = min(
                 self._deadline, now + (_CATCH_UP_SECONDS if is_behind else _LOG_SECONDS * bool(working))
             )

@@ -1,5 +1,6 @@
 #include "absence.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/ScopeExit.h>
@@ -16,7 +17,10 @@ namespace {
 
 enum Absence : int8_t { kPresent, kGuessed, kAbsent, kLarge };
 
-constexpr int64_t kKeptIntegers = 1 << 24;  // token ids, masks and pickled objects steer a program
+constexpr int64_t kComputedBytes = 128 << 20;  // for one result or temporary, unless kept tensors are larger
+
+// Token ids, masks and pickled objects steer a program.
+int64_t kept_integers() { return std::max<int64_t>(16 * kept_elements, 1 << 20); }
 
 // A device tensor shares its mark with its CPU twins. The weak reference keeps the key from being used again.
 struct Mark {
@@ -58,7 +62,7 @@ bool is_large(const at::Tensor& tensor, Absence mark) {
   const auto& storage = tensor.storage();
   const auto dtype = tensor.scalar_type();
   const bool steers = storage.resizable() ? at::isIntegralType(dtype, true) && dtype != at::kChar : dtype == at::kLong;
-  if (steers && mark != kAbsent) return tensor.numel() >= std::max<int64_t>(kept_elements, kKeptIntegers);
+  if (steers && mark != kAbsent) return tensor.numel() >= kept_integers();
   const int64_t held = storage.resizable() ? storage.nbytes() / tensor.itemsize() : 0;
   return std::max(tensor.numel(), held) >= kept_elements;
 }
@@ -113,7 +117,7 @@ struct SparingAllocator final : c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     const bool computing = engine == Engine::kCpu;
-    if (computing && bytes > std::max<int64_t>(kept_elements, kKeptIntegers) * sizeof(int64_t)) {
+    if (computing && bytes > std::max(kept_integers() * 8, kComputedBytes)) {
       refused_too_much = true;
       TORCH_CHECK_WITH(OutOfMemoryError, false, "Computing this call takes ", bytes, " bytes of the host's memory.");
     }
@@ -136,9 +140,8 @@ struct HostKernel final : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
     const auto compute = [&] { op.redispatchBoxed(keys, stack); };
-    if (engine != Engine::kByStream || kernel_device >= 0 || keys.highestPriorityTypeId() != c10::DispatchKey::CPU) {
-      return compute();
-    }
+    const bool inside_kernel = engine != Engine::kByStream || kernel_device >= 0 || at::in_parallel_region();
+    if (inside_kernel || keys.highestPriorityTypeId() != c10::DispatchKey::CPU) return compute();
     if (compute_if_small(op, *stack, compute)) return;
     const auto proxy = call_python("proxy", {slot.get(op).name, "without_values"});
     find_operator(proxy.toStringRef())->redispatchBoxed(kEngineKeys, stack);

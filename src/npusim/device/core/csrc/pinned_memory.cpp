@@ -1,6 +1,6 @@
 // Pinned memory is ordinary host memory whose ranges are remembered.
 #include <ATen/core/CachingHostAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <map>
 
@@ -24,12 +24,12 @@ struct PinnedAllocator final : at::HostAllocator {
     std::lock_guard lock(self.mutex);
     self.count.decrease(1);
     self.bytes.decrease(self.ranges.extract(static_cast<char*>(data)).mapped());
-    c10::free_cpu(data);
+    c10::GetCPUAllocator()->raw_deallocate(data);
   }
 
   c10::DataPtr allocate(size_t size) override {
     if (!size) return {nullptr, c10::kCPU};
-    void* data = c10::alloc_cpu(size);
+    void* data = c10::GetCPUAllocator()->raw_allocate(size);
     std::lock_guard lock(mutex);
     ranges[static_cast<char*>(data)] = size;
     count.increase(1);
