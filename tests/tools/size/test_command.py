@@ -37,6 +37,8 @@ def test_a_job_far_larger_than_the_host(run_size, tmp_path):
         "overwritten": 3 * 4096,
         "masked": [1 << 15, 1 << 15],
         "on the host": [1 << 18, 1 << 18],
+        "range": True,
+        "shape": True,
         "balanced": [256] * 64,
         "routed": [256] * 64,
         "loaded": [[1 << 15, 1 << 15], [1 << 16, 1 << 15], 3],

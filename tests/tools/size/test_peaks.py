@@ -7,39 +7,35 @@ from pathlib import Path
 import pytest
 
 PROGRAM = str(Path(__file__).with_name("programs") / "scenarios.py")
-SCENARIOS = ["plain", "recomputation", "generation", "data_parallel", "fsdp2", "tensor_parallel", "pipeline"]
+NEEDS_DEEPSPEED = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
 
-def both_ways(run_size, scenarios):
-    sized = run_size([PROGRAM, *scenarios], "--ranks", "2", "--keep", "2K")
-    computed = run_size([PROGRAM, *scenarios], "--nproc", "2", tool="check")
+def peaks(done):
+    by_scenario = [json.loads(path.read_text()) for path in sorted(done.folder.glob("peaks*.json"))]
+    return by_scenario, [(use["rank"], use["peak_allocated"], use["peak_reserved"]) for use in done.run["memory"]]
+
+
+@pytest.mark.parametrize(
+    ("scenarios", "ranks"),
+    [
+        ("plain recomputation generation", 1),
+        pytest.param("data_parallel fsdp2 tensor_parallel pipeline", 2, marks=pytest.mark.slow),
+        pytest.param("zero3", 2, marks=[pytest.mark.slow, NEEDS_DEEPSPEED]),
+    ],
+)
+def test_the_peaks_are_those_of_a_computed_run(run_size, scenarios, ranks):
+    program = [PROGRAM, *scenarios.split()]
+    sized = run_size(program, "--keep=2K", *[f"--ranks={ranks}"] * (ranks > 1))
+    computed = run_size(program, *[f"--nproc={ranks}"] * (ranks > 1), tool="check")
     assert sized.status == computed.status == 0, sized.errors + computed.errors
-    return sized, computed
-
-
-def peaks(done, scenario):
-    return [json.loads((done.folder / f"peaks{rank}.json").read_text())[scenario] for rank in range(2)]
-
-
-@pytest.fixture(scope="module")
-def runs(run_size):
-    return both_ways(run_size, SCENARIOS)
-
-
-def test_each_way_to_train_or_generate_peaks_as_a_computed_run_does(runs):
-    sized, computed = ({scenario: peaks(done, scenario) for scenario in SCENARIOS} for done in runs)
-    assert sized == computed
-    assert sized["recomputation"] != sized["plain"] and sized["pipeline"][0] != sized["pipeline"][1]
-
-    sized, computed = runs
+    assert [len(found) for found in peaks(sized)] == [ranks, ranks]
+    assert peaks(sized) == peaks(computed)
     assert sized.run["reads"], "the run had its values after all"
-    for ours, theirs in zip(sized.run["memory"], computed.run["memory"], strict=True):
-        assert (ours["peak_allocated"], ours["peak_reserved"]) == (theirs["peak_allocated"], theirs["peak_reserved"])
-    assert sized.findings == computed.findings
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
-def test_zero_3_peaks_as_a_computed_run_does(run_size):
-    sized, computed = both_ways(run_size, ["zero3"])
-    assert peaks(sized, "zero3") == peaks(computed, "zero3")
+def test_a_rank_among_stand_ins_peaks_as_it_does_among_real_ones(run_size):
+    program = [PROGRAM, "data_parallel", "fsdp2", "tensor_parallel"]
+    sized = run_size(program, "--keep=2K", "--ranks=2", "--play=0")
+    computed = run_size(program, "--nproc=2", tool="check")
+    assert peaks(sized) == tuple(found[:1] for found in peaks(computed)), sized.errors

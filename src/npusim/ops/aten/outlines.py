@@ -1,5 +1,6 @@
 """What comes out of ATen's operators without values: torch's Meta kernels, corrected where they describe CUDA's."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -43,9 +44,10 @@ def _by_meta_kernel(name: str, plan: Plan, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return find_overload(name)(*args, **kwargs)
     except RuntimeError:
-        if plan.rescue is None:
-            raise
-        return plan.rescue(*args, **kwargs)
+        if plan.rescue:
+            with contextlib.suppress(Exception):  # the first error stands, as in a computed call
+                return plan.rescue(*args, **kwargs)
+        raise
 
 
 def edit_plan(name: str, plan: Plan) -> None:

@@ -15,7 +15,7 @@ from npusim.device.calls import Arguments, find_overload, find_schema, mapped, t
 from npusim.device.core import native
 from npusim.device.dry_runs import Engine
 from npusim.numerics.preconditions import BadValuesError
-from npusim.ops.sparing import placeholders, remembered
+from npusim.ops.sparing import indices, placeholders, remembered
 
 
 def _packets(names: str) -> frozenset[str]:
@@ -88,10 +88,10 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _positions(given: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Meta kernels cannot index by a mask. Its positions, on the CPU, give the same shape and take no memory."""
     with dry_runs.on(Engine.CPU):
-        parts = (native.to_host(each).nonzero().unbind(1) if _is_mask(each) else [each] for each in indices)
+        parts = (native.to_host(each).nonzero().unbind(1) if _is_mask(each) else [each] for each in given)
         return [part for each in parts for part in each]
 
 
@@ -161,6 +161,7 @@ def _answer(name: str, args: Sequence[Any], kwargs: Arguments) -> Any:
             absence.note(_flat([returned]) + written, level)
             return returned
 
+    indices.check_range(packet, arguments)
     returned = _outline(name, args, kwargs, read + overwritten)
     results = _flat([returned])
     # What is only updated in place, such as a flag of overflow, keeps what it held.

@@ -125,7 +125,9 @@ class Ledger:
     def _relabel(self, tensors: Iterable[Any], kind: str, module: str = "", only: Iterable[str] = report.KINDS) -> None:
         for tensor in (part for each in tensors for part in local_parts(each)):
             if (number := native.exchange_label(tensor, -1)) >= 0 and (old := self._labels[number]).kind in only:
-                native.exchange_label(tensor, self._number(old._replace(kind=kind, module=module or old.module)))
+                is_shared = 2 * tensor.nbytes < tensor.untyped_storage().nbytes()  # a flat buffer for many modules
+                owner = "" if is_shared else module or old.module
+                native.exchange_label(tensor, self._number(old._replace(kind=kind, module=owner)))
 
     def find_weights(self, modules: Iterable[nn.Module] | None = None) -> None:
         with torch._C.DisableTorchFunction():

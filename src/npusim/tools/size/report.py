@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from npusim.tools.size.clock.estimate import Timing
 from npusim.tools.size.overhead import WORKSPACE
 
 SUFFIX = ".size"
+_ALIKE = 0.002  # how far the peaks of one kind of rank may differ
 
 PARAMETERS = "parameters"
 GRADIENTS = "gradients"
@@ -134,7 +136,7 @@ class Card:
     """One kind of rank: those whose cards fill alike."""
 
     ranks: list[int]
-    device: int  # of the first
+    device: int  # of the fullest
     capacity: int
     peak_allocated: int
     peak_reserved: int
@@ -151,13 +153,12 @@ class Card:
     def verdict(self) -> str:
         if self.fits is None:
             return f"had {size_text(self.spare)} to spare when the program ended early"
-        if 0 <= self.spare < sum(self.beside.values()):
-            return f"may not fit: only {size_text(self.spare)} is left for {' and '.join(self.beside)}"
-        return (
-            f"fits, with {size_text(self.spare)} to spare"
-            if self.fits
-            else f"does not fit, by {size_text(-self.spare)}"
-        )
+        if not self.fits:
+            return f"does not fit, by {size_text(-self.spare)}"
+        if (most := self.capacity - self.peak_allocated) < sum(self.beside.values()):
+            return f"may not fit: only {size_text(most)} is left for {' and '.join(self.beside)}"
+        more = f", or up to {size_text(most)} without the cache" if most > 1.1 * self.spare else ""
+        return f"fits, with {size_text(self.spare)} to spare{more}"
 
     @property
     def summary(self) -> str:
@@ -166,21 +167,34 @@ class Card:
         return f"At most {allocated} allocated and {reserved} reserved, of {capacity}. Add at least {beside}."
 
 
+def _card(use: MemoryUse, records: list[Record]) -> Card:
+    own = [record for record in records if record.rank == use.rank] or records
+    found = [each for record in own for each in record.contents if each.device == use.device]
+    contents = min(found, key=lambda each: abs(each.allocated - use.peak_allocated), default=None)
+    buffers = max((record.hccl_buffers for record in own), default=0)
+    beside = {"workspace": WORKSPACE} | ({"HCCL's buffers": buffers} if buffers else {})
+    spare, ranks = use.capacity - use.peak_reserved, [] if use.rank is None else [use.rank]
+    fits = False if spare < 0 else None if use.peak_is_lower_bound else True
+    return Card(ranks, use.device, use.capacity, use.peak_allocated, use.peak_reserved, fits, spare, contents, beside)
+
+
+def _are_alike(one: Card, other: Card) -> bool:
+    pairs = (one.peak_allocated, other.peak_allocated), (one.peak_reserved, other.peak_reserved)
+    is_close = all(math.isclose(*pair, rel_tol=_ALIKE) for pair in pairs)
+    return bool(one.ranks and other.ranks) and one.fits == other.fits and is_close
+
+
 def cards_of(uses: list[MemoryUse], records: list[Record]) -> list[Card]:
-    fullest = {(use.rank, use.device): use for use in sorted(uses, key=lambda use: use.peak_reserved)}
-    cards: dict[tuple[Any, ...], Card] = {}
-    for use in sorted(fullest.values(), key=lambda use: (use.rank or 0, use.device)):
-        found = [each for record in records for each in record.contents if each.device == use.device]
-        contents = min(found, key=lambda each: abs(each.allocated - use.peak_allocated), default=None)
-        buffers = max((record.hccl_buffers for record in records if record.rank == use.rank), default=0)
-        beside = {"workspace": WORKSPACE} | ({"HCCL's buffers": buffers} if buffers else {})
-        spare = use.capacity - use.peak_reserved
-        fits = False if spare < 0 else None if use.peak_is_lower_bound else True
-        card = Card([], use.device, use.capacity, use.peak_allocated, use.peak_reserved, fits, spare, contents, beside)
-        key = use.peak_allocated, use.peak_reserved, fits, use.device if use.rank is None else None
-        card = cards.setdefault(key, card)
-        card.ranks += [use.rank] if use.rank is not None and use.rank not in card.ranks else []
-    return list(cards.values())
+    """Each has the figures of its fullest rank."""
+    ordered = sorted(uses, key=lambda use: (-use.peak_reserved, -use.peak_allocated))
+    fullest = {(use.rank, use.device): use for use in reversed(ordered)}
+    cards: list[Card] = []
+    for card in (_card(use, records) for use in ordered if fullest[use.rank, use.device] is use):
+        if kind := next((each for each in cards if _are_alike(each, card)), None):
+            kind.ranks = sorted({*kind.ranks, *card.ranks})
+        else:
+            cards.append(card)
+    return sorted(cards, key=lambda card: (card.ranks, card.device))
 
 
 def merged_reads(records: list[Record]) -> list[Read]:

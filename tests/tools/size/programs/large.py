@@ -5,6 +5,7 @@ import resource
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import torch_npu
@@ -17,6 +18,15 @@ seen["well"] = [bool(big.isfinite().all()), bool(big.isnan().any()), torch.equal
 seen["overwritten"] = big.sum(1)[:4096].clone().fill_(3).sum().item()
 seen["masked"] = list(big[torch.arange(len(big), device="npu") % 4 == 0].shape)
 seen["on the host"] = list((torch.ones(1 << 18, 1 << 18) @ torch.eye(1 << 18)).shape)
+
+for name, call in {
+    "range": lambda: F.embedding(torch.tensor([len(big)]).npu(), big),
+    "shape": lambda: big + big.T,
+}.items():
+    try:
+        call()
+    except (IndexError, RuntimeError) as error:
+        seen[name] = "131072" in str(error)
 
 choices = big[:4096, :64].float().topk(4).indices
 seen["balanced"] = choices.flatten().bincount().tolist()
@@ -32,7 +42,7 @@ seen["loaded"] = [
     torch.load("small.pt")["step"].item(),
 ]
 torch_npu.npu_moe_init_routing_v2(big[:4096], choices.int(), expert_num=20000)  # too many experts
-del big, choices
+big = choices = None
 
 model = nn.Sequential(*(nn.Linear(1 << 15, 1 << 15, bias=False) for _ in range(4))).npu()
 optimiser = torch.optim.Adam(model.parameters(), foreach=False)

@@ -1,4 +1,4 @@
-"""Runs ways to train and to generate on two ranks, and writes the peaks of each. Arguments choose among them."""
+"""Runs ways to train and to generate on each rank, and writes the peaks of each. Arguments choose among them."""
 
 import gc
 import json
@@ -57,6 +57,8 @@ def train(model, backward=None, **options):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()
+    weight = max(model.parameters(), key=torch.numel)
+    getattr(weight, "_local_tensor", weight).sum().item()  # the report lists this, unless there were values
 
 
 def plain():
@@ -139,9 +141,11 @@ def peaks_of(scenario):
 
 
 gc.disable()  # when cycles are collected depends on how many objects the run makes
-torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("hccl")
+if rank := os.environ.get("RANK"):
+    torch.npu.set_device(int(rank))
+    dist.init_process_group("hccl")
 peaks = {name: peaks_of(globals()[name]) for name in sys.argv[1:]}
-with open(f"peaks{dist.get_rank()}.json", "w") as file:
+with open(f"peaks{rank or 0}.json", "w") as file:
     json.dump(peaks, file)
-dist.destroy_process_group()
+if rank:
+    dist.destroy_process_group()
