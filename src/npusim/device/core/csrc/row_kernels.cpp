@@ -75,19 +75,19 @@ at::Tensor swiglu_rows(const at::Tensor& x) {
   return result;
 }
 
-template <typename Format>
-NPUSIM_INLINED inline float sum_of_squares(const typename Format::Bits* row, int64_t width) {
-  constexpr int64_t kLanes = 32;  // separate sums, which also keep the error of a long row small
-  float sums[kLanes] = {};
+// Combines `term(value)` over a row, from zero. Separate lanes vectorise, and keep the error of a long sum small.
+template <typename Format, typename Term, typename Combine>
+NPUSIM_INLINED inline auto reduce(const typename Format::Bits* row, int64_t width, Term term, Combine combine) {
+  constexpr int64_t kLanes = 32;
+  decltype(term(0.f)) lanes[kLanes] = {}, whole = 0;
   int64_t start = 0;
   for (; start + kLanes <= width; start += kLanes) {
 #pragma omp simd
-    for (int64_t at = 0; at < kLanes; ++at) sums[at] += Format::widen(row[start + at]) * Format::widen(row[start + at]);
+    for (int64_t at = 0; at < kLanes; ++at) lanes[at] = combine(lanes[at], term(Format::widen(row[start + at])));
   }
-  for (; start < width; ++start) sums[start % kLanes] += Format::widen(row[start]) * Format::widen(row[start]);
-  float total = 0;
-  for (const float sum : sums) total += sum;
-  return total;
+  for (; start < width; ++start) whole = combine(whole, term(Format::widen(row[start])));
+  for (const auto lane : lanes) whole = combine(whole, lane);
+  return whole;
 }
 
 std::tuple<at::Tensor, at::Tensor> rms_norm_rows(const at::Tensor& x, const at::Tensor& gamma, double epsilon) {
@@ -98,8 +98,8 @@ std::tuple<at::Tensor, at::Tensor> rms_norm_rows(const at::Tensor& x, const at::
     using Bits = typename Format::Bits;
     for_each_row({result, rstd, x, gamma}, 2, width, [width, epsilon](char* const* rows) {
       vectorised([=, out = (Bits*)rows[0], in = (const Bits*)rows[2], by = (const Bits*)rows[3]]() NPUSIM_INLINED {
-        const float scale = *(float*)rows[1] =
-            1 / std::sqrt(sum_of_squares<Format>(in, width) / width + float(epsilon));
+        const float squares = reduce<Format>(in, width, [](float value) { return value * value; }, std::plus());
+        const float scale = *(float*)rows[1] = 1 / std::sqrt(squares / width + float(epsilon));
 #pragma omp simd
         for (int64_t at = 0; at < width; ++at)
           out[at] = Format::round(Format::widen(in[at]) * scale * Format::widen(by[at]));
@@ -141,18 +141,16 @@ std::tuple<at::Tensor, at::Tensor> quantise_rows(const at::Tensor& x) {
     using Bits = typename Format::Bits;
     for_each_row({codes, scales, x}, 2, width, [width](char* const* rows) {
       vectorised([=, out = (int8_t*)rows[0], in = (const Bits*)rows[2]]() NPUSIM_INLINED {
-        int32_t most = 0;  // magnitudes are in the order of their bits, with NaN last
-#pragma omp simd reduction(max : most)
-        for (int64_t at = 0; at < width; ++at) {
-          const int32_t size = bits_of(Format::widen(in[at])) & 0x7fffffff;
-          most = size > most ? size : most;
-        }
+        // Magnitudes are in the order of their bits, with NaN last.
+        const auto magnitude = [](float value) { return int32_t(bits_of(value) & 0x7fffffff); };
+        const int32_t most = reduce<Format>(in, width, magnitude, [](int32_t a, int32_t b) { return a > b ? a : b; });
         const float scale = *(float*)rows[1] = float_of(most) / 127;
 #pragma omp simd
         for (int64_t at = 0; at < width; ++at) {
-          const float steps = Format::widen(in[at]) / scale;
-          const uint32_t inside = either(steps != steps, 0, bits_of(steps + kRounder));
-          out[at] = either(steps > 127, 127, either(steps < -128, 128, inside));
+          const uint32_t steps = bits_of(Format::widen(in[at]) / scale);
+          const int32_t size = steps & 0x7fffffff, bound = bits_of(127.f) + (steps >> 31 << 17);  // or 128, if negative
+          const uint32_t kept = either(size > 0x7f800000, 0, size < bound ? size : bound);        // NaN becomes zero
+          out[at] = bits_of(float_of(kept | (steps & 0x80000000)) + kRounder);
         }
       });
     });

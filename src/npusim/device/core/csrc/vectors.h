@@ -11,14 +11,15 @@
 namespace npusim {
 
 // A cached core may be loaded on another CPU, so only these functions, and what they inline, use newer instructions.
+// They take the loop by value, or a store of bytes might change its bounds and it would stay scalar.
 #ifdef __x86_64__
 template <typename Loop>
-__attribute__((target("avx2,fma"), flatten)) void run_with_avx2(const Loop& loop) {
+__attribute__((target("avx2,fma"), flatten)) void run_with_avx2(Loop loop) {
   loop();
 }
 
 template <typename Loop>
-__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"), flatten)) void run_with_avx512(const Loop& loop) {
+__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"), flatten)) void run_with_avx512(Loop loop) {
   loop();
 }
 
