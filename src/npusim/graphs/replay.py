@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -35,15 +36,15 @@ _guarded = False
 class Program:
     def __init__(self, tasks: Sequence[Task], home: Home | None = None) -> None:
         self.tasks, self.home = tasks, home
-        self._launches = 0
-        self._schedule: list[segments.Step] = [(task, []) for task in tasks]
-        for slot, last in {slot: place for place, task in enumerate(tasks) for slot in task.slots}.items():
-            self._schedule[last][1].append(slot)
+
+    @functools.cached_property
+    def _schedule(self) -> list[segments.Step]:
+        steps: list[segments.Step] = [(task, []) for task in self.tasks]
+        for slot, last in {slot: place for place, task in enumerate(self.tasks) for slot in task.slots}.items():
+            steps[last][1].append(slot)
+        return list(segments.joined(steps))
 
     def _steps(self) -> Iterator[Signal]:
-        self._launches += 1
-        if self._launches == 2:  # many programs run only once
-            self._schedule = list(segments.joined(self._schedule))
         run = Run()
         for task, released in self._schedule:
             yield from task.run(run) or ()
