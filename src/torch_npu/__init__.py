@@ -8,20 +8,24 @@ from typing import Any
 
 import torch
 
-from npusim.device import compat
-from npusim.device.formats import Format
-from npusim.integration import startup
-from npusim.numerics.dtypes import CANN_TYPES
-from npusim.ops.registry import OPERATORS
-from npusim.target import installation
-from npusim.tools import check as _check
-from torch_npu import _wrappers, distributed, npu
+from npusim.integration.imports import no_garbage_collection as _quickly
+
+with _quickly():
+    from npusim.device import compat
+    from npusim.device.formats import Format
+    from npusim.integration import startup
+    from npusim.numerics.dtypes import CANN_TYPES
+    from npusim.ops.registry import OPERATORS
+    from npusim.target import installation
+    from npusim.tools import check as _check
+    from torch_npu import _wrappers, distributed, npu
 
 # Upstream's releases carry the number of the torch that they are for.
 __version__ = installation.answer_for_torch_npu(".".join(map(str, compat.TORCH)) + ".0")
 __all__ = ["Format", "distributed", "npu"]
 
-startup.start(npu, distributed)
+with _quickly():
+    startup.start(npu, distributed)
 _check.start_if_asked()
 importlib.import_module("torch_npu.dynamo")  # it acts at once if Dynamo is loaded, and then needs the device
 

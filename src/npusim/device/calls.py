@@ -31,7 +31,8 @@ def find_schema(name: str) -> torch.FunctionSchema:
 
 @functools.cache
 def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
+    """Those of its signature, unless a function of `**arguments` lists its own in `named`."""
+    return getattr(function, "named", None) or tuple(inspect.signature(function).parameters)
 
 
 def call_by_name(function: Callable[..., Any], arguments: Arguments) -> Any:

@@ -13,10 +13,11 @@ TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 PARALLEL_APPLY_NEEDS_CUDA = PIPELINES_NEED_MENDING = DTENSORS_CANNOT_DETACH = MATMUL_FIXES_SIZES = TORCH < (2, 13)
 
 
-def register_fake(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:
-    """`torch.library.register_fake` without its look at the caller's source, which is slow for 400 operators."""
-    entry = torch._library.simple_registry.singleton.find(name)
-    entry.fake_impl.register(function, "npusim", library)
+def define(library: torch.library.Library, name: str, schema: str, fake: Callable[..., Any]) -> None:
+    """With `torch.library.register_fake`, less its look at the caller's source, which is slow for 400 operators."""
+    entry = torch._library.simple_registry.singleton.find(name)  # first, or it searches the schema for script objects
+    library.define(schema)
+    entry.fake_impl.register(fake, "npusim", library)
 
 
 def reduce_op_code(boxed: Any) -> int:

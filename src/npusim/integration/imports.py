@@ -1,9 +1,11 @@
 """Import hooks, so that slow or optional packages are touched only in programs that use them."""
 
+import contextlib
+import gc
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -86,6 +88,18 @@ def when_imported(name: str, action: Action) -> None:
             spec.__class__ = _ActsWhenLoaded
         else:
             _act(name)
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Declaring the operators makes no garbage, but enough objects to set off a walk over all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def alias(name: str, package: str) -> None:

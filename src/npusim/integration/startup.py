@@ -1,9 +1,7 @@
 """Makes `npu` a PyTorch device. Everything that npusim registers is listed here, in order."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -102,18 +100,6 @@ _CALLBACKS: dict[str, Callable[..., object]] = {
 }
 
 
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Declaring the operators makes no garbage, but enough objects to set off a walk over all of torch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _register_operators() -> None:
     catalogue.load()
     for declared in registry.OPERATORS.values():
@@ -148,8 +134,7 @@ def start(device_module: ModuleType, distributed: ModuleType) -> None:
     torch._register_device_module("npu", device_module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.distributed.Backend.register_backend("hccl", hccl_backend.create_backend, extended_api=True, devices=["npu"])
-    with _no_garbage_collection():
-        _register_operators()
+    _register_operators()
     eager.apply(distributed)
     compiler.apply()
     extensions.apply()

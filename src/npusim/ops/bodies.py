@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npusim.device.calls import parameters
 from npusim.ops.registry import Body, first_paragraph
 
 
@@ -44,8 +44,7 @@ def returning_copy(body: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def naming(names: Iterable[str], body: Body) -> Body:
     """Have a function of `**arguments` receive these, for an operator passes only what a signature names."""
-    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in dict.fromkeys(names)]
-    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    body.named = tuple(dict.fromkeys(names))  # type: ignore[attr-defined]
     return body
 
 
@@ -60,7 +59,7 @@ def takes(
     fields = [field.name for field in dataclasses.fields(record) if field.name not in without]
 
     def adapt(function: Callable[..., Any]) -> Callable[..., Any]:
-        own = list(inspect.signature(function).parameters)[1:]
+        own = parameters(function)[1:]
 
         @functools.wraps(function)
         def body(**arguments: Any) -> Any:

@@ -36,8 +36,7 @@ def _functionalize(declared: Operator, target: torch.Tensor, /, *args: Any, **kw
 def register(declared: Operator) -> None:
     """An operator that is not `on_device` needs no kernel here: the core's serves it, by its plan."""
     target, name, schema = library(declared.namespace), declared.overload_name, declared.schema
-    target.define(declared.published(schema.partition("::")[2]))
-    compat.register_fake(target, declared.qualified_name, declared.infer)
+    compat.define(target, declared.qualified_name, declared.published(schema.partition("::")[2]), declared.infer)
     if declared.on_device:
         is_factory = "Tensor" not in schema.rpartition("->")[0]
         target.impl(name, declared.run, "BackendSelect" if is_factory else "PrivateUse1")
