@@ -82,16 +82,12 @@ def _arguments(form: Form, *lists: Sequence[Any], regions: list[Region] | None =
     return {name: _value(form, name, part, supplies, regions) for name, part in form.parts.items()}
 
 
-def _signature(value: Any) -> Any:
-    return tuple(map(_signature, value)) if type(value) is tuple else value.dtype if type(value) is tensor else None
-
-
 @hidden_from_dynamo
 def survey_of(form: Form, tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float]) -> Survey:
     """Raises `CompilationError` for what the front end rejects. Of the tensors, it reads only the dtypes."""
-    arguments = _arguments(form, tensors, integers, floats)
-    key = _signature(tuple(arguments.values()))
+    key = *[each.dtype for each in tensors], *[(each == 1, -(2**31) <= each < 2**31) for each in integers]
     if key not in form.surveys:
+        arguments = _arguments(form, tensors, integers, floats)
         runnables.clear()
         with inside(survey := Survey()):
             survey_call(form.source, (), arguments)
