@@ -28,7 +28,7 @@ from npusim.target.errors import require
 
 ERROR_MODES = ("global", "thread_local", "relaxed")
 _CANNOT_WAIT = "error code is 107027\nEE9999: Not allow to synchronize captured-stream"
-_MOST_STREAMS = 2048
+_MOST_STREAMS = 1984  # of 2,048: vllm-project/vllm-ascend#8393
 _HOST_SEEDED = ("aten::bernoulli", "aten::randperm", "aten::rrelu_with_noise")
 
 Clock = collections.Counter[Stream]  # how many tasks of each stream come before

@@ -1,10 +1,10 @@
-"""Defects in the kernels behind the inference attention operators."""
+"""Defects in the kernels behind the fused operators of inference."""
 
 from torch import Tensor
 
 from npusim.ops.defects import defect
 from npusim.rules.proof import Proof
-from npusim.target.chips import FROM_A2
+from npusim.target.chips import FROM_A2, Family
 from npusim.target.releases import since
 
 _SCORE = "npu::npu_fused_infer_attention_score npu::npu_fused_infer_attention_score.out"
@@ -72,3 +72,29 @@ def _shares_a_bias(
 )
 def _has_strided_keys(key: Tensor, value: Tensor, key_rope: Tensor | None, block_table: Tensor | None) -> bool:
     return block_table is None and not all(each is None or each.is_contiguous() for each in (key, value, key_rope))
+
+
+@defect(
+    "npu_moe_gating_top_k_softmax.many_tokens",
+    "routing more than 1024 tokens at once gives wrong results, in silence",
+    "Split the tokens into pieces of 1024.",
+    "vllm-project/vllm-ascend#11391",
+    (Family.P310,),
+    operators="npu::npu_moe_gating_top_k_softmax",
+    proof="torch_npu.npu_moe_gating_top_k_softmax(f16(<<2048|1024>>, 64), k=8)",
+)
+def _routes_many_tokens(x: Tensor) -> bool:
+    return x.shape[:-1].numel() > 1024
+
+
+@defect(
+    "npu_add_rms_norm_dynamic_quant.second_output",
+    "y2 without `smooth_scale2` is refused (EZ1001: Input tensor's shape should be same with output's shape)",
+    "Pass output_mask=[True, False].",
+    "vllm-project/vllm-ascend#9334",
+    (Family.A5,),
+    operators="npu::npu_add_rms_norm_dynamic_quant",
+    proof="x = f16(2, 32); torch_npu.npu_add_rms_norm_dynamic_quant(x, x, f16(32), output_mask=[True, <<True|False>>])",
+)
+def _asks_for_an_unsmoothed_second(smooth_scale2: Tensor | None, output_mask: list[bool] | None) -> bool:
+    return smooth_scale2 is None and list(output_mask or ())[1:] == [True]
