@@ -6,21 +6,6 @@ from torch import Tensor
 from npusim.ops.defects import defect
 from npusim.target.chips import Family
 
-_GATING = "npu::npu_moe_gating_top_k_softmax"
-
-
-@defect(
-    "npu_moe_gating_top_k_softmax.many_tokens",
-    "gating more than 1024 tokens in one call can overflow the kernel's buffer and route them wrongly, in silence",
-    "Split the tokens into calls of at most 1024.",
-    "vllm-project/vllm-ascend#11391",
-    (Family.P310,),
-    operators=_GATING,
-    proof="torch_npu.npu_moe_gating_top_k_softmax(f16(<<2048|1024>>, 8), k=2)",
-)
-def _gates_many_tokens(x: Tensor) -> bool:
-    return x.shape[:-1].numel() > 1024
-
 
 @defect(
     "npu_moe_gating_top_k_softmax.float32",
@@ -28,7 +13,7 @@ def _gates_many_tokens(x: Tensor) -> bool:
     "Cast the logits to float16.",
     "vllm-project/vllm-ascend@182b75ea84:vllm_ascend/_310p/fused_moe/grouped_topk_router.py",
     (Family.P310,),
-    operators=_GATING,
+    operators="npu::npu_moe_gating_top_k_softmax",
     proof="torch_npu.npu_moe_gating_top_k_softmax(<<f32|f16>>(4, 8), k=2)",
 )
 def _gates_float32(x: Tensor) -> bool:
