@@ -14,7 +14,7 @@ from npusim.hccl import dispatch as hccl_dispatch
 from npusim.integration import adapters, catalogue
 from npusim.integration.imports import when_imported
 from npusim.integration.patches import compiler, eager, extensions, groups
-from npusim.ops import availability, defects, flops, registration, registry, repeats
+from npusim.ops import availability, defects, flops, optimiser_steps, registration, registry, repeats
 from npusim.ops.aten import (
     accumulation,
     autocast,
@@ -54,6 +54,8 @@ _CHECKS: tuple[plans.CheckSource, ...] = (
     replay.checks,
     capture.checks,
     runtime.checks,
+    # What does it take besides its results?
+    optimiser_steps.checks,
 )
 
 # No two of these set the same field for one operator, but `repeats` and the last wrap what others chose.

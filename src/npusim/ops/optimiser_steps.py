@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npusim.device.calls import Arguments
+from npusim.device.plans import Check
 from npusim.numerics.dtypes import FLOATS, widen
 from npusim.numerics.preconditions import has_values, require_choice
 from npusim.numerics.shapes import require_shapes
 from npusim.ops.bodies import naming
 from npusim.ops.limits import page, warn_unread
 from npusim.ops.registry import Tensors, operator
+from npusim.target import machine
+from npusim.target.chips import BEFORE_950
 from npusim.target.errors import require
 
 _SHAPES = "var[*S] m[*S] v[*S] grad[*S]"
@@ -176,3 +180,19 @@ def npu_bert_apply_adam(
     with updating(var, m, v, grad, beta1, beta2) as (weights, mean, square):
         weights.mul_(1 - lr * weight_decay).addcdiv_(mean, square.sqrt().add_(epsilon), value=-rate)
     return var, m, v
+
+
+def _take_memory_for_copies(arguments: Arguments) -> None:
+    """Before the 950, the kernel updates a copy of each tensor that is not the whole of its storage.
+
+    A sharded optimiser passes slices, so this can be its peak. See op-plugin's `aclops/ApplyAdamWKernelNpu.cpp`.
+    """
+    if machine.chip().family in BEFORE_950:
+        state = (arguments[name] for name in ("var", "m", "v"))
+        copies = [x.new_empty(x.shape) for x in state if not x.is_contiguous() or x.nbytes < x.untyped_storage().size()]
+        copies.clear()
+
+
+def checks(name: str) -> Iterator[Check]:
+    if name in ("npu::npu_apply_adam_w.out", "npu::npu_apply_adam.out", "npu::npu_bert_apply_adam.out"):
+        yield Check(_take_memory_for_copies, always=True)
