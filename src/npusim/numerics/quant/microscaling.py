@@ -18,9 +18,14 @@ MX_BLOCK = 32
 _MANTISSA = (1 << 23) - 1
 
 
+def _moved(tensor: torch.Tensor, source: int, destination: int) -> torch.Tensor:
+    """Most blocks lie along the last dimension, and idle views would be much of a small call."""
+    return tensor if (source - destination) % tensor.dim() == 0 else tensor.movedim(source, destination)
+
+
 def _in_blocks(values: torch.Tensor, block: int, dim: int) -> torch.Tensor:
     """`dim` moved to the end as `[count, block]`, padded with zeros."""
-    rows = values.movedim(dim, -1)
+    rows = _moved(values, dim, -1)
     count = ceil_div(rows.shape[-1], block)
     if missing := count * block - rows.shape[-1]:  # `pad` takes no symbolic size
         rows = torch.cat((rows, rows.new_zeros(*rows.shape[:-1], missing)), -1)
@@ -51,12 +56,12 @@ def shared_exponents(
     else:
         bits = (maxima / (highest or kind.highest)).view(torch.int32)
         codes = (bits >> 23) + (bits & _MANTISSA > torch.where(bits > _MANTISSA, 0, 1 << 22))
-    return codes.clamp(0, 254).masked_fill(~maxima.isfinite(), 255).to(torch.uint8)
+    return torch.where(maxima < math.inf, codes.clamp_(0, 254), 255).to(torch.uint8)
 
 
 def pair_scales(codes: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """Pad `dim` with zeros to an even length, and move each pair of neighbours to a new last dimension."""
-    return _in_blocks(codes, 2, dim).movedim(-2, dim % codes.dim()).contiguous()
+    return _moved(_in_blocks(codes, 2, dim), -2, dim % codes.dim()).contiguous()
 
 
 def unpair_scales(scales: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -81,8 +86,8 @@ def mx_quantize(
     work = blocks.to(torch.float32, copy=True)  # the one large temporary
     codes = shared_exponents(work.abs_().amax(-1).clamp_(min=least_maximum), kind, scale_alg, highest)
     work.copy_(blocks).div_(values_of(codes, E8M0)[..., None]).clamp_(kind.lowest, kind.highest)
-    scaled = work.flatten(-2).narrow(-1, 0, x.shape[dim]).movedim(-1, dim)
-    return encode(scaled, kind, rounding, saturate=False), pair_scales(codes.movedim(-1, dim), dim)
+    scaled = _moved(work.flatten(-2).narrow(-1, 0, x.shape[dim]), -1, dim)
+    return encode(scaled, kind, rounding, saturate=False), pair_scales(_moved(codes, -1, dim), dim)
 
 
 def apply_mx_scales(values: torch.Tensor, scales: torch.Tensor, dim: int = -1, block: int = MX_BLOCK) -> torch.Tensor:
