@@ -18,7 +18,7 @@ from npusim.device.streams import Stream, current_stream
 from npusim.graphs import rules
 from npusim.graphs.recorder import Recorder
 from npusim.graphs.replay import Home, Program
-from npusim.graphs.tasks import Group, Task
+from npusim.graphs.tasks import Call, Group, Task
 from npusim.ops.aten import older_kernels, support
 from npusim.ops.aten.rules import detours
 from npusim.ops.registry import OPERATORS
@@ -36,7 +36,7 @@ Clock = collections.Counter[Stream]  # how many tasks of each stream come before
 _require = functools.partial(require, module="PTA")
 _captures: list["Capture"] = []
 _updates: dict[Stream, tuple[Recorder, Group]] = {}
-_streams_held: "weakref.WeakKeyDictionary[Program, list[Stream]]" = weakref.WeakKeyDictionary()
+_streams_held: "weakref.WeakKeyDictionary[Program, tuple[int, int]]" = weakref.WeakKeyDictionary()  # card, count
 
 
 class Capture:
@@ -78,8 +78,9 @@ class Capture:
             "EE9999: capture model contains a stream that was not joined to the original stream",
         )
         program = Program(recorder.tasks, None if self.pool is None else Home(recorder.origin, self.pool))
-        _streams_held[program] = list(recorder.counts)
-        held = sum(stream[0] == recorder.origin[0] for each in _streams_held.values() for stream in each)
+        communicates = any(isinstance(task, Call) and task.communicates for task in recorder.tasks)
+        _streams_held[program] = recorder.origin[0], len(recorder.counts) + communicates
+        held = sum(count for device, count in _streams_held.values() if device == recorder.origin[0])
         rules.STREAMS.require(held <= _MOST_STREAMS, "error code is 207008: Stream resources are insufficient.")
         return program
 

@@ -168,7 +168,7 @@ NESTED_REPLAY = Rule(
 )
 STREAMS = Rule(
     "capture-streams",
-    "a graph keeps a stream for each one that it captured, and with older drivers a card has only about 2,000",
+    "a graph keeps the streams that it captured, and one for collectives; with older drivers a card has about 2,000",
     "Capture fewer sizes, or whole models in place of pieces. Newer drivers allow more.",
     "vllm-project/vllm-ascend#9564",
     A2_A3,

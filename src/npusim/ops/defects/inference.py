@@ -98,3 +98,15 @@ def _routes_many_tokens(x: Tensor) -> bool:
 )
 def _asks_for_an_unsmoothed_second(smooth_scale2: Tensor | None, output_mask: list[bool] | None) -> bool:
     return smooth_scale2 is None and list(output_mask or ())[1:] == [True]
+
+
+@defect(
+    "_npu_flash_attention_unpad.device_lengths",
+    "the kernel crashes if `seq_len` is on the device",
+    "Keep seq_len on the CPU.",
+    "vllm-project/vllm-ascend#6448",
+    operators="atb::_npu_flash_attention_unpad",
+    proof="x = f16(8, 2, 64); torch_npu._npu_flash_attention_unpad(x, x, x, i32([8])<<|.cpu()>>, 0.1, 2, 2, x + 0)",
+)
+def _has_lengths_on_the_device(seq_len: Tensor) -> bool:
+    return not seq_len.is_cpu
