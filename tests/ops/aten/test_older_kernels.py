@@ -113,3 +113,18 @@ def test_wrappers_that_read_a_value_cannot_be_captured(waits, twin):
     with pytest.raises(RuntimeError, match="107027"):
         captured(lambda: waits(x, at))
     captured(lambda: twin(x, at))
+
+
+@pytest.mark.parametrize("format", [0, 4])
+def test_the_gradient_of_a_convolutions_weight_has_its_format(use_chip, format):
+    use_chip("310P")
+    image, weight = torch.randn(1, 3, 5, 5), torch.randn(4, 3, 3, 3, requires_grad=True)
+    on_chip = torch_npu.npu_format_cast(weight.detach().npu(), format).requires_grad_()
+    F.conv2d(image.npu(), on_chip).sum().backward()
+    F.conv2d(image, weight).sum().backward()
+    assert torch_npu.get_npu_format(on_chip.grad) == format
+    torch.testing.assert_close(on_chip.grad.cpu(), weight.grad, atol=2e-2, rtol=2e-3)
+    if format:
+        with pytest.raises(RuntimeError, match="_foreach_norm do not support internal format"):
+            torch.nn.utils.clip_grad_norm_([on_chip], 1.0)
+    torch.nn.utils.clip_grad_norm_([on_chip], 1.0, foreach=False)

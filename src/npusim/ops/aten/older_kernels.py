@@ -107,6 +107,10 @@ def _format_kept(name: str, arguments: Arguments, result: Tensor) -> Format | No
     if name == "aten::convolution":
         is_half_image = result.dim() == 4 and result.dtype == torch.float16
         return Format.NC1HWC0 if is_half_image and _convolves_by_aclop(arguments["weight"]) else None
+    if name == "aten::convolution_backward":
+        weight = arguments["weight"]
+        follows = is_internal(weight) and arguments["groups"] == 1 and not arguments["transposed"]
+        return formats.format_of(weight) if follows and weight.dim() == 4 and _convolves_by_aclop(weight) else None
     source = arguments["self"]
     is_like = is_internal(source) and source.shape == result.shape and source.is_contiguous()
     return formats.format_of(source) if is_like and result.dtype != torch.float64 else None
@@ -114,7 +118,9 @@ def _format_kept(name: str, arguments: Arguments, result: Tensor) -> Format | No
 
 def edit_plan(name: str, plan: Plan) -> None:
     """It follows the meter of costs, which it keeps."""
-    if name != "aten::convolution" and not (formats.internal_in_use and name.partition(".")[0] in _KEEPING):
+    is_backward = name == "aten::convolution_backward"
+    follows_operand = formats.internal_in_use and (is_backward or name.partition(".")[0] in _KEEPING)
+    if name != "aten::convolution" and not follows_operand:
         return
     if name.endswith("out") or not options.allows_internal_formats() or switches.all_off():
         return
@@ -123,8 +129,9 @@ def edit_plan(name: str, plan: Plan) -> None:
     def keep_format(arguments: Arguments, results: Sequence[Any]) -> None:
         if meter:
             meter(arguments, results)
-        if format := _format_kept(name, arguments, results[0]):
+        result = results[1 if is_backward else 0]  # of the gradients, the weight's
+        if result is not None and (format := _format_kept(name, arguments, result)):
             with muted():
-                formats.cast_in_place(results[0], format)
+                formats.cast_in_place(result, format)
 
     plan.meter = keep_format

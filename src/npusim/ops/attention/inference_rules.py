@@ -79,7 +79,7 @@ TOKEN_TOTAL = limit(
     "Give the padding tokens a sequence of their own.",
     A2_A3,
     "vllm-project/vllm-ascend#6285",
-    releases=since("8.5.0"),
+    releases=since("8.3.RC1"),  # vllm-project/vllm-ascend#4518 is the earliest log
     status=TILING_FAILED,
     proof="""
         x, ends = f16(4, 1, 128), <<[3]|[3, 4]>>
