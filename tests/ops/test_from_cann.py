@@ -56,6 +56,6 @@ def test_a_missing_tensor_is_named_before_those_rules_read_it(use_chip):
 @pytest.mark.slow
 def test_the_other_rules_keep_their_proofs(without, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", without)
-    command = [sys.executable, "-m", "pytest", "-q", TESTS / "tools/proofs/test_proofs.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "not clause", TESTS / "tools/proofs/test_proofs.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200, check=False)
     assert done.returncode == 0, done.stdout

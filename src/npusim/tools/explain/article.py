@@ -51,8 +51,9 @@ def of_rule(rule: Rule) -> str:
             "Fix": rule.cure,
             "Evidence": evidence_of(rule.source).value,
             "Source": citation_of(rule.source),
-            "Other chips": "; ".join(
-                f"{evidence_of(each).value}, {citation_of(each)}" for each in rule.further_sources
+            "Also": "; ".join(
+                f"for other chips or ranks, {evidence_of(each).value}: {citation_of(each)}"
+                for each in rule.further_sources
             ),
             "Turn off": f"--disable {rule.id}",
         }
