@@ -11,7 +11,8 @@ from pathlib import Path
 from npusim.tools.check.report import size_text
 from npusim.tools.size import MOST_PROCESSES, report
 
-_LOOK_SECONDS = 0.25
+# Both grow with the age of the run.
+_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.25, 1.0
 _PROGRESS_SECONDS = 10
 # After one rank has stopped, the others have this long to end their last step, and then to log it.
 _CATCH_UP_SECONDS, _LOG_SECONDS = 120, 3
@@ -53,8 +54,10 @@ class Watcher:
     def _show_progress(self, records: list[report.Record], now: float) -> None:
         steps = max((record.steps for record in records), default=0)
         peak = max((each.allocated for record in records for each in record.contents), default=0)
-        done = f"{steps}{f' of {self._steps}' if self._steps else ''} optimiser steps done"
-        print(f"npusim: {now - self._start:.0f} s, {done}, peak so far {size_text(peak)}", file=sys.stderr, flush=True)
+        parts = [f"npusim: running for {now - self._start:.0f} s"]
+        parts += [f"{steps}{f' of {self._steps}' if self._steps else ''} optimiser steps done"] * bool(steps)
+        parts += [f"peak so far {size_text(peak)}"] * bool(peak)
+        print(", ".join(parts), file=sys.stderr, flush=True)
 
     def _past_a_limit(self, records: list[report.Record], pids: list[int]) -> str | None:
         if len({record.rank for record in records} - {None}) > MOST_PROCESSES:
@@ -69,9 +72,10 @@ class Watcher:
     def __call__(self, processes: Callable[[], list[int]]) -> bool:
         if (now := time.monotonic()) < self._next_look:
             return False
-        self._next_look, records = now + _LOOK_SECONDS, report.read_records(self._directory)
+        age, records = now - self._start, report.read_records(self._directory)
+        self._next_look = now + min(_LOOK_SECONDS + age / 20, _LONGEST_LOOK_SECONDS)
         if now >= self._next_progress:
-            self._next_progress = now + _PROGRESS_SECONDS
+            self._next_progress = now + _PROGRESS_SECONDS + age / 10
             self._show_progress(records, now)
         stops = sorted((record.stop for record in records if record.stop), key=lambda stop: stop.reason == report.STEPS)
         if problem := self._past_a_limit(records, pids := processes()):
