@@ -37,6 +37,7 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python tools/generate_operators_doc.py $(ARGS)
+	$(BIN)/python tools/generate_wrappers_doc.py $(ARGS)
 	$(BIN)/python tools/record_messages.py $(ARGS)
 	$(BIN)/python tools/generate_rules_doc.py $(ARGS)
 

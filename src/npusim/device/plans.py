@@ -32,9 +32,9 @@ class Check:
     channels_last: bool = False  # as the `memory_format` argument
     above_rank: int | None = None
     internal_formats: bool = False
+    inside_composites: bool = False  # also see the parts of an operator that the chip runs whole
     mixed_dtypes: bool = False  # among the tensors
     host_scalars: tuple[str, ...] = ()  # a CPU tensor with no dimensions, in one of these arguments
-    inside_composites: bool = False  # also see the parts of an operator that the chip runs whole
 
 
 @dataclass
@@ -53,11 +53,11 @@ class Plan:
     stand_in: Callable[..., Any] | None = None
     stand_in_dtypes: Iterable[torch.dtype] | None = None
     stand_in_min_extent: int = 0  # of the last two dimensions of every matrix argument
-    # Of a composite: it only chooses among other operators, so these are checked, and traced tensors go its way too.
-    stand_in_routes: bool = False
     # Tried when the kernel raises. If it raises too, the first error stands.
     rescue: Callable[..., Any] | None = None
     rescues_float32: bool = False  # also when the call has no other dtype
+    # Of a composite: its stand-in only chooses among other operators, which are checked. Traced tensors go its way too.
+    stand_in_routes: bool = False
 
     # In a dry run, the first takes the call on device tensors, and the second replaces the kernel on Meta twins.
     without_values: Callable[..., Any] | None = None
