@@ -90,16 +90,15 @@ def microseconds(case: Case, calls: int, streams: list[torch.Stream]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=500)
+    parser.add_argument("--calls", type=int, default=300)
     calls = parser.parse_args().calls
     streams = [torch.npu.Stream() for _ in range(30)]
     sizes = [(calls, 3), (10 * calls, 3), (calls, 30), (10 * calls, 30)]
-    print(
-        f"{'µs a call; calls x streams':<28}", *(f"{f'{count} x {width}':>10}" for count, width in sizes), "   growth"
-    )
+    print("| case |", *(f"{count:,} calls, {width} streams |" for count, width in sizes))
+    print("|---" + "|---:" * len(sizes) + "|")
     for case in CASES:
         costs = [min(microseconds(case, count, streams[:width]) for _ in range(2)) for count, width in sizes]
-        print(f"{case.__name__:<28}", *(f"{cost:10.0f}" for cost in costs), f"{costs[-1] / costs[0]:8.2f}x")
+        print(f"| {case.__name__.replace('_', ' ')} |", *(f"{cost:,.0f} |" for cost in costs))
 
 
 if __name__ == "__main__":
