@@ -47,6 +47,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/triton_kernels.py
 	$(BIN)/python benchmarks/check_scaling.py
+	$(BIN)/python benchmarks/size.py
 
 # Each of these installs a released project from PyPI into an environment of its own. ARGS="ray trl" picks some.
 projects:
