@@ -113,8 +113,9 @@ class Operator:
 
     @property
     def family(self) -> str:
-        """The module or folder under `npusim.ops` that holds the body."""
-        return self.body.__module__.split(".")[2]
+        """The module or folder under `npusim.ops` that holds the body. A program's own adapter has none."""
+        module = self.body.__module__
+        return module.split(".")[2] if module.startswith("npusim.") else ""
 
     @property
     def description(self) -> str:
