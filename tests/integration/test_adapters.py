@@ -62,12 +62,14 @@ def test_adapters_load_with_their_project_and_check_lists_those_that_ran(tmp_pat
     (tmp_path / "vllm_ascend").mkdir()
     (tmp_path / "vllm_ascend" / "__init__.py").touch()
     program = """
-        import sys, npusim, torch
+        import importlib.util, sys, npusim, torch
 
         for name in ("used", "unused"):
             npusim.adapter(f"_C_ascend::{name}(Tensor x) -> Tensor")(lambda x: x + 1)
         assert not any("integration.projects" in name for name in sys.modules)
+        assert not importlib.util.find_spec("fla_npu")
         import vllm_ascend.vllm_ascend_C
+        from fla_npu.ops.ascendc import recurrent_kda
 
         assert torch.ops._C_ascend.used(torch.ones(1, device="npu")).item() == 2
         assert not hasattr(torch.ops._C_ascend, "absent")

@@ -100,6 +100,13 @@ def is_adapted(namespace: str) -> bool:
     return any(name.startswith(f"{namespace}::") for name in (*ADAPTERS, *_HOST_FUNCTIONS))
 
 
+def _provide_fla_npu(_: ModuleType) -> None:
+    """Not sooner, for other projects take another path where it is absent."""
+    for name in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
+        imports.alias(name, f"{_PROJECTS}.fla_npu")
+
+
 def load_with_their_projects() -> None:
+    imports.when_imported("vllm_ascend", _provide_fla_npu)
     imports.alias("vllm_ascend.vllm_ascend_C", f"{_PROJECTS}.vllm_ascend")
     imports.when_imported("mindspeed", lambda _: __import__(f"{_PROJECTS}.mindspeed"))
