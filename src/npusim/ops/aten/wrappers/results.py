@@ -82,7 +82,8 @@ def _svd(usual: Kernel, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 @gives(ROW_MAJOR, "stft")
 def _stft(usual: Kernel, self: Tensor, *args: Any) -> Tensor:
     """The wrapper also takes a real input without `return_complex`."""
-    *settings, return_complex, align = [*args, *[0, None, None, None, False, None, None, None][len(args) :]]
+    given: list[Any] = [*args, *[0, None, None, None, False, None, None, None][len(args) :]]
+    *settings, return_complex, align = given
     if return_complex is None and not any(each.is_complex() for each in (self, settings[3]) if each is not None):
         return torch.view_as_real(usual(self, *settings, True, align).contiguous())
     result = usual(self, *args)
