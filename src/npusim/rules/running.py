@@ -54,6 +54,21 @@ HOST_RACE = Rule(
         watched=True,
     ),
 )
+EARLY_ARRAY = Rule(
+    "early-array",
+    "`numpy()` does not wait for a `non_blocking` copy, so its array holds the values only once the host has waited",
+    "This is safe if the program waits before it reads the array. Otherwise call torch.npu.synchronize() first.",
+    "verl-project/verl#3222",
+    severity="warning",
+    proof=Proof(
+        """
+            y = f32(4).to("cpu", non_blocking=True)
+            <<|torch.npu.synchronize()>>
+            y.numpy()
+        """,
+        watched=True,
+    ),
+)
 HOST_SYNC = Rule(
     "host-sync",
     "Reading a value or a blocking copy stops the host until the stream is empty, which in a loop starves the chip",

@@ -11,6 +11,8 @@ def test_the_host_races_with_a_non_blocking_copy_until_it_waits(run_check):
     text = (Path(__file__).with_name("programs") / "transfers.py").read_text()
     done = run_check(text)
     expected = [*zip(lines(text, "host-race"), lines(text, "earlier")), (*lines(text, "changed"), None)]
+    early = done.findings.pop(1)
+    assert (early["rule"], early["severity"], [early["line"]]) == ("early-array", "warning", lines(text, "early-array"))
     assert {finding["rule"] for finding in done.findings} == {"host-race"}
     found = [(finding["line"], finding["other"] and finding["other"]["line"]) for finding in done.findings]
     assert found == sorted(expected)

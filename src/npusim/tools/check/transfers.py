@@ -6,6 +6,8 @@ upload is also compared with what it held, when the host next waits or copies fr
 
 import ctypes
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,13 +17,15 @@ from torch import Tensor
 
 from npusim.device.calls import find_schema
 from npusim.device.core import native
-from npusim.rules.running import HOST_RACE
+from npusim.rules.rule import Rule
+from npusim.rules.running import EARLY_ARRAY, HOST_RACE
 from npusim.tools.check import races
 from npusim.tools.check.journals import Journal
 from npusim.tools.check.views import View, view_of
 
 _LARGEST_COMPARED = 1 << 20  # bytes
-_LAST_STEP_OF_A_READ = "aten::resolve_neg"  # of tolist() and numpy(), which then read without an operator
+_LAST_STEP_OF_A_READ = "aten::resolve_neg"  # of tolist() and numpy(), which then go on without an operator
+_FIRST_STEP_OF_NUMPY = "aten::detach"  # tolist() lacks it
 
 
 @dataclass(eq=False)
@@ -46,6 +50,11 @@ def _writes(name: str) -> tuple[bool, ...] | None:
     return tuple(bool(alias and alias.is_write) for alias in aliases)
 
 
+def _instructions() -> list[tuple[object, int]]:
+    """Equal for the operators that one call from Python runs."""
+    return [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe(2))]
+
+
 class Transfers:
     """The copies that the host has not waited for. The caller holds the detector's lock."""
 
@@ -53,11 +62,12 @@ class Transfers:
         self._journal, self._detector = journal, detector
         self._pending: dict[int, list[_Transfer]] = {}  # by the storage's address
         self._finalizers: dict[int, Callable[[], object]] = {}
+        self._detached_at: list[tuple[object, int]] = []
 
-    def _report(self, message: str, transfer: _Transfer) -> None:
+    def _report(self, message: str, transfer: _Transfer, rule: Rule = HOST_RACE) -> None:
         doing = "writing" if transfer.access.written else "reading"
         copy = f"a non_blocking copy on {races.lane_name(transfer.access.lane)}"
-        self._journal.record(HOST_RACE, f"{message} that {copy} may still be {doing}.", other=transfer.access.origin[0])
+        self._journal.record(rule, f"{message} that {copy} may still be {doing}.", other=transfer.access.origin[0])
 
     def _compare(self, address: int, transfer: _Transfer) -> None:
         content, transfer.content = transfer.content, None
@@ -101,11 +111,17 @@ class Transfers:
                 finalize()
 
     def on_host_operator(self, name: str, overload: str, touches: Iterable[tuple[int, ...]]) -> None:
+        if name == _FIRST_STEP_OF_NUMPY:
+            self._detached_at = _instructions()
         if not (writes := _writes(f"{name}.{overload}".rstrip("."))):
             return
+        if name == _LAST_STEP_OF_A_READ and self._detached_at == _instructions():
+            rule, doing = EARLY_ARRAY, "makes a NumPy array over"
+        else:
+            rule, doing = HOST_RACE, "reads"
         for position, address, *geometry in touches:
             view, is_written = view_of(tuple(geometry)), writes[position]
             for transfer in self._pending.get(address, ()):
                 if (is_written or transfer.access.written) and view.overlaps(transfer.view):
                     transfer.content = None
-                    self._report(f"The host {'writes' if is_written else 'reads'} a tensor", transfer)
+                    self._report(f"The host {'writes' if is_written else doing} a tensor", transfer, rule)

@@ -7,13 +7,14 @@ pinned = torch.zeros(8).pin_memory()
 
 y = x.to("cpu", non_blocking=True)  # earlier
 y.view(2, 4), y.shape, torch.empty_like(y), y.is_pinned(), y.to("npu", non_blocking=True)
-y.sum()  # host-race
+y.detach().cpu().tolist()  # host-race
+y.numpy()  # early-array
 torch.npu.synchronize()
 y.sum()
 
 pinned[:4].copy_(x[:4], non_blocking=True)  # earlier
 pinned[4:].tolist()
-pinned[3].tolist()  # host-race
+pinned[3].sum()  # host-race
 x.sum().item()
 pinned.tolist()
 
