@@ -28,6 +28,11 @@ def _written(operator: torch._ops.OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in arguments if (a.alias_info and a.alias_info.is_write) or a.name in _STATISTICS)
 
 
+def _has_side_effect(operator: torch._ops.OpOverload) -> bool:
+    declared = OPERATORS.get(operator.name())
+    return declared.has_side_effect if declared else operator.namespace == "c10d"
+
+
 class CaptureMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -74,7 +79,7 @@ class Recorder(dry_runs.DryRun):
             view = self._view(tensor)
             return tensor.clone() if tensor.is_cpu and not view.slot.captured and operator._opname != "copy_" else view
 
-        if written or any(results) or operator.namespace == "c10d":
+        if written or any(results) or _has_side_effect(operator):
             call = Call(operator, mapped(reference, Tensor, args), mapped(reference, Tensor, kwargs), results)
             call.written = frozenset((*written, *(view.slot for view in results if view)))
             self.add(call, dry_runs.stream_of(arguments))

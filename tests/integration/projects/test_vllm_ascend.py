@@ -310,3 +310,18 @@ def test_the_prologue_of_latent_attention(mode):
         expected = [torch.stack(cache.split(8, 3), 1).view_as(cache) for cache in expected]
     assert_close((absorbed, rope, inner), ((query[:, :, None, :4] @ wuk)[:, :, 0], turned(query[..., 4:]), narrow))
     assert_close([latents, keys], expected)
+
+
+def test_a_graph_prints_at_each_replay(capsys):
+    x, graph = torch.zeros(1, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        OPS.device_print("x is")
+        OPS.device_print_tensor(x.add_(1))
+    for _ in range(2):
+        graph.replay()
+    assert capsys.readouterr().out == "x is\ntensor([1.])\nx is\ntensor([2.])\n"
+
+
+def test_a_visible_card_has_its_own_number(monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "2,5")
+    assert OPS.get_physical_device_id(1) == 5

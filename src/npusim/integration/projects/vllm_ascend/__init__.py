@@ -14,6 +14,7 @@ from npusim.integration.projects.vllm_ascend import (  # noqa: F401
     linear_attention,
     lora,
     prologue,
+    runtime,
 )
 
 extensions.explain_missing("_C_ascend")
