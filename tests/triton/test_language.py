@@ -1,5 +1,6 @@
 """What kernels compute, against torch on the CPU."""
 
+import gc
 import math
 
 import pytest
@@ -223,6 +224,17 @@ def test_a_pointer_made_from_an_integer():
     with pytest.warns(UserWarning, match="0x44, which is in no tensor"):
         _through_addresses[(1,)](torch.tensor([64, second.data_ptr()], device="npu"), out)
     assert out.tolist() == [0, 4]
+
+
+def test_an_address_is_found_in_a_frozen_heap():
+    """vLLM freezes it once it has started."""
+    source, out = torch.tensor([5.0, 6.0], device="npu"), torch.zeros(2, device="npu")
+    gc.freeze()
+    try:
+        _through_addresses[(1,)](torch.tensor([source.data_ptr()] * 2, device="npu"), out)
+        assert out.tolist() == [6, 6] and gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from npusim.triton.types import dtype
 from npusim.triton.values import tensor
 
 _known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # the device's storages, when last looked for
+_frozen = 0  # how many objects were frozen by then
 
 
 class Region:
@@ -43,6 +44,19 @@ def report(rule: Rule, what: str, line: Line | None = None, subject: str = "") -
         rule.broken(f"Kernel {execution.name}, program {execution.program}: {what}\n{file}:{number}  {source}", subject)
 
 
+def _objects() -> list[Any]:
+    """`gc.freeze`, which vLLM calls, hides objects. They are thawed for a moment, once for each such call."""
+    global _frozen
+    if gc.get_freeze_count() <= _frozen:
+        return gc.get_objects()
+    gc.unfreeze()
+    gc.collect()  # garbage would never be freed once frozen
+    found = gc.get_objects()
+    gc.freeze()
+    _frozen = gc.get_freeze_count()
+    return found
+
+
 def _region_at(address: int) -> Region | None:
     """For a pointer that was made from an integer."""
     execution = running()
@@ -52,7 +66,7 @@ def _region_at(address: int) -> Region | None:
     for is_fresh in (False, True):
         if is_fresh and "storages" not in execution.reported:
             execution.reported.add("storages")
-            found = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+            found = (each for each in _objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
             _known.update(each.untyped_storage() for each in found if each.is_npu and each.layout == torch.strided)
         for storage in list(_known):
             if 0 <= address - storage.data_ptr() < storage.nbytes():
