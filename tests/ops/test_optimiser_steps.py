@@ -90,8 +90,7 @@ def test_arguments_of_another_mode_warn_and_change_nothing():
 @pytest.mark.parametrize(("chip", "slices", "copies"), [("910B", 0, 0), ("910B", 2, 2), ("950", 2, 0)])
 def test_a_slice_of_a_buffer_takes_memory_for_a_copy(use_chip, chip, slices, copies):
     use_chip(chip)
-    grad = torch.ones(1024).npu()
-    state = [torch.ones(2048 if place < slices else 1024).npu()[:1024] for place in range(3)]
+    grad, *state = (torch.ones(2048 if place < slices else 1024).npu()[:1024] for place in range(4))
     torch.npu.reset_peak_memory_stats()
     before = torch.npu.max_memory_allocated()
     torch_npu.npu_apply_adam_w(1, 1, LR, DECAY, B1, B2, EPS, grad, None, False, False, out=state)

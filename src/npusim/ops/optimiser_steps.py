@@ -183,12 +183,13 @@ def npu_bert_apply_adam(
 
 
 def _take_memory_for_copies(arguments: Arguments) -> None:
-    """Before the 950, the kernel updates a copy of each tensor that is not the whole of its storage.
+    """Before the 950, upstream's wrapper allocates a copy of each tensor that is not the whole of its storage.
 
-    A sharded optimiser passes slices, so this can be its peak. See op-plugin's `aclops/ApplyAdamWKernelNpu.cpp`.
+    Megatron's gradients are slices of one buffer, so this can be its peak. See op-plugin's
+    `aclops/ApplyAdamWKernelNpu.cpp`, and `ContiguousOptimizeWithAnyFormat` in torch_npu.
     """
     if machine.chip().family in BEFORE_950:
-        state = (arguments[name] for name in ("var", "m", "v"))
+        state = (arguments[name] for name in ("var", "m", "v", "grad"))
         copies = [x.new_empty(x.shape) for x in state if not x.is_contiguous() or x.nbytes < x.untyped_storage().size()]
         copies.clear()
 
