@@ -10,7 +10,7 @@ from npusim.tools.size.clock.schedule import COMMUNICATION, Process, Span
 WAITING = "waiting"
 # What a card is doing. Of several things at once, the first counts.
 STATES = ("compute", "memory", "host copies", COMMUNICATION, WAITING)
-MEASURED_ERROR = "Its error has not been measured."
+MEASURED_ERROR = "On three published runs its error was -30% to 0%, and on a fourth, with tiny steps, -82%."
 
 _SLOTS = 400
 _COSTLIEST = 8
