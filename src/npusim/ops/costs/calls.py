@@ -89,6 +89,7 @@ class Costing:
             each.name for at, each in enumerate(given) if "cache" in each.name or (not at and short in _INDEXING)
         ]
         self._new = [at for at, result in enumerate(schema.returns) if not result.alias_info]
+        self._formula: products.Formula | None
         self._factor, self._formula = FORMULAS.get(packet, ("", None))
         self._partial_reads = attention.PARTIAL_READS.get(packet)
         self._traffic = _FUSED_TRAFFIC.get(short)

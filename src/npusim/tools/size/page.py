@@ -52,7 +52,8 @@ def _card(run: SizedRun, card: Card, is_fullest: bool) -> Markup:
         sizes = {kind: size_text(size) for kind, size in contents.kinds.items() if size}
         parts += [tag("div", _filling(card, contents), class_="wide"), legend(sizes)]
         parts += [soft(f"Reached {contents.moment} at"), _place(contents.site, contents.via), _holders(contents)]
-    own = (use for use in run.memory if use.device == card.device and use.rank in (card.ranks or [None]))
+    ranks: list[int | None] = [*card.ranks] or [None]
+    own = (use for use in run.memory if use.device == card.device and use.rank in ranks)
     if is_fullest and (use := max(own, key=lambda use: use.peak_reserved, default=None)):
         parts.append(tag("p", tag("b", "Through the run"), soft(", in the host's time"), class_="caption"))
         parts.append(tag("div", page.chart(use), class_="wide"))

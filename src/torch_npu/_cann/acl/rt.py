@@ -36,7 +36,8 @@ def synchronize_device() -> int:
 
 def get_mem_info(attr: int) -> tuple[int, int, int]:
     """Free and total bytes. A simulated card has one kind of memory, whichever kind `attr` asks for."""
-    return (*_npu().mem_get_info(), SUCCESS) if attr in _MEMORY_KINDS else (0, 0, _INVALID_PARAM)
+    free, total = _npu().mem_get_info()
+    return (free, total, SUCCESS) if attr in _MEMORY_KINDS else (0, 0, _INVALID_PARAM)
 
 
 def memcpy(dst: int, dest_max: int, src: int, count: int, kind: int) -> int:

@@ -30,7 +30,7 @@ def _domain(like: Tensor, rank: int, size: int, name: str) -> Communicator:
     if not has_values(like):
         return Unconnected(size, rank)
     require(dist.is_initialized(), "The ranks of a domain meet through torch.distributed. Call init_process_group.")
-    world = dist.group.WORLD
+    world = dist.distributed_c10d._get_default_group()
     key, known = f"lcal/{os.environ.get('GROUP_RANK')}/{name}/{size}", _domains.setdefault(world, {})
     if key not in known:
         store = dist.PrefixStore(key, world.get_group_store())

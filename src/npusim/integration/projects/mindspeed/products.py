@@ -55,7 +55,7 @@ def gmm_gradients(
 ) -> Gradients:
     """With groups in a tensor, the gradient of a transposed weight is laid out as that weight is."""
     dx = gmm_input_gradient(grad, weight, group_list, group_list_type)[0]
-    grouping = ([], group_list, _SUMMED_AXIS, group_list_type)
+    grouping: tuple[list[Tensor], Any, int, int | None] = ([], group_list, _SUMMED_AXIS, group_list_type)
     if isinstance(group_list, Tensor) and weight[0].stride()[-2:] == (1, weight[0].shape[-2]):
         dw = gmm([grad[0].contiguous().T], x, *grouping)[0].mT
     else:
