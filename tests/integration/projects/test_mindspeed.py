@@ -12,6 +12,7 @@ from torch.utils import cpp_extension
 import npusim.integration.projects.mindspeed  # noqa: F401
 from npusim.integration import adapters
 from npusim.integration.adapters import Extension
+from npusim.ops.costs.calls import FORMULAS
 
 SIZES = [3, 0, 5]
 TOTALS = [3, 3, 8]
@@ -163,6 +164,12 @@ def test_ema_adamw_without_bias_correction():
     grad, *state = to_npu([torch.tensor([2.0]), *torch.zeros(4, 1)])
     function("npu_apply_fused_ema_adamw")(grad, *state, torch.tensor([1]).npu(), lr=1.0, bias_correction=False)
     assert state[0].item() == pytest.approx(-0.1 / math.sqrt(0.001), rel=1e-5)
+
+
+def test_the_cost_of_a_gathered_product_counts_every_rank_s_rows():
+    tensors = {"input1": whole(4, 8), "input2": whole(6, 8), "biasOpt": None, "output": whole(8, 6)}
+    factor, formula = FORMULAS["lcal::all_gather_matmul"]
+    assert factor in tensors and formula(tensors, []) == 2 * 8 * 8 * 6
 
 
 @on_ranks(4)

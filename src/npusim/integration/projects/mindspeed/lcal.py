@@ -9,12 +9,14 @@ import weakref
 import torch.distributed as dist
 from torch import Tensor
 
+from npusim.device.calls import Arguments
 from npusim.hccl.communicator import Communicator, Unconnected
-from npusim.integration.adapters import adapter
+from npusim.integration.adapters import adapter, declared_in
 from npusim.numerics.dtypes import HALVES
 from npusim.numerics.preconditions import has_values, require_dtype, require_range, require_shape
 from npusim.ops.collective.products import multiply
 from npusim.ops.collective.sequence_parallel import scattered
+from npusim.ops.costs.calls import FORMULAS
 from npusim.ops.quant.operands import Factor
 from npusim.target.errors import require
 
@@ -94,3 +96,11 @@ def all_gather_matmul(
     if commOutput is not None:
         require_shape("commOutput", commOutput, *rows.shape)
         commOutput.copy_(rows)
+
+
+def _operations(arguments: Arguments, outputs: object) -> int:
+    """The product has the rows after a gather, and those before a scatter."""
+    return 2 * max(len(arguments["input1"]), len(arguments["output"])) * arguments["input2"].numel()
+
+
+FORMULAS.update({declared.qualified_name: ("input1", _operations) for declared in declared_in("lcal")})
