@@ -6,7 +6,7 @@ from torch import nn
 import torch_npu  # noqa: F401
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)).npu()
+model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 256)).npu()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
 angles = torch.arange(128, dtype=torch.float64, device="npu")

@@ -79,7 +79,7 @@ NAMES: dict[str, dict[str, str]] = {
     "aten.dispatch": {"ops.aten.dispatch": "register_kernels=register"},
     "backend": {_RELEASED: "register=start_up"},
     "compat": {
-        _RELEASED: "let_dtensors_detach keep_matmul_symbolic=start_up",
+        _RELEASED: "let_dtensors_detach keep_matmul_symbolic=start_up register_fake",
         "integration.patches.cuda": "settle_triton_probes",
     },
     "core.plans": {"device.calls": "find_overload", _RELEASED: "Judge"},

@@ -140,7 +140,9 @@ def test_default_training_on_older_chips_keeps_private_weights_from_foreach(use_
     layer = torch.nn.Conv2d(1, 1, 1, bias=False).npu()
     before = layer.weight.item()
     layer(torch.ones(1, 1, 1, 1).npu()).sum().backward()
-    torch.nn.utils.clip_grad_norm_(layer.parameters(), 10)
+    with pytest.raises(RuntimeError, match=r"(?s)_foreach_norm.*\[private-format\]"):  # as in ultralytics#22270
+        torch.nn.utils.clip_grad_norm_(layer.parameters(), 10)
+    torch.nn.utils.clip_grad_norm_(layer.parameters(), 10, foreach=False)
     torch.optim.SGD(layer.parameters(), lr=1).step()
     assert layer.weight.item() == pytest.approx(before - 1)
     with pytest.raises(RuntimeError, match=r"\[private-format\]"):

@@ -37,6 +37,10 @@ def let_dtensors_detach(handlers: dict[Any, Callable[..., Any]]) -> None:
     importlib.import_module("npusim.integration.dtensor").register()
 
 
+def register_fake(library: torch.library.Library, name: str, function: Callable[..., Any]) -> None:
+    torch.library.register_fake(name, function, lib=library)
+
+
 class Judge(Check):
     def __init__(self, *args: Any, private_formats: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -114,8 +114,8 @@ class Operator:
     @property
     def family(self) -> str:
         """The module or folder under `npusim.ops` that holds the body. A program's own adapter has none."""
-        module = self.body.__module__
-        return module.split(".")[2] if module.startswith("npusim.") else ""
+        module = self.body.__module__ or ""
+        return module.split(".")[2] if module.startswith("npusim.ops.") else ""
 
     @property
     def description(self) -> str:

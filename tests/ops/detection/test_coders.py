@@ -13,7 +13,8 @@ DELTAS = torch.tensor([[0.5, -0.5, math.log(2), math.log(0.5) / 2]])
 
 
 @pytest.mark.parametrize(("chip", "precision"), [("910B", 1e-3), ("950", 1e-6)])
-def test_encode(chip, precision, use_chip):
+def test_encode(chip, precision, use_chip, monkeypatch):
+    monkeypatch.setenv("NPUSIM_DISABLE", "aclop-only")  # which refuses it on the 950
     use_chip(chip)
     assert_close(run_op("npu_bounding_box_encode", ANCHOR, TRUTH, *STATISTICS), DELTAS, rtol=precision, atol=0)
 

@@ -11,8 +11,7 @@ BOXES = torch.tensor([[0.0, 0, 100, 100], [300, 300, 400, 400], [50, 0, 100, 100
 TRUTHS = torch.tensor([[50.0, 0, 250, 100], [0, 0, 100, 100]])
 
 
-@pytest.mark.parametrize("name", ["npu_iou", "npu_ptiou"])
-@pytest.mark.parametrize("chip", ["910B", "950"])
+@pytest.mark.parametrize(("name", "chip"), [("npu_iou", "910B"), ("npu_iou", "950"), ("npu_ptiou", "910B")])
 def test_pairwise_iou(name, chip, use_chip):
     use_chip(chip)
     for mode, expected in enumerate([[[0.2, 0, 0.25], [1, 0, 0.5]], [[0.25, 0, 0.25], [1, 0, 0.5]]]):

@@ -35,6 +35,9 @@ def test_same_line_again():
 def test_warning():
     torch.ones(1, device="npu").double()
 
+def test_only_reported():
+    torch.nn.functional.gelu(torch.ones(4, device="npu"))
+
 def test_own_failure():
     refused()
     assert 1 == 2
@@ -146,6 +149,7 @@ def checked(tmp_path_factory):
         ("test_clean", "passed", ""),
         ("test_error", "failure", "test_it.py:8: error [repeat_interleave.dtype] once"),
         ("test_same_line_again", "failure", "[repeat_interleave.dtype] once"),
+        ("test_only_reported", "passed", ""),
         ("test_warning", "failure", "warning [float64-cast]"),
         ("test_own_failure", "failure", "assert 1 == 2"),
         ("test_fixture", "error", "[repeat_interleave.dtype]"),

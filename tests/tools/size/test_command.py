@@ -123,6 +123,14 @@ PIPELINE = """
 """
 
 
+@pytest.mark.slow
+def test_the_example_does_not_fit_on_one_card(run_size):
+    done = run_size([str(Path(__file__).parents[3] / "examples" / "train_large.py")], "--steps", "2")
+    (card,) = done.run["cards"]
+    assert (done.status, card["fits"]) == (1, False)
+    assert card["at_peak"]["kinds"]["parameters"] == pytest.approx(8.19e9 * 2, rel=0.01)  # Qwen3-8B in bfloat16
+
+
 def test_one_process_plays_a_thousand_ranks(run_size):
     done = run_size(STAND_INS, "--ranks", "1024")
     assert done.status == 0, done.errors

@@ -4,6 +4,7 @@ Each of those steps has a gradient, so the operator's own backward never meets a
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -84,7 +85,9 @@ def register(declared: Operator, describe: Describe) -> Callable[..., Any]:
                 return distribute(args, kwargs)
             return for_plain_tensors.call_boxed(keys, *args, **kwargs)
 
-        library("npu").impl(declared.overload_name, with_autograd, "AutogradPrivateUse1", with_keyset=True)
+        with warnings.catch_warnings():  # it replaces the core's kernel, which it calls for plain tensors
+            warnings.filterwarnings("ignore", "Warning only once for all operators")
+            library("npu").impl(declared.overload_name, with_autograd, "AutogradPrivateUse1", with_keyset=True)
     return torch.no_grad()(lambda operator, args, kwargs: distribute(args, kwargs))
 
 

@@ -103,8 +103,8 @@ class Checker:
         self._seen.update(finding.rule for finding in findings)
         expected = _expected(node) if isinstance(node, pytest.Item) else []
         unexpected = [finding for finding in findings if finding.rule not in expected]
-        _warn(node, [finding for finding in unexpected if not finding.fails(threshold)])
-        return [finding for finding in unexpected if finding.fails(threshold)]
+        _warn(node, [finding for finding in unexpected if not _fails(finding, threshold)])
+        return [finding for finding in unexpected if _fails(finding, threshold)]
 
     def _step(self, item: pytest.Item, when: str) -> Generator[None, object, object]:
         try:
@@ -125,7 +125,7 @@ class Checker:
             return ""
         findings, self._unshown = self._unshown + self._take_findings(nested=True), []
         text = "\n\n".join(["npusim: found outside any test:", *map(describe, findings)])
-        if any(finding.fails(self._threshold) for finding in findings):
+        if any(_fails(finding, self._threshold) for finding in findings):
             return text
         if findings:
             print(text, file=sys.stderr)
@@ -208,6 +208,11 @@ def _warn(node: pytest.Item | pytest.Collector, findings: list[Finding]) -> None
         message = warnings.WarningMessage(warning, FindingWarning, finding.site.file, finding.site.line)
         details = {"warning_message": message, "when": "runtest", "nodeid": node.nodeid, "location": None}
         node.ihook.pytest_warning_recorded.call_historic(kwargs=details)
+
+
+def _fails(finding: Finding, threshold: str) -> bool:
+    """What the chip passes in silence, and is only worth a line in a report, fails no test."""
+    return finding.fails(threshold) and not getattr(RULES.get(finding.rule), "report_only", False)
 
 
 def _expected(item: pytest.Item) -> list[str]:
