@@ -41,6 +41,9 @@ def _features(text: str) -> set[str]:
     return {*words, *map(" ".join, itertools.pairwise(words))}
 
 
+_wording = functools.cache(_features)  # of a rule
+
+
 @functools.cache
 def _names() -> dict[str, set[str]]:
     """For a rule about one operator, the stems of the kernels and the names that a text would know it by."""
@@ -74,21 +77,22 @@ def rules_for(text: str) -> list[Rule]:
     rules = catalogue.every_rule()
     if cited := [rules[each] for each in dict.fromkeys(re.findall(r"\[([\w.-]+)\]", text)) if each in rules]:
         return cited[:_MOST]
-    said = {rule_id: _features(messages.table().get(rule_id, "")) for rule_id in rules}
-    known = {rule_id: said[rule_id] | _features(rule.summary) for rule_id, rule in rules.items()}
+    said = {rule_id: _wording(messages.table().get(rule_id, "")) for rule_id in rules}
+    known = {rule_id: said[rule_id] | _wording(rule.summary) for rule_id, rule in rules.items()}
     counts = collections.Counter(itertools.chain.from_iterable(known.values()))
     found, named, scores = _features(text[max(0, text.find("call aclnn")) :]), named_in(text), {}
 
     def weight(features: set[str]) -> float:
         return sum(math.log(len(rules) / counts[feature]) for feature in features)
 
+    whole = weight(found & counts.keys()) or math.inf
     for rule_id in rules:
         names = _names().get(rule_id)
-        own = {feature for name in names or () for feature in _features(name)}
+        own = {feature for name in names or () for feature in _wording(name)}
         common = (known[rule_id] & found) - own
         shared = weight(common)
         share = weight(said[rule_id] & found) / (weight(said[rule_id]) or math.inf)
-        share = max(share, shared / (weight(found & counts.keys()) or math.inf))  # the text may be the shorter
+        share = max(share, shared / whole)  # the text may be the shorter
         if names and names & named:
             scores[rule_id] = (shared + 15) * (1 + share) * (shared > 6 or len(common) > 4)
         elif not (names and named):
