@@ -115,7 +115,7 @@ class Operator:
     def family(self) -> str:
         """The module or folder under `npusim.ops` that holds the body. A program's own adapter has none."""
         module = self.body.__module__ or ""
-        return module.split(".")[2] if module.startswith("npusim.ops.") else ""
+        return module.split(".")[2] if module.startswith("npusim.") else ""
 
     @property
     def description(self) -> str:
