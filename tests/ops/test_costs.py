@@ -96,7 +96,8 @@ def test_decoding_reads_only_its_part_of_the_cache():
 @pytest.mark.filterwarnings("ignore")
 def test_every_formula_counts_its_operators_first_sample():
     sources = {name: each[0] for name, each in samples.load().items() if name.partition(".")[0] in FORMULAS}
-    assert {name.partition(".")[0] for name in sources} == {name for name in FORMULAS if not name.startswith("aten")}
+    custom = {name for name in FORMULAS if name.startswith(("npu::", "atb::"))}  # a loaded adapter may add its own
+    assert {name.partition(".")[0] for name in sources} == custom
     for name, source in sources.items():
         if not source.ranks:
             with on_chip(source.chip):

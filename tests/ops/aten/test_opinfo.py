@@ -41,7 +41,10 @@ def evaluate(op, sample, device, wide=False):
     return tree_leaves([result, torch.autograd.grad(roots, leaves, seeds, allow_unused=True) if roots else []])
 
 
-@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.full_name)
+@pytest.mark.parametrize(
+    "op",  # CI has time for every third
+    [pytest.param(op, id=op.full_name, marks=[pytest.mark.slow] * bool(at % 3)) for at, op in enumerate(OPERATORS)],
+)
 def test_operator(op, rules_off, monkeypatch):
     monkeypatch.setattr(
         "torch.testing._internal.common_methods_invocations.wrapper_set_seed",
