@@ -78,7 +78,7 @@ def test_an_error_from_a_card_finds_its_rule(rule_id):
         "call aclnnStack failed, error code is 561000\nEZ9999: Inner Error! Op Pack does not has any binary.",
         "call aclnnInplaceZero failed, error code is 561103",
         "ModuleNotFoundError: No module named 'yaml'",
-        "RuntimeError: shape '[2, 3]' is invalid for input of size 5",
+        "IndexError: index 5 is out of bounds for dimension 0 with size 3",
     ],
 )
 def test_another_error_finds_none(explain, text):
