@@ -96,6 +96,7 @@ NAMES: dict[str, dict[str, str]] = {
         _RELEASED: """Expert grouped_columns grouped_rows is_mx=is_one_byte splits_bytes stored_format token_scales
             unpack values_per_element weight_format"""
     },
+    "ops.matmul.grouped_rules": {_RELEASED: "check_dtypes check_layout"},
     "ops.preconditions": {
         "numerics.preconditions": "given require_broadcast require_choice require_rank require_shape require_within",
         "rules.rule": "Limit=Rule",

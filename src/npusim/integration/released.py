@@ -14,6 +14,7 @@ from npusim.numerics.quant.packing import PACKED_SCALES, unpack_offset
 from npusim.numerics.shapes import require_shapes
 from npusim.ops import limits
 from npusim.ops.collective import groups
+from npusim.ops.matmul import grouped_rules
 from npusim.ops.matmul.experts import axis_products, expert_of, expert_product, row_products
 from npusim.ops.quant.chip_formats import find_format
 from npusim.ops.quant.operands import Factor, factor_product, unpack_quantised
@@ -171,6 +172,16 @@ def grouped_rows(x: Tensor, kind: Any, x_scale: Tensor | None, experts: Any, gro
 
 def grouped_columns(x: Tensor, x_scale: Tensor | None, whole: Expert, groups: Any, count: int) -> Tensor:
     return axis_products(_factor("x", x, None, x_scale), whole, groups, count)
+
+
+def check_layout(x: list[Tensor], weight: list[Tensor], group_type: int | None) -> None:
+    """The limit by `group_type` is now checked with the operator's call."""
+    grouped_rules.check_matrices(x, weight)
+
+
+def check_dtypes(x: Tensor, expert: Factor, dtype: torch.dtype, act_type: int) -> None:
+    """The limit by `act_type` is now checked with the operator's call."""
+    grouped_rules.check_dtype_mix(x, expert, dtype)
 
 
 def cann_page(folder: str, name: str) -> str:

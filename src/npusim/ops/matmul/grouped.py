@@ -184,8 +184,8 @@ def npu_grouped_matmul(
     require_choice("output_dtype", dtype, x[0].dtype, *FLOATS, torch.int8, torch.int32)
     assert isinstance(dtype, torch.dtype)
     _require_mode(tokens[0], first)
-    rules.check_layout(x, weight)
-    rules.check_dtypes(x[0], first, dtype)
+    rules.check_matrices(x, weight)
+    rules.check_dtype_mix(x[0], first, dtype)
     if dtype == torch.int32 and scale:  # the plain sums
         warn_unread("with an int32 result", scale=scale)
         for record in weights:

@@ -92,7 +92,7 @@ def check_tiles(weight: Tensor) -> None:
         _TILES.check(outer % 16 == 0 and inner * weight.element_size() % 32 == 0, f"a weight of {list(weight.shape)}")
 
 
-def check_layout(x: list[Tensor], weight: list[Tensor]) -> None:
+def check_matrices(x: list[Tensor], weight: list[Tensor]) -> None:
     _TENSOR_COUNT.check(max(len(x), len(weight)) <= 128, max(len(x), len(weight)))
     for matrix in (*x, *weight):
         _INNER_AXIS.check(matrix.shape[-2 if is_transposed(matrix) else -1] < 65536, matrix.shape)
@@ -102,7 +102,7 @@ def check_layout(x: list[Tensor], weight: list[Tensor]) -> None:
         check_tiles(matrix)
 
 
-def check_dtypes(x: Tensor, expert: Factor, dtype: torch.dtype) -> None:
+def check_dtype_mix(x: Tensor, expert: Factor, dtype: torch.dtype) -> None:
     weight, bias, scale = expert.stored, expert.bias, expert.scale
     found = f"x in {short_name(x.dtype)}, weight in {short_name(weight.dtype)} and a result in {short_name(dtype)}"
     _FLOAT16_ONLY.check(x.dtype == weight.dtype == torch.float16, found)
